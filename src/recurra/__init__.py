@@ -1,0 +1,23 @@
+"""Recurra compiles recurrent layers: a cell is a few lines of Python, its time loop machine code."""
+
+from recurra import cells, math
+from recurra.graph.cell import Cell, State, cell
+from recurra.graph.trace import TraceError
+from recurra.rnn import Net
+from recurra.spec import Spec
+from recurra.stream import Stream
+from recurra.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "Cell",
+    "Net",
+    "Spec",
+    "State",
+    "Stream",
+    "TraceError",
+    "cell",
+    "cells",
+    "get_num_threads",
+    "math",
+    "set_num_threads",
+]

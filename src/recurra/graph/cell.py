@@ -1,0 +1,89 @@
+"""What a cell declares: its states, its further inputs and the function for one step."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recurra.graph.value import Value
+from recurra.limits import checked_size
+
+StepResult = Value | tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    """A value carried from step to step. Its width is the hidden size unless given."""
+
+    name: str
+    initial: float = 0.0
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"a state's name must be a non-empty string, got {self.name!r}")
+        if not isinstance(self.initial, numbers.Real):
+            raise TypeError(f"initial must be a number, got {self.initial!r}")
+        if self.width is not None:
+            object.__setattr__(self, "width", checked_size("width", self.width))
+
+
+class Cell:
+    """One step's maths. Make one with `@recurra.cell`, or subclass this as a frozen dataclass.
+
+    `step(p, x, *states, **inputs)` returns the new states in their declared order. The first is
+    also the output, unless one more value is returned ahead of them.
+    """
+
+    step: Callable[..., StepResult]
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return (State("h"),)
+
+    @property
+    def inputs(self) -> Mapping[str, int]:
+        """The widths of the further per-step inputs, by name."""
+        return {}
+
+
+class FunctionCell(Cell):
+    def __init__(
+        self, step: Callable[..., StepResult], states: tuple[State, ...], inputs: dict[str, int]
+    ) -> None:
+        self.step, self._states, self._inputs = step, states, inputs
+        self.__name__ = getattr(step, "__name__", "cell")
+        self.__module__, self.__doc__ = step.__module__, step.__doc__
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return self._states
+
+    @property
+    def inputs(self) -> Mapping[str, int]:
+        return self._inputs
+
+    def __repr__(self) -> str:
+        return f"<cell {self.__name__}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FunctionCell:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__  # the decorator took over the function's name
+        return FunctionCell, (self.step, self._states, self._inputs)
+
+
+def cell(
+    states: Sequence[str | State] = ("h",), *, inputs: Mapping[str, int] | None = None
+) -> Callable[[Callable[..., StepResult]], Cell]:
+    """Makes a cell of `function(p, x, *states, **inputs)`; `inputs` maps names to widths."""
+    if isinstance(states, str) or not isinstance(states, Sequence):
+        raise TypeError(f'states must be a sequence, as in @cell(states=("h",)); got {states!r}')
+    declared = tuple(s if isinstance(s, State) else State(s) for s in states)
+    widths = {name: checked_size(f"inputs[{name!r}]", w) for name, w in (inputs or {}).items()}
+    return lambda function: FunctionCell(function, declared, widths)

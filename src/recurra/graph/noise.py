@@ -1,0 +1,90 @@
+"""Dropout and zoneout as rewrites of a trace, and the counter-based random numbers behind them.
+
+A draw depends only on the seed, the pass, the row, the step and the unit. So the backward pass
+makes the same mask again, and no mask depends on threads or on the back end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from recurra.graph.nodes import Node, Noise, apply, ordered, substitute
+from recurra.graph.trace import Trace, TraceError, X
+
+_BETWEEN_LAYERS, _INPUT, _RECURRENT, _ZONEOUT = range(4)
+RANDOM_BITS = 24
+
+
+def mix(bits: Any) -> Any:
+    """Chris Wellons's `lowbias32` hash, on any type that acts as 32-bit unsigned integers."""
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    return bits ^ (bits >> 16)
+
+
+def row_key(noise: Noise, seed: Sequence[Any], layer: Any, index: Any, row: Any, step: Any) -> Any:
+    """`seed` is the low and the high half of the seed, and `index` the pass's row in the state."""
+    key = mix(mix(seed[0] + noise.stream) ^ seed[1])
+    key = mix(mix(key + (index if noise.per_direction else layer)) + row)
+    return mix(key + step) if noise.per_step else key
+
+
+def random_integer(key: Any, unit: Any) -> Any:
+    """The draw for one unit of a row: over `2 ** RANDOM_BITS` it is uniform in [0, 1)."""
+    return mix(mix(unit + 0x9E3779B9) ^ key) >> (32 - RANDOM_BITS)
+
+
+def _hit(width: int, noise: Noise, rate: float) -> Node:
+    return apply("less", Node("noise", width, attr=noise), rate)
+
+
+def _dropped(value: Node, noise: Noise, rate: float) -> Node:
+    if not rate:
+        return value
+    return value * apply("where", _hit(value.width, noise, rate), 0, 1 / ((1 - rate) or 1))
+
+
+def _rewritten(trace: Trace, new: dict[Node, Node]) -> Trace:
+    carries = tuple(carry._replace(new=new[carry.new]) for carry in trace.carries)
+    return replace(trace, carries=carries, output=new[trace.output])
+
+
+def with_input_dropout(trace: Trace, per_step: float, per_sequence: float) -> Trace:
+    masked = {}
+    for node in ordered(trace.roots):
+        if node.op == "input" and node.attr.name == X:
+            value = _dropped(node, Noise(_BETWEEN_LAYERS, True, False), per_step)
+            masked[node] = _dropped(value, Noise(_INPUT, False, True), per_sequence)
+    return _rewritten(trace, substitute(trace.roots, masked))
+
+
+def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
+    """Masks the first state where products read it, and leaves its other uses alone."""
+    if not rate:
+        return trace
+    state = trace.carries[0].leaf
+    plain, masked = {state: state}, {state: _dropped(state, Noise(_RECURRENT, False, True), rate)}
+    for node in ordered(trace.roots, {state}):
+        masked[node] = Node(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
+        plain[node] = Node(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
+        if node.op == "product":
+            plain[node] = masked[node]
+    if all(plain[root] is root for root in trace.roots):
+        raise TraceError("recurrent_dropout needs a cell that applies p.linear to its first state")
+    return _rewritten(trace, plain)
+
+
+def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
+    """Each unit keeps its old value with the given chance; outside training, in expectation."""
+    carries, output = [], trace.output
+    for k, (carry, rate) in enumerate(zip(trace.carries, rates, strict=True)):
+        new = carry.new
+        if rate and training:
+            kept = _hit(new.width, Noise(_ZONEOUT + k, True, True), rate)
+            new = apply("where", kept, carry.leaf, new)
+        elif rate:
+            new = carry.leaf * rate + new * (1 - rate)
+        if output is carry.new:
+            output = new
+        carries.append(carry._replace(new=new))
+    return replace(trace, carries=tuple(carries), output=output)

@@ -1,0 +1,172 @@
+"""A step in the form that back ends run, forward or backward, and the lowering of a trace to it.
+
+Lowering cuts every value at each boundary that a `split` or `concat` implies. What is left works
+on whole blocks, so an LSTM's four gates become four products and no operation moves columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from recurra.graph.nodes import (
+    ELEMENTWISE,
+    Block,
+    Columns,
+    Node,
+    Product,
+    apply,
+    broadcast,
+    constant,
+    ordered,
+    row_sum,
+)
+from recurra.graph.trace import Carry, Parameter, Trace, TraceError
+from recurra.limits import MAX_NODES
+
+Y = "y"
+
+
+class Output(NamedTuple):
+    target: Columns
+    value: Node
+
+
+class Save(NamedTuple):
+    slot: int
+    value: Node
+
+
+class Gradient(NamedTuple):
+    """Adds `outer(left, right)`, or just `left` for a vector, summed over all rows and steps."""
+
+    target: Block
+    left: Node
+    right: Node | None = None
+
+    @property
+    def factors(self) -> tuple[Node, ...]:
+        return (self.left,) if self.right is None else (self.left, self.right)
+
+
+@dataclass(frozen=True)
+class Step:
+    parameters: tuple[Parameter, ...]
+    input_size: int
+    carries: tuple[Carry, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    saves: tuple[Save, ...] = ()
+    gradients: tuple[Gradient, ...] = ()
+    tape: tuple[int, ...] = ()  # the width of every slot, whichever step fills it
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, operands first."""
+        roots = [carry.new for carry in self.carries]
+        roots += [result.value for result in (*self.outputs, *self.saves)]
+        return ordered(roots + [f for gradient in self.gradients for f in gradient.factors])
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Names this computation, alike in every process."""
+        number = {node: k for k, node in enumerate(self.nodes)}
+        text = (
+            [(node, [number[a] for a in node.args]) for node in self.nodes],
+            [(c.leaf, c.initial, number[c.new]) for c in self.carries],
+            [(where, number[value]) for where, value in (*self.outputs, *self.saves)],
+            [(g.target, [number[f] for f in g.factors]) for g in self.gradients],
+            self.parameters,
+            self.tape,
+        )
+        return hashlib.sha256(repr(text).encode()).hexdigest()
+
+
+def history_port(state: str) -> str:
+    return f"history:{state}"
+
+
+def lower(trace: Trace, history: bool = False) -> Step:
+    """With `history`, every state's new value is an output too."""
+    nodes = ordered([*trace.roots, *(carry.leaf for carry in trace.carries)])
+    blocks: dict[Node, dict[int, Node]] = {}  # each value's blocks, by first column
+    for node, cuts in _cuts(nodes, trace.carries).items():
+        spans = itertools.pairwise(sorted(cuts))
+        blocks[node] = {start: _block(node, start, stop - start, blocks) for start, stop in spans}
+    carries = tuple(
+        Carry(leaf, carry.initial, blocks[carry.new][start])
+        for carry in trace.carries
+        for start, leaf in blocks[carry.leaf].items()
+    )
+    outputs = [Output(Columns(Y, start), value) for start, value in blocks[trace.output].items()]
+    if history:
+        for leaf, _, new in carries:
+            outputs.append(Output(leaf.attr._replace(name=history_port(leaf.attr.name)), new))
+    step = Step(trace.parameters, trace.input_size, carries, tuple(outputs))
+    _check_count(len(step.nodes))
+    return step
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise TraceError(f"the cell has over {MAX_NODES} operations once its values are split")
+
+
+def _cuts(nodes: list[Node], carries: tuple[Carry, ...]) -> dict[Node, set[int]]:
+    """The columns at which each value is cut, its two ends among them."""
+    # (part, whole, shift): column c of the part lines up with column c + shift of the whole
+    links = [(carry.leaf, carry.new, 0) for carry in carries]
+    for node in nodes:
+        if node.op in ELEMENTWISE:
+            links += [(a, node, 0) for a in node.args]
+        elif node.op == "slice":
+            links.append((node, node.args[0], node.attr))
+        elif node.op == "concat":
+            starts = itertools.accumulate((a.width for a in node.args), initial=0)
+            links += [(a, node, start) for a, start in zip(node.args, starts, strict=False)]
+    cuts = {node: {0, node.width} for node in nodes}
+    before = 0
+    while before != (count := sum(len(c) - 1 for c in cuts.values())):
+        _check_count(count // 4)  # slices and constants will not all count in the end
+        before = count
+        for part, whole, shift in links:
+            cuts[whole] |= {c + shift for c in cuts[part]}
+            cuts[part] |= {c - shift for c in cuts[whole] if 0 < c - shift < part.width}
+    return cuts
+
+
+def _block(node: Node, start: int, width: int, blocks: dict[Node, dict[int, Node]]) -> Node:
+    """Columns `start` to `start + width` of a value, from the blocks of its operands."""
+    operands = [blocks[a] for a in node.args]
+    match node.op:
+        case "constant":
+            return constant(node.attr, width)
+        case "input" | "state" | "vector" | "noise":
+            return Node(node.op, width, attr=node.attr._replace(offset=start))
+        case "slice":
+            return operands[0][node.attr + start]
+        case "concat":
+            for part, pieces in zip(node.args, operands, strict=True):
+                if start < part.width:
+                    return pieces[start]
+                start -= part.width
+        case "broadcast":
+            return broadcast(operands[0][0], width)
+        case "sum":  # equal blocks are added first, which leaves one reduction
+            by_width = itertools.groupby(operands[0].values(), lambda block: block.width)
+            return _total([row_sum(_total(list(equal))) for _, equal in by_width])
+        case "product":
+            terms = []
+            for column, operand in operands[0].items():
+                bias = None if column or not node.attr.bias else Columns(node.attr.bias.name, start)
+                product = Product((Block(node.attr.blocks[0].name, start, column),), bias)
+                terms.append(Node("product", width, (operand,), product))
+            return _total(terms)
+    return apply(node.op, *(pieces[start] for pieces in operands))
+
+
+def _total(terms: list[Node]) -> Node:
+    return functools.reduce(operator.add, terms)

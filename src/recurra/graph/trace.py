@@ -1,0 +1,168 @@
+"""Runs a cell's Python once on symbolic values, and records its graph and its parameters."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import traceback
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from recurra.graph.cell import Cell
+from recurra.graph.nodes import (
+    Block,
+    Columns,
+    Node,
+    Product,
+    broadcast,
+    constant,
+    dependents,
+    ordered,
+)
+from recurra.graph.value import Value, as_node
+from recurra.limits import MAX_NODES, checked_size
+
+X = "x"
+
+
+class TraceError(ValueError):
+    """A cell's Python cannot be turned into a graph."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    initial: float | None = None  # None: uniform within 1 / sqrt(hidden_size), as in PyTorch
+
+
+class Carry(NamedTuple):
+    """A state, or a piece of one: the leaf that reads it, and its value for the next step."""
+
+    leaf: Node
+    initial: float
+    new: Node
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One step at definite sizes, as the cell's author wrote it."""
+
+    carries: tuple[Carry, ...]
+    output: Node
+    parameters: tuple[Parameter, ...]
+    input_size: int
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.output, *(carry.new for carry in self.carries)]
+
+
+def input_port(name: str) -> str:
+    """What a further input is called in the graph, where its name cannot clash with ours."""
+    return f"input:{name}"
+
+
+class Parameters:
+    """The `p` that a cell receives. Naming a parameter declares it; naming it again shares it."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: str) -> None:
+        self.input_size, self.hidden_size, self._bias = input_size, hidden_size, bias
+        self._declared: dict[str, Parameter] = {}
+
+    def linear(
+        self, name: str, x: Value, gates: int = 1, *, width: int | None = None, bias: bool = True
+    ) -> Value:
+        """`x @ weight_<name>.T + bias_<name>`, of `gates` times the hidden size or `width`."""
+        operand, rows = as_node(x), self._width(name, gates, width)
+        block, offset = Block(self._declare(f"weight_{name}", (rows, operand.width))), None
+        if bias and self._has_bias(operand):
+            offset = Columns(self._declare(f"bias_{name}", (rows,)))
+        return Value(Node("product", rows, (operand,), Product((block,), offset)))
+
+    def vector(
+        self, name: str, gates: int = 1, *, width: int | None = None, initial: float | None = None
+    ) -> Value:
+        """A parameter that every row shares. `initial` is the value that training starts from."""
+        if initial is not None and not isinstance(initial, numbers.Real):
+            raise TypeError(f"initial must be a number, got {initial!r}")
+        size = self._width(name, gates, width)
+        return Value(Node("vector", size, attr=Columns(self._declare(name, (size,), initial))))
+
+    def bias(self, name: str, gates: int = 1, *, width: int | None = None) -> Value:
+        """The vector `bias_<name>`, starting at zero; absent under `Spec(bias="none")`."""
+        if self._bias == "none":
+            return Value(constant(0, self._width(name, gates, width)))
+        return self.vector(f"bias_{name}", gates, width=width, initial=0.0)
+
+    def _has_bias(self, operand: Node) -> bool:
+        if self._bias in ("both", "none"):
+            return self._bias == "both"
+        recurrent = operand in dependents(ordered([operand]), lambda node: node.op == "state")
+        return self._bias == ("recurrent" if recurrent else "input")
+
+    def _width(self, name: str, gates: int, width: int | None) -> int:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ValueError(f"a parameter's name must be an identifier, got {name!r}")
+        each = self.hidden_size if width is None else checked_size("width", width)
+        return checked_size("gates", gates, MAX_NODES) * each
+
+    def _declare(self, name: str, shape: tuple[int, ...], initial: float | None = None) -> str:
+        known = self._declared.setdefault(name, Parameter(name, shape, initial))
+        if known.shape != shape:
+            raise ValueError(f"{name} is used with shapes {known.shape} and {shape}")
+        return name
+
+
+@functools.lru_cache(maxsize=256)
+def trace(cell: Cell, input_size: int, hidden_size: int, bias: str = "both") -> Trace:
+    names = [state.name for state in cell.states]
+    if not names or len(set(names)) != len(names):
+        raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")
+    x = Node("input", input_size, attr=Columns(X))
+    leaves = [Node("state", s.width or hidden_size, attr=Columns(s.name)) for s in cell.states]
+    inputs = {
+        name: Value(Node("input", width, attr=Columns(input_port(name))))
+        for name, width in cell.inputs.items()
+    }
+    p = Parameters(input_size, hidden_size, bias)
+    try:
+        result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
+        values = [as_node(v) for v in (result if isinstance(result, tuple | list) else [result])]
+        new = _new_states(values, leaves)
+    except Exception as error:
+        raise TraceError(f"cannot trace {cell!r}: {error}{_culprit(cell, error)}") from error
+    carries = tuple(
+        Carry(leaf, float(state.initial), value)
+        for leaf, state, value in zip(leaves, cell.states, new, strict=True)
+    )
+    output = values[0] if len(values) > len(leaves) else new[0]
+    return Trace(carries, output, tuple(p._declared.values()), input_size)
+
+
+def _new_states(values: list[Node], leaves: list[Node]) -> list[Node]:
+    if len(values) - len(leaves) not in (0, 1):
+        raise ValueError(
+            f"it returns {len(values)} values; expected its {len(leaves)} new state(s), "
+            "with or without an output ahead of them"
+        )
+    if (count := len(ordered(values))) > MAX_NODES:
+        raise ValueError(f"it has {count} operations, and the limit is {MAX_NODES}")
+    new = values[-len(leaves) :]
+    for leaf, value in zip(leaves, new, strict=True):
+        if value.width not in (1, leaf.width):
+            raise ValueError(
+                f"state {leaf.attr.name!r} has width {leaf.width}, "
+                f"but its new value has width {value.width}"
+            )
+    return [broadcast(value, leaf.width) for leaf, value in zip(leaves, new, strict=True)]
+
+
+def _culprit(cell: Cell, error: Exception) -> str:
+    """The last line of the cell's own file that ran, or else the line that defines it."""
+    code = getattr(getattr(cell, "step", None), "__code__", None)
+    if code is None:
+        return ""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == code.co_filename]
+    frame = own[-1] if own else traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")
+    return f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'

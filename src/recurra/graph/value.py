@@ -1,0 +1,120 @@
+"""The symbolic value that a cell's Python code computes with."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from recurra.graph.nodes import Node, apply, constant, row_sum
+
+MAX_POWER = 64
+
+
+def as_node(operand: Value | float) -> Node:
+    if isinstance(operand, Value):
+        return operand.node
+    if isinstance(operand, numbers.Real):
+        return constant(float(operand))
+    raise TypeError(
+        f"a cell computes with its own values and plain numbers, not {type(operand).__name__}; "
+        "declare arrays with p.linear or p.vector"
+    )
+
+
+def elementwise(op: str, *operands: Value | float) -> Value:
+    return Value(apply(op, *map(as_node, operands)))
+
+
+def _binary(op: str, swap: bool = False) -> Callable[[Value, Value | float], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        return elementwise(op, other, self) if swap else elementwise(op, self, other)
+
+    return method
+
+
+class Value:
+    """A `[batch, width]` value inside a cell. Numbers and values of width 1 broadcast."""
+
+    __slots__ = ("node",)
+    __array_ufunc__ = None  # a NumPy scalar on the left defers to our operators
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def width(self) -> int:
+        return self.node.width
+
+    def split(self, parts: int) -> tuple[Value, ...]:
+        """Cuts the row into `parts` equal pieces."""
+        if operator.index(parts) < 1 or self.width % parts:
+            raise ValueError(f"cannot split a value of width {self.width} into {parts} equal parts")
+        width = self.width // parts
+        return tuple(Value(Node("slice", width, (self.node,), k * width)) for k in range(parts))
+
+    def sum(self) -> Value:
+        """The sum of each row, of width 1."""
+        return Value(row_sum(self.node))
+
+    def mean(self) -> Value:
+        """The mean of each row, of width 1."""
+        return self.sum() / self.width
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swap=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swap=True)
+    __and__, __or__ = _binary("min"), _binary("max")  # of comparisons, which are 1 or 0
+
+    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return elementwise("equal", self, other)
+
+    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return ~(self == other)
+
+    def __invert__(self) -> Value:
+        return self == 0
+
+    def __neg__(self) -> Value:
+        return elementwise("neg", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return elementwise("abs", self)
+
+    def __pow__(self, exponent: float) -> Value:
+        if not isinstance(exponent, numbers.Real):
+            raise TypeError("an exponent must be a plain number; write exp(y * log(x))")
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent == 0.5:
+            return elementwise("sqrt", self)
+        if exponent % 1 or exponent > MAX_POWER:
+            return elementwise("exp", elementwise("log", self) * exponent)
+        result = Value(constant(1, self.width))
+        for _ in range(int(exponent)):
+            result = result * self
+        return result
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a cell's values are not known while it is traced, so they cannot decide an `if`, "
+            "`while`, `and`, `or`, min() or max(); use where, minimum or maximum from recurra.math"
+        )
+
+    def _no_number(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "a cell's values cannot be turned into numbers or arrays, or be indexed; "
+            "use the functions of recurra.math, and .split()"
+        )
+
+    __float__ = __index__ = __array__ = __iter__ = __getitem__ = _no_number
+
+    def __repr__(self) -> str:
+        return f"Value(width={self.width})"

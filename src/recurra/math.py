@@ -1,0 +1,130 @@
+"""The functions of the cell language. They work on each element unless they say otherwise."""
+
+from recurra.graph.nodes import Node as _Node
+from recurra.graph.value import Value
+from recurra.graph.value import as_node as _as_node
+from recurra.graph.value import elementwise as _elementwise
+
+__all__ = [
+    "Value",
+    "clip",
+    "concat",
+    "elu",
+    "exp",
+    "expm1",
+    "gelu",
+    "hard_sigmoid",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "log_sigmoid",
+    "maximum",
+    "minimum",
+    "normalize",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "tanh",
+    "where",
+]
+
+
+def where(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
+    """Selects, so a NaN on the side not taken does not reach the result."""
+    return _elementwise("where", condition, if_true, if_false)
+
+
+def minimum(a: Value | float, b: Value | float) -> Value:
+    return _elementwise("min", a, b)
+
+
+def maximum(a: Value | float, b: Value | float) -> Value:
+    return _elementwise("max", a, b)
+
+
+def clip(x: Value, low: Value | float, high: Value | float) -> Value:
+    """Limits `x`. The gradient passes on the closed interval."""
+    return where(x < low, low, where(x > high, high, x))
+
+
+def sqrt(x: Value) -> Value:
+    return _elementwise("sqrt", x)
+
+
+def exp(x: Value) -> Value:
+    return _elementwise("exp", x)
+
+
+def expm1(x: Value) -> Value:
+    return _elementwise("expm1", x)
+
+
+def log(x: Value) -> Value:
+    return _elementwise("log", x)
+
+
+def log1p(x: Value) -> Value:
+    return _elementwise("log1p", x)
+
+
+def tanh(x: Value) -> Value:
+    return _elementwise("tanh", x)
+
+
+def sigmoid(x: Value) -> Value:
+    return _elementwise("sigmoid", x)
+
+
+def relu(x: Value) -> Value:
+    return where(x <= 0, 0, x)
+
+
+def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return where(x > 0, x, slope * x)
+
+
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+def softplus(x: Value) -> Value:
+    positive = x > 0
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
+
+
+def log_sigmoid(x: Value) -> Value:
+    return -softplus(-x)
+
+
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+def gelu(x: Value) -> Value:
+    """The tanh form of GELU (PyTorch's `approximate="tanh"`)."""
+    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x**3))
+
+
+def hard_sigmoid(x: Value, slope: float = 0.2, offset: float = 0.5) -> Value:
+    return clip(slope * x + offset, 0, 1)
+
+
+def normalize(x: Value, epsilon: float = 1e-5) -> Value:
+    """Gives each row mean 0 and variance 1: LayerNorm without its gain and bias."""
+    centred = x - x.mean()
+    return centred * (1 / sqrt((centred * centred).mean() + epsilon))
+
+
+def concat(*values: Value) -> Value:
+    """Joins rows end to end."""
+    if not values:
+        raise ValueError("concat needs at least one value")
+    nodes = tuple(map(_as_node, values))
+    return Value(_Node("concat", sum(node.width for node in nodes), nodes))

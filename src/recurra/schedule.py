@@ -1,0 +1,189 @@
+"""A layer stack as data: passes over time, and the named buffers that join them.
+
+Back ends run schedules and know nothing of layers, directions or derivatives. The buffers are
+
+    x, y, input:<name>, between:<k>   [steps, batch, width], or [total, width] when packed
+    history:<state>                   likewise, with each pass's states side by side
+    initial:<state>, final:<state>    [passes, batch, width]; absent: declared values, not wanted
+    reset                             [steps, batch, 1] booleans, or [total, 1]; may be absent
+    tape                              flat, in the back end's own layout
+
+A backward schedule has `d:<buffer>` for each of the first two kinds, and the states `d:<state>`.
+It starts from `initial:d:h`, the gradient of the forward run's final state.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from recurra.graph.derive import gradient_port
+from recurra.graph.step import Step, Y, history_port, lower
+from recurra.graph.tape import taped
+from recurra.graph.trace import X, input_port
+from recurra.spec import Spec
+
+Array = NDArray[Any]
+RESET, TAPE = "reset", "tape"
+
+
+def initial_port(state: str) -> str:
+    return f"initial:{state}"
+
+
+def final_port(state: str) -> str:
+    return f"final:{state}"
+
+
+class Window(NamedTuple):
+    """The columns of a buffer, from `offset` on, that one of a step's ports stands for."""
+
+    buffer: str
+    offset: int = 0
+    add: bool = False  # a write adds to what is there
+    pad: bool = False  # a write also zeroes the steps past each row's length
+
+
+class Extent(NamedTuple):
+    """The size of one call."""
+
+    steps: int
+    batch: int
+    lengths: Array | None = None  # int64, each within 0..steps
+    offsets: Array | None = None  # packed data only: int64, the first row of each step
+    seed: int = 0
+    span: tuple[int, int] | None = None  # run, and tape, only these steps
+
+    @property
+    def total(self) -> int:
+        """Steps summed over rows, without padding."""
+        return self.steps * self.batch if self.lengths is None else int(self.lengths.sum())
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        return (self.steps, self.batch, width) if self.offsets is None else (self.total, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One direction of one layer."""
+
+    step: Step
+    layer: int
+    index: int  # its row in the state buffers
+    suffix: str  # what its parameters' names end in
+    reverse: bool  # the layer runs from the last step; `reset[0]` then lies outside it
+    descending: bool  # this pass runs from the last step
+    windows: Mapping[str, Window]  # by the step's port
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    dtype: str
+    passes: tuple[Pass, ...]  # in an order in which they can run; a layer's are adjacent
+    spares: Mapping[str, int] = field(default_factory=dict)  # widths of buffers of its own
+
+
+class Training(NamedTuple):
+    forward: Schedule
+    backward: Schedule
+    weights: Schedule | None  # if the weights' gradients are deferred
+
+
+def between(layer: int) -> str:
+    return f"between:{layer}"
+
+
+@functools.lru_cache(maxsize=256)
+def inference(spec: Spec, training: bool = False, history: bool = False) -> Schedule:
+    """A forward run with no tape; `training` turns dropout on.
+
+    A pass reads each step before it writes it, so a stack of one direction works in `y` alone.
+    Two directions take turns between `y` and one spare buffer.
+    """
+    spare = between(0) if spec.directions == 2 else Y
+    results = [spare if (spec.num_layers - k) % 2 == 0 else Y for k in range(spec.num_layers)]
+    return _forward(spec, training, history, results)
+
+
+@functools.lru_cache(maxsize=256)
+def checkpointed(spec: Spec, training: bool = True) -> Schedule:
+    """A forward run with no tape that leaves each layer's output in a buffer of its own."""
+    return _forward(spec, training, False, [*map(between, range(spec.num_layers - 1)), Y])
+
+
+@functools.lru_cache(maxsize=256)
+def training(
+    forward: Schedule, frozen: frozenset[str] = frozenset(), defer_weights: bool = False
+) -> Training:
+    """The schedules that train `forward`. The first depends only on it and `defer_weights`.
+
+    `frozen` holds the buffers and parameters whose gradients are not wanted. The gradients
+    of further inputs are added to their buffers.
+    """
+    last = forward.passes[-1].layer
+    taping, backward, weights = [], [], []
+    for one in forward.passes:
+        steps = taped(one.step, defer_weights)
+        taping.append(replace(one, step=steps.forward))
+        windows = _gradient_windows(one, last, forward.passes)
+        step = _without(steps.backward, one, frozen)
+        backward.append(replace(one, step=step, descending=not one.descending, windows=windows))
+        if steps.weights:
+            weights.append(replace(one, step=_without(steps.weights, one, frozen), windows={}))
+    backward.sort(key=lambda one: -one.layer)
+    top = forward.passes[-1]
+    width = top.windows[Y].offset + sum(v.width for to, v in top.step.outputs if to.name == Y)
+    spares = {gradient_port(between(k)): width for k in range(min(last, 2))}
+    return Training(
+        replace(forward, passes=tuple(taping)),
+        Schedule(forward.dtype, tuple(backward), spares),
+        Schedule(forward.dtype, tuple(weights)) if defer_weights else None,
+    )
+
+
+def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) -> Schedule:
+    passes: list[Pass] = []
+    source, spares = X, {}
+    steps = [lower(spec._trace(k, training), history) for k in range(min(spec.num_layers, 2))]
+    for layer, result in enumerate(results):
+        if result != Y:
+            spares[result] = spec.output_size
+        for direction in range(spec.directions):
+            add = direction == 1 and spec.merge == "sum"
+            offset = 0 if add else direction * spec._pass_width
+            pad = layer == spec.num_layers - 1 and not add
+            windows = {X: Window(source), Y: Window(result, offset, add, pad)}
+            windows |= {port: Window(port) for port in map(input_port, spec.cell.inputs)}
+            for state, width in zip(spec.cell.states, spec.state_sizes, strict=True):
+                port = history_port(state.name)
+                windows[port] = Window(port, len(passes) * width, pad=True)
+            reverse = direction == 1 or spec.direction == "reverse"
+            step, suffix = steps[min(layer, 1)], spec._suffix(layer, direction)
+            passes.append(Pass(step, layer, len(passes), suffix, reverse, reverse, windows))
+        source = result
+    return Schedule(spec.dtype, tuple(passes), spares)
+
+
+def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[str, Window]:
+    second = any(other.layer == one.layer and other.index < one.index for other in passes)
+    windows = {port: Window(w.buffer, w.offset, add=True) for port, w in one.windows.items()}
+    source = between((one.layer - 1) % 2) if one.layer else X
+    windows[X] = Window(source, add=second, pad=not second and not one.layer)
+    windows[Y] = Window(Y if one.layer == last else between(one.layer % 2), one.windows[Y].offset)
+    return {
+        gradient_port(port): window._replace(buffer=gradient_port(window.buffer))
+        for port, window in windows.items()
+    }
+
+
+def _without(step: Step, one: Pass, frozen: frozenset[str]) -> Step:
+    ports = {gradient_port(name) for name in frozen if name != X or not one.layer}
+    return replace(
+        step,
+        outputs=tuple(o for o in step.outputs if o.target.name not in ports),
+        gradients=tuple(g for g in step.gradients if g.target.name + one.suffix not in frozen),
+    )

@@ -1,0 +1,51 @@
+"""How many threads a call may use, and whose they are."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from recurra.limits import MAX_THREADS, checked_size
+
+
+class OpenMP(NamedTuple):
+    """A host's OpenMP runtime: the addresses of two of its functions."""
+
+    parallel: int  # GOMP_parallel
+    thread_number: int  # omp_get_thread_num
+
+
+class Threads(NamedTuple):
+    count: int
+    host: OpenMP | None = None  # None: Recurra's own pool
+
+
+current: Threads | None = None  # as set by the user
+
+
+def set_num_threads(count: int) -> None:
+    """The most threads that one call may use. Forward results do not depend on it."""
+    global current
+    current = Threads(checked_size("the number of threads", count, MAX_THREADS))
+
+
+def get_num_threads() -> int:
+    """As set, or else the cores that this process may use."""
+    return (current or default()).count
+
+
+@functools.cache
+def default() -> Threads:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    cores = len(allowed) if allowed else os.cpu_count() or 1
+    return Threads(max(1, int(min(cores, cpu_quota(Path("/sys/fs/cgroup")), MAX_THREADS))))
+
+
+def cpu_quota(cgroup: Path) -> float:
+    """The cores' worth of time that the container may use."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if all((cgroup / name).exists() for name in names):
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            return int(quota) / int(period) if quota.isdigit() else math.inf
+    return math.inf
