@@ -1,6 +1,7 @@
-"""Recurra compiles recurrent layers: a cell is a few lines of Python, its time loop machine code."""
+"""Recurra compiles recurrent layers: a cell is a few lines of Python, its loop machine code."""
 
 from recurra import cells, math
+from recurra.convert import from_state_dict, from_torch
 from recurra.graph.cell import Cell, State, cell
 from recurra.graph.trace import TraceError
 from recurra.rnn import Net
@@ -17,6 +18,8 @@ __all__ = [
     "TraceError",
     "cell",
     "cells",
+    "from_state_dict",
+    "from_torch",
     "get_num_threads",
     "math",
     "set_num_threads",

@@ -1,0 +1,30 @@
+"""Nets made from other systems' layers and weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recurra.graph.cell import Cell
+from recurra.rnn import Net
+from recurra.weights.module import read_module
+from recurra.weights.state_dict import read_state_dict
+
+
+def from_torch(module: Any, *, backend: str = "auto", **spec_overrides: Any) -> Net:
+    """A net with a copy of the weights that an `nn.RNN`, `LSTM`, `GRU` or Cell module has now."""
+    return Net(*read_module(module, spec_overrides), backend=backend)
+
+
+def from_state_dict(
+    arrays: Mapping[str, Any],
+    prefix: str = "",
+    cell: Cell | None = None,
+    *,
+    backend: str = "auto",
+    **spec_overrides: Any,
+) -> Net:
+    """A net from the arrays whose names are `prefix` followed by PyTorch's names for them.
+
+    Sizes, layers, directions, biases and dtype are read off the arrays. Without `cell`, they must
+    be an LSTM's or a GRU's.
+    """
+    return Net(*read_state_dict(arrays, prefix, cell, spec_overrides), backend=backend)

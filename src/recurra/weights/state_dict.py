@@ -1,0 +1,84 @@
+"""Works out a spec from arrays that carry PyTorch's names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recurra.cells import GRU, LSTM
+from recurra.graph.cell import Cell
+from recurra.spec import Spec
+from recurra.weights.sizes import Shapes, fitting_options
+
+Weights = dict[str, NDArray[Any]]
+
+_LAYERED = re.compile(r"(?P<stem>\w+)_l(?P<layer>\d+)(?P<reverse>_reverse)?")
+_FIRST_LAYER = re.compile(r"(?P<prefix>.*)weight_ih(_l0)?|(?P<path>.*\.|)\w+_l0")
+_STOCK_NAMES = re.compile(r"(weight|bias)_(ih|hh)|weight_hr|peephole_[ifo]")
+
+
+def read_state_dict(
+    arrays: Mapping[str, Any], prefix: str, cell: Cell | None, overrides: Mapping[str, Any]
+) -> tuple[Spec, Weights]:
+    weights = _selected(arrays, prefix, any_names=cell is not None)
+    parts = {name: match for name in weights if (match := _LAYERED.fullmatch(name))}
+    first = {
+        match["stem"]: weights[name].shape
+        for name, match in parts.items()
+        if match["layer"] == "0" and not match["reverse"]
+    }
+    options: dict[str, Any] = {
+        "num_layers": 1 + max(int(match["layer"]) for match in parts.values()),
+        "direction": "bidirectional" if any(m["reverse"] for m in parts.values()) else "forward",
+        "dtype": "float64" if any(a.dtype == np.float64 for a in weights.values()) else "float32",
+    }
+    cell = _stock_cell(first) if cell is None else cell
+    return Spec(cell, **options | fitting_options(cell, first, overrides) | {**overrides}), weights
+
+
+def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weights:
+    """The arrays of the module at `prefix`, but not of its children, each with a layer suffix."""
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays must map names to arrays, got {type(arrays).__name__}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    keys = [key for key in arrays if isinstance(key, str)]
+    below = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+    if any(name.startswith("parametrizations.") for name in below):
+        raise ValueError(
+            f"the weights at prefix {prefix!r} are parametrized, and a state dict does not say "
+            "how: load them into the module and use from_torch"
+        )
+    names = [name for name in below if "." not in name]
+    layered = any(name.endswith("_l0") for name in names)
+    if not (layered or "weight_ih" in names or (names and any_names)):
+        matches = filter(None, map(_FIRST_LAYER.fullmatch, keys))
+        found = sorted({match["prefix"] or match["path"] or "" for match in matches})
+        hint = f"try prefix={' or '.join(map(repr, found))}" if found else "nor at any other"
+        raise ValueError(f"there are no recurrent weights at prefix {prefix!r}; {hint}")
+    return {name + ("" if layered else "_l0"): _as_array(arrays[prefix + name]) for name in names}
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
+        narrow = value.is_floating_point() and value.element_size() < 4
+        return np.asarray((value.float() if narrow else value).numpy(force=True))
+    return np.asarray(value)
+
+
+def _stock_cell(shapes: Shapes) -> Cell:
+    recurrent, projection = shapes.get("weight_hh", ()), shapes.get("weight_hr")
+    if len(recurrent) == 2 and recurrent[1] and all(map(_STOCK_NAMES.fullmatch, shapes)):
+        rows, columns = recurrent
+        if projection or rows == 4 * columns:
+            return LSTM(peepholes="peephole_i" in shapes, proj_size=columns if projection else 0)
+        if rows == 3 * columns:
+            return GRU()
+        if rows == columns:
+            raise ValueError(
+                "weights with one gate do not tell tanh from ReLU: "
+                'pass cell=recurra.cells.RNN("tanh") or cell=recurra.cells.RNN("relu")'
+            )
+    raise ValueError(f"the first layer's weights {shapes} are not an LSTM's or a GRU's: pass cell=")
