@@ -1,0 +1,78 @@
+"""RNN, LSTM and GRU: torch.nn's own classes with another `forward`."""
+
+from typing import Any
+
+from torch import nn
+
+from recurra.torch import sequences
+from recurra.torch.description import describe_stock
+from recurra.torch.sequences import Lengths, Steps
+
+NOISE_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout")
+
+
+class _Layer(nn.RNNBase):
+    """All that a layer needs is in torch.nn's attributes, so changing its class is enough."""
+
+    input_dropout = 0.0
+    recurrent_dropout = 0.0
+    zoneout: Any = 0.0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = {name: kwargs.pop(name) for name in NOISE_OPTIONS if name in kwargs}
+        super().__init__(*args, **kwargs)
+        for name, rate in options.items():
+            setattr(self, name, tuple(rate) if isinstance(rate, list) else rate)
+        self._describe()  # refuses a bad rate now
+
+    def forward(
+        self,
+        input: Steps,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Steps | None = None,
+        all_states: bool = False,
+    ) -> Any:
+        hidden = self.hidden_size
+        layer = sequences.Layer(
+            self._describe(),
+            sequences.live_weights(self, self._flat_weights_names),
+            self.input_size,
+            self.num_layers * (2 if self.bidirectional else 1),
+            (self.proj_size or hidden, hidden) if self.mode == "LSTM" else (hidden,),
+            self.batch_first,
+            self.training,
+        )
+        return sequences.call(layer, input, hx, lengths, reset, {}, all_states)
+
+    def _describe(self) -> str:
+        return describe_stock(
+            self.mode,
+            self.input_size,
+            self.hidden_size,
+            self.bias,
+            self.num_layers,
+            self.bidirectional,
+            self.proj_size,
+            self.dropout,
+            self.input_dropout,
+            self.recurrent_dropout,
+            self.zoneout,
+        )
+
+    def extra_repr(self) -> str:
+        rates = [f"{name}={getattr(self, name)}" for name in NOISE_OPTIONS if getattr(self, name)]
+        return ", ".join([super().extra_repr(), *rates])
+
+
+class RNN(_Layer, nn.RNN):
+    """`torch.nn.RNN`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
+
+
+class LSTM(_Layer, nn.LSTM):
+    """`torch.nn.LSTM`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
+
+
+class GRU(_Layer, nn.GRU):
+    """`torch.nn.GRU`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""

@@ -1,0 +1,135 @@
+"""The kernels as `torch.library` operators, which is how captured graphs hold them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from recurra.torch import native
+from recurra.torch.checks import ArgumentError, checked_call
+from recurra.torch.stack import Stack, Timing, stack_for
+
+
+@torch.library.custom_op("recurra::forward", mutates_args=(), device_types="cpu")
+def forward(
+    description: str,
+    training: bool,
+    history: bool,
+    operands: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    reset: Tensor | None,
+    seed: Tensor | None,
+    tape_size: int,
+) -> list[Tensor]:
+    """The results, then the tape. With a `tape_size` of 0 the backward runs the forward again."""
+    stack = _checked_stack(description, training, history, operands[0], batch_sizes)
+    extent = checked_call(stack, Timing(lengths, batch_sizes, reset, seed), operands)
+    tape = operands[0].new_zeros(tape_size)  # zeroed, as an operator's results must repeat
+    if tape_size:
+        _check_tape(stack, tape, extent.total)
+    return [*native.forward(stack, extent, reset, operands, tape if tape_size else None), tape]
+
+
+@forward.register_fake
+def _forward_shapes(
+    description: str,
+    training: bool,
+    history: bool,
+    operands: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    reset: Tensor | None,
+    seed: Tensor | None,
+    tape_size: int,
+) -> list[Tensor]:
+    x = operands[0]
+    stack = stack_for(description, training, history, x, batch_sizes is not None)
+    if batch_sizes is None:
+        batch = x.shape[1]
+    elif len(operands) > stack.first_state:
+        batch = operands[-1].shape[1]
+    else:
+        batch = torch.library.get_ctx().new_dynamic_size()
+    shapes = stack.result_shapes(tuple(x.shape[:-1]), batch)
+    return [x.new_empty(shape) for shape in (*shapes, (tape_size,))]
+
+
+@torch.library.custom_op("recurra::backward", mutates_args=(), device_types="cpu")
+def backward(
+    description: str,
+    training: bool,
+    history: bool,
+    operands: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    reset: Tensor | None,
+    seed: Tensor | None,
+    tape: Tensor,
+    cotangents: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of the needed operands."""
+    stack = _checked_stack(description, training, history, operands[0], batch_sizes)
+    extent = checked_call(stack, Timing(lengths, batch_sizes, reset, seed), operands)
+    shapes = stack.result_shapes(tuple(operands[0].shape[:-1]), extent.batch)
+    if len(needed) != len(operands):
+        raise ArgumentError(f"needed has {len(needed)} flags; expected {len(operands)}")
+    for port, shape, given in zip(stack.cotangent_ports, shapes, cotangents, strict=True):
+        if given is not None and (given.shape != shape or given.dtype is not stack.dtype):
+            raise ArgumentError(
+                f"{port} is {given.dtype} {tuple(given.shape)}; expected {stack.dtype} {shape}"
+            )
+    if tape.numel():
+        _check_tape(stack, tape := tape.contiguous(), extent.total)
+    else:
+        native.forward(stack, extent, reset, operands, tape := native.new_tape(stack, extent))
+    gradients = native.backward(stack, extent, reset, operands, tape, cotangents, tuple(needed))
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@backward.register_fake
+def _backward_shapes(
+    description: str,
+    training: bool,
+    history: bool,
+    operands: Sequence[Tensor],
+    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
+    reset: Tensor | None,
+    seed: Tensor | None,
+    tape: Tensor,
+    cotangents: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, need in zip(operands, needed, strict=True) if need]
+
+
+def tape_size(stack: Stack, operands: Sequence[Tensor]) -> int:
+    """Enough for any lengths, in a form that holds for symbolic sizes; 0 if none is needed.
+
+    An exported graph keeps no tape: it is mostly run for inference, and perhaps on another CPU.
+    """
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return 0
+    if not torch.is_grad_enabled() or not any(t.requires_grad for t in operands):
+        return 0
+    x, size = operands[0], stack.taping.tape_size
+    return size(0) + (size(1) - size(0)) * (x.shape[0] if stack.packed else x.shape[0] * x.shape[1])
+
+
+def _checked_stack(
+    description: str, training: bool, history: bool, x: Tensor, batch_sizes: Tensor | None
+) -> Stack:
+    stack = stack_for(description, training, history, x, batch_sizes is not None)
+    if x.dtype is not stack.dtype:
+        raise ArgumentError(f"input has dtype {x.dtype}; expected torch.float32 or torch.float64")
+    return stack
+
+
+def _check_tape(stack: Stack, tape: Tensor, total: int) -> None:
+    size = stack.taping.tape_size(total)
+    if tape.dim() != 1 or len(tape) < size or tape.dtype is not stack.dtype:
+        raise ArgumentError(
+            f"the tape is {tape.dtype} {tuple(tape.shape)}; expected {stack.dtype} ({size},)"
+        )

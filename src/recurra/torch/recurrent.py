@@ -1,0 +1,115 @@
+"""A layer of any cell."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from recurra.graph.cell import Cell
+from recurra.spec import Spec
+from recurra.torch import sequences
+from recurra.torch.checks import ArgumentError
+from recurra.torch.description import describe, weight_names
+from recurra.torch.sequences import Lengths, Steps
+
+
+class Recurrent(nn.Module):
+    """Called like `torch.nn.LSTM`: the state is a tuple, or a bare tensor if the cell has one.
+
+    `options` are those of `recurra.Spec`. torch.nn's `batch_first`, `bidirectional` and boolean
+    `bias` are taken too. The parameters are named as in `spec.parameters`.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        bidirectional: bool = False,
+        bias: bool | str = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for flag, name, choice in (
+            (batch_first, "layout", "batch_major"),
+            (bidirectional, "direction", "bidirectional"),
+        ):
+            if flag and options.setdefault(name, choice) != choice:
+                raise ValueError(f"{name}={options[name]!r} contradicts the flag for {choice!r}")
+        if options.get("layout") == "packed":
+            raise ValueError("layout='packed' is not an option here: pass a PackedSequence")
+        options["bias"] = ("both" if bias else "none") if isinstance(bias, bool) else bias
+        self._spec = spec = Spec(cell, input_size, hidden_size, num_layers, **options)
+        self.input_size, self.hidden_size = spec.input_size, spec.hidden_size
+        self.num_layers, self.output_size = spec.num_layers, spec.output_size
+        self.batch_first = spec.layout == "batch_major"
+        # Plain copies, as torch.compile cannot look into a Spec.
+        self._description, self._names = describe(spec), weight_names(spec)
+        self._passes, self._state_sizes = spec.num_layers * spec.directions, spec.state_sizes
+        self._inputs = tuple(cell.inputs)
+        for name in self._names:
+            empty = torch.empty(spec.parameters[name].shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(empty))
+        self.reset_parameters()
+
+    __jit_unused_properties__ = ["spec"]  # noqa: RUF012
+
+    @property
+    def spec(self) -> Spec:
+        """With the parameters as arrays, this makes a `recurra.Net`."""
+        double = any(weight.dtype is torch.float64 for weight in self.parameters())
+        return dataclasses.replace(self._spec, dtype="float64" if double else "float32")
+
+    def reset_parameters(self) -> None:
+        bound = self.hidden_size**-0.5
+        for name in self._names:
+            if (initial := self._spec.parameters[name].initial) is None:
+                nn.init.uniform_(getattr(self, name), -bound, bound)
+            else:
+                nn.init.constant_(getattr(self, name), initial)
+
+    def forward(
+        self,
+        input: Steps,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Steps | None = None,
+        inputs: Mapping[str, Steps] | None = None,
+        all_states: bool = False,
+    ) -> Any:
+        inputs = {} if inputs is None else inputs
+        if not isinstance(inputs, Mapping) or set(inputs) != set(self._inputs):
+            given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+            raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {given}")
+        layer = sequences.Layer(
+            self._description,
+            sequences.live_weights(self, self._names),
+            self.input_size,
+            self._passes,
+            self._state_sizes,
+            self.batch_first,
+            self.training,
+        )
+        ordered = {name: inputs[name] for name in self._inputs}
+        return sequences.call(layer, input, hx, lengths, reset, ordered, all_states)
+
+    def extra_repr(self) -> str:
+        spec = self._spec
+        chosen = [
+            f"{field.name}={getattr(spec, field.name)!r}"
+            for field in dataclasses.fields(spec)
+            if field.default not in (dataclasses.MISSING, getattr(spec, field.name))
+        ]
+        return ", ".join([f"{spec.cell!r}, {spec.input_size}, {spec.hidden_size}", *chosen])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._description = describe(self._spec)  # makes the cell known to this process

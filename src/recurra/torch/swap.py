@@ -1,0 +1,86 @@
+"""`accelerate` and `restore`. Only a module's class changes, so all that it holds is kept."""
+
+import functools
+import logging
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
+from recurra.torch.layers import GRU, LSTM, NOISE_OPTIONS, RNN
+
+logger = logging.getLogger("recurra")
+Model = TypeVar("Model", bound=nn.Module)
+Class = type[nn.Module]
+_OURS: dict[Class, Class] = {
+    nn.RNN: RNN,
+    nn.LSTM: LSTM,
+    nn.GRU: GRU,
+    nn.RNNCell: RNNCell,
+    nn.LSTMCell: LSTMCell,
+    nn.GRUCell: GRUCell,
+}
+_STOCK = {ours: stock for stock, ours in _OURS.items()}
+
+
+def accelerate(model: Model) -> Model:
+    """Makes every recurrent layer and cell of torch.nn in `model` run on Recurra, in place."""
+    for name, module in _named(model):
+        stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
+        if stock is None or isinstance(module, _OURS[stock]):
+            continue
+        if getattr(module.forward, "__func__", None) is not stock.forward:
+            logger.warning("accelerate: left %s, which has a forward of its own", name)
+            continue
+        _set_class(module, _accelerated(parametrize.type_before_parametrizations(module), stock))
+        logger.info("accelerate: replaced %s", name)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Turns Recurra's layers and cells in `model` back into torch.nn's, in place."""
+    for name, module in _named(model):
+        if not isinstance(module, tuple(_STOCK)):
+            continue
+        kind: Any = parametrize.type_before_parametrizations(module)
+        original = _STOCK.get(kind) or vars(kind).get("_original_class")
+        options = [option for option in NOISE_OPTIONS if getattr(module, option, 0)]
+        if original is None or options:
+            reason = f"torch.nn has no {options[0]}" if options else "its class is not Recurra's"
+            warnings.warn(f"restore: left {name}, as {reason}", stacklevel=2)
+            continue
+        _set_class(module, original)
+        logger.info("restore: replaced %s", name)
+    return model
+
+
+def _named(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return [(f"{name or 'the model'} ({type(m).__name__})", m) for name, m in model.named_modules()]
+
+
+def _set_class(module: nn.Module, kind: Class) -> None:
+    if parametrize.is_parametrized(module):
+        # Its generated class holds the parametrized weights, and copies of it share that class.
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    module.__class__ = kind
+
+
+@functools.cache
+def _accelerated(kind: Class, stock: Class) -> Class:
+    """Our class; for a user's subclass, a class that derives from both."""
+    if kind is stock:
+        return _OURS[stock]
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (kind, stock), module.__getstate__()
+
+    members = {"_original_class": kind, "__reduce_ex__": reduce, "__module__": kind.__module__}
+    return type(kind.__name__, (kind, _OURS[stock]), members)
+
+
+def _blank(kind: Class, stock: Class) -> nn.Module:
+    return object.__new__(_accelerated(kind, stock))
