@@ -100,16 +100,19 @@ def log_sigmoid(x: Value) -> Value:
 
 
 def softsign(x: Value) -> Value:
+    x = clip(x, -1e30, 1e30)  # infinity over infinity would be NaN
     return x / (1 + abs(x))
 
 
 def silu(x: Value) -> Value:
-    return x * sigmoid(x)
+    near = clip(x, -800, 800)  # beyond, the sigmoid is 0 or 1, and infinity times 0 would be NaN
+    return where(x > 800, x, near * sigmoid(near))
 
 
 def gelu(x: Value) -> Value:
     """The tanh form of GELU (PyTorch's `approximate="tanh"`)."""
-    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x**3))
+    near = clip(x, -30, 30)  # as in silu; the cube must not overflow either
+    return where(x > 30, x, near * sigmoid(1.5957691216057308 * (near + 0.044715 * near**3)))
 
 
 def hard_sigmoid(x: Value, slope: float = 0.2, offset: float = 0.5) -> Value:

@@ -4,6 +4,7 @@ A draw depends only on the seed, the pass, the row, the step and the unit. So th
 makes the same mask again, and no mask depends on threads or on the back end.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,8 @@ def mix(bits: Any) -> Any:
 
 def row_key(noise: Noise, seed: Sequence[Any], layer: Any, index: Any, row: Any, step: Any) -> Any:
     """`seed` is the low and the high half of the seed, and `index` the pass's row in the state."""
-    key = mix(mix(seed[0] + noise.stream) ^ seed[1])
+    # The seed is mixed first, or one seed's streams would be the next seed's, shifted by one.
+    key = mix(mix(mix(seed[0] + 0x9E3779B9) ^ seed[1]) + noise.stream)
     key = mix(mix(key + (index if noise.per_direction else layer)) + row)
     return mix(key + step) if noise.per_step else key
 
@@ -84,6 +86,8 @@ def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
             new = apply("where", kept, carry.leaf, new)
         elif rate:
             new = carry.leaf * rate + new * (1 - rate)
+            if math.isinf(carry.initial):  # an average with infinity would never leave it
+                new = apply("where", apply("equal", carry.leaf, carry.initial), carry.new, new)
         if output is carry.new:
             output = new
         carries.append(carry._replace(new=new))

@@ -9,8 +9,6 @@ from typing import Any, NoReturn
 
 from recurra.graph.nodes import Node, apply, constant, row_sum
 
-MAX_POWER = 64
-
 
 def as_node(operand: Value | float) -> Node:
     if isinstance(operand, Value):
@@ -95,11 +93,13 @@ class Value:
             return 1 / self**-exponent
         if exponent == 0.5:
             return elementwise("sqrt", self)
-        if exponent % 1 or exponent > MAX_POWER:
-            return elementwise("exp", elementwise("log", self) * exponent)
+        if exponent % 1:
+            zero = self == 0  # kept from the logarithm, whose gradient there would give NaN
+            logarithm = elementwise("log", elementwise("where", zero, 1, self))
+            return elementwise("where", zero, 0, elementwise("exp", logarithm * exponent))
         result = Value(constant(1, self.width))
-        for _ in range(int(exponent)):
-            result = result * self
+        for bit in f"{int(exponent):b}":
+            result = result * result * (self if bit == "1" else 1)
         return result
 
     def __bool__(self) -> NoReturn:
