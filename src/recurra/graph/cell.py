@@ -84,6 +84,8 @@ def cell(
     """Makes a cell of `function(p, x, *states, **inputs)`; `inputs` maps names to widths."""
     if isinstance(states, str) or not isinstance(states, Sequence):
         raise TypeError(f'states must be a sequence, as in @cell(states=("h",)); got {states!r}')
+    if not isinstance(inputs, Mapping | None):
+        raise TypeError(f"inputs must map names to widths, got {inputs!r}")
     declared = tuple(s if isinstance(s, State) else State(s) for s in states)
     widths = {name: checked_size(f"inputs[{name!r}]", w) for name, w in (inputs or {}).items()}
     return lambda function: FunctionCell(function, declared, widths)

@@ -93,7 +93,10 @@ def lower(trace: Trace, history: bool = False) -> Step:
     """With `history`, every state's new value is an output too."""
     nodes = ordered([*trace.roots, *(carry.leaf for carry in trace.carries)])
     blocks: dict[Node, dict[int, Node]] = {}  # each value's blocks, by first column
-    for node, cuts in _cuts(nodes, trace.carries).items():
+    all_cuts = _cuts(nodes, trace.carries)
+    for node, cuts in all_cuts.items():
+        if node.op == "product":  # a product for each pair of pieces
+            _check_count((len(cuts) - 1) * (len(all_cuts[node.args[0]]) - 1) // 4)
         spans = itertools.pairwise(sorted(cuts))
         blocks[node] = {start: _block(node, start, stop - start, blocks) for start, stop in spans}
     carries = tuple(

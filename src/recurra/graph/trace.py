@@ -127,6 +127,8 @@ def trace(cell: Cell, input_size: int, hidden_size: int, bias: str = "both") -> 
     p = Parameters(input_size, hidden_size, bias)
     try:
         result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
+        if result is None:
+            raise TypeError("it returns nothing; expected its new state(s)")
         values = [as_node(v) for v in (result if isinstance(result, tuple | list) else [result])]
         new = _new_states(values, leaves)
     except Exception as error:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from recurra.graph.nodes import Node, apply, constant, row_sum
+from recurra.limits import MAX_NODES
 
 
 def as_node(operand: Value | float) -> Node:
@@ -49,6 +50,8 @@ class Value:
         """Cuts the row into `parts` equal pieces."""
         if operator.index(parts) < 1 or self.width % parts:
             raise ValueError(f"cannot split a value of width {self.width} into {parts} equal parts")
+        if parts > MAX_NODES:
+            raise ValueError(f"a split into {parts} parts is over {MAX_NODES} operations")
         width = self.width // parts
         return tuple(Value(Node("slice", width, (self.node,), k * width)) for k in range(parts))
 
@@ -101,6 +104,11 @@ class Value:
         for bit in f"{int(exponent):b}":
             result = result * result * (self if bit == "1" else 1)
         return result
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError("a product with a matrix is written p.linear(name, value)")
+
+    __rmatmul__ = __matmul__
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
