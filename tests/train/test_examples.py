@@ -1,0 +1,51 @@
+"""The examples, run as a user runs them, and the code in the training and cell pages."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.findall(pattern.format(r"(-?[\d.]+)"), text)]
+
+
+def test_the_character_model_learns_and_samples():
+    output = run("char_model.py", "--updates", 40, "--characters", 100)
+    losses = numbers(r"update +\d+ +loss {}", output)
+    assert losses[0] > 4 and losses[-1] < 2.6
+    assert len(output.split('The "for" statement ', 1)[1]) == 100 + 1
+
+
+@pytest.mark.slow
+def test_both_forecasters_beat_the_last_value(tmp_path):
+    output = run("forecaster.py", "--updates", 150, "--plot", tmp_path / "plot.png")
+    stock, accelerated, last_value = numbers("off by {} ppm", output)
+    assert accelerated == pytest.approx(stock, abs=0.05) and accelerated < last_value / 2
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_own_cell_learns_to_add():
+    output = run("own_cell.py")
+    losses = numbers("loss {}", output)
+    assert losses[-1] < losses[0] / 20
+    assert numbers("says {}", output) == pytest.approx(numbers("up to {}", output), abs=0.2)
+
+
+@pytest.mark.parametrize("page", ["training.md", "cells.md"])
+def test_the_code_of_a_page_runs_and_prints_what_it_says(page, capsys):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(compile(code, page, "exec"), {"__name__": __name__})
+    promised = re.findall(r"print\(.*\)  # (.*)", code)
+    assert promised and capsys.readouterr().out.splitlines() == promised
