@@ -1,0 +1,118 @@
+"""Code that runs a whole call on one of its threads: layers, passes, slices and groups of rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from recurra.cpu import abi, team
+from recurra.cpu.abi import Fixed, Split
+from recurra.cpu.frame import WHOLE
+from recurra.jit.flow import Variable, either, loop, when, while_
+from recurra.jit.ir import (
+    I32,
+    I64,
+    VOID,
+    Pointer,
+    Value,
+    at_least,
+    at_most,
+    intrinsic,
+    select,
+    stack,
+)
+from recurra.jit.ir import call as invoke
+from recurra.jit.target import Target
+
+
+@contextmanager
+def _flushing_subnormals(target: Target) -> Iterator[None]:
+    """Rounds to nearest, traps nothing and flushes subnormals; then puts the mode back."""
+    if target.architecture == "x86_64":
+        saved, ours = stack(I32, 1), stack(I32, 1)
+        intrinsic(VOID, "x86.sse.stmxcsr", saved)
+        ours.store(0x9FC0)
+        intrinsic(VOID, "x86.sse.ldmxcsr", ours)
+        yield
+        intrinsic(VOID, "x86.sse.ldmxcsr", saved)
+    else:
+        mode = intrinsic(I64, "aarch64.get.fpcr")
+        intrinsic(VOID, "aarch64.set.fpcr", (mode & 0) | (1 << 24))
+        yield
+        intrinsic(VOID, "aarch64.set.fpcr", mode)
+
+
+def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, index: Value) -> None:
+    call = abi.Call(address)
+    everyone, alone = abi.Team.local(), abi.Team.local()
+    team.join(everyone, index, call.threads)
+    team.join(alone, 0, 1)
+    scratch = call.slot(Fixed.SCRATCH).data
+    everyone.claim, everyone.counters, everyone.relax = claim, scratch, abi.Host(call.host).relax
+    scratch += team.COUNTER_BYTES
+
+    first = Variable(0)
+    with _flushing_subnormals(target), while_(lambda: first.value < call.pass_count):
+        layer = abi.Pass.at(call.passes, first.value)
+        siblings = at_most(layer.siblings, call.pass_count)
+        first.add(siblings)
+        with when(call.packs.differs(0)), team.claimed(everyone, call.threads) as item:
+            share = item * WHOLE // call.threads, (item + 1) * WHOLE // call.threads
+            with loop(0, siblings) as k:
+                one = abi.Pass.at(layer.words, k)
+                invoke(VOID, one.pack, address, one.words, _packed(call, one), *share)
+        for by_units in either(call.split.equals(Split.UNITS)):
+            if by_units:
+                with loop(0, siblings) as k:
+                    one = abi.Pass.at(layer.words, k)
+                    invoke(VOID, run_slice, address, one.words, 0, scratch, everyone.words)
+                continue
+            apart = select(call.split.equals(Split.PASSES), siblings, 1)
+            own = scratch + index * call.scratch_stride
+            with team.claimed(everyone, call.slices * apart) as item:
+                start = item % apart
+                with loop(start, start + siblings - apart + 1) as k:
+                    one = abi.Pass.at(layer.words, k)
+                    invoke(VOID, run_slice, address, one.words, item // apart, own, alone.words)
+
+
+def _packed(call: abi.Call, one: abi.Pass) -> Pointer:
+    offset = select(call.transient.differs(0), one.transient_offset, one.packed_offset)
+    return call.slot(Fixed.PACKED).data + offset
+
+
+def emit_slice(address: Value, pass_: Value, number: Value, scratch: Value, crew: Value) -> None:
+    """Runs one pass on one slice of the batch, in groups of nearly equal size.
+
+    Rows of one length are sliced into ranges. Otherwise they come sorted by length and are dealt
+    out in turn, which gives every slice about the same work.
+    """
+    call, one, group = abi.Call(address), abi.Pass(pass_), abi.Group.local()
+    order, lengths = (Pointer(call.slot(s).data, I64) for s in (Fixed.ORDER, Fixed.LENGTHS))
+    ragged, span = lengths.differs(0), call.span_stop - call.span_start
+    size, longer = call.batch // call.slices, call.batch % call.slices
+    count = size + (number < longer).convert("zext", I64)
+    first = number * size + at_most(number, longer)
+
+    def taped(length: Value) -> Value:
+        return at_most(at_least(length - call.span_start, 0), span)
+
+    position = Variable(select(ragged, 0, first * span))
+    with when(ragged), loop(0, number) as earlier:
+        with loop(0, size + (earlier < longer).convert("zext", I64)) as k:
+            position.add(taped(lengths[order[k * call.slices + earlier]]))
+
+    group.rows, group.lengths = stack(I64, abi.MAX_GROUP_ROWS), stack(I64, abi.MAX_GROUP_ROWS)
+    group.accumulator, group.scratch, group.packed = number, scratch, _packed(call, one)
+    descending, mirror = one.descending.differs(0), call.span_start + call.span_stop
+    group.start = select(descending, mirror - call.stop, call.start)
+    group.stop = select(descending, mirror - call.start, call.stop)
+    groups = (count + call.group_rows - 1) // call.group_rows
+    with loop(0, groups) as index:
+        start = index * count // groups
+        group.count, group.tape_position = (index + 1) * count // groups - start, position.value
+        with loop(0, group.count) as k:
+            for is_ragged in either(ragged):
+                row = order[(start + k) * call.slices + number] if is_ragged else first + start + k
+                group.rows[k], group.lengths[k] = row, lengths[row] if is_ragged else call.steps
+            position.add(taped(group.lengths[k]))
+        with when((index % call.turns).equals(call.turn)):
+            invoke(VOID, one.sweep, address, pass_, group.words, crew)

@@ -1,0 +1,80 @@
+"""The native runtime, and its way in: a CPython function, at a tenth of the cost of ctypes.
+
+`run(header, *arrays)` takes an encoded `abi.Call` and one object for each slot: a NumPy array,
+an address or None. It reads the fields that both NumPy's and CPython's ABIs keep in place.
+"""
+
+from functools import partial
+
+from recurra.cpu import abi, driver, pool, team
+from recurra.jit.flow import Module, Variable, either, loop, when
+from recurra.jit.ir import I32, I64, PTR, VOID, Pointer, Value, const, instruction
+from recurra.jit.ir import call as invoke
+from recurra.jit.record import Address, Integer, Record
+from recurra.jit.target import Target
+
+ENTRIES = ("run", "worker")
+
+
+class _Array(Record):
+    """A NumPy array, after the object header."""
+
+    data = Address()
+    axes = Integer()  # 32 bits, and padding
+    shape = Address(I64)
+    strides = Address(I64)
+
+
+def generate(target: Target) -> Module:
+    module = Module()
+    claim = module.define([PTR, I64], partial(team.emit_claim, target))
+    run_slice = module.define([PTR, PTR, I64, PTR, PTR], driver.emit_slice)
+    work = module.define([PTR, I64], partial(driver.emit_work, target, claim, run_slice))
+    task = module.define([PTR], partial(pool.emit_openmp_task, work))
+    launch = module.define([PTR], partial(pool.emit_launch, target, work, task))
+    module.define([PTR], partial(pool.emit_worker, target, work), export="worker")
+    module.define([PTR, PTR, I64], partial(_emit_run, launch), export="run")
+    return module
+
+
+def _emit_run(launch: Value, host_object: Value, arguments: Value, count: Value) -> Value:
+    header_size = object.__basicsize__
+
+    def array(item: Value) -> _Array:
+        return _Array(Pointer(item) + header_size)
+
+    host, items = abi.Host(array(host_object).data), Pointer(arguments, PTR)
+    call, header = abi.Call.local(), Pointer(invoke(PTR, host.bytes_data, items[0]), I64)
+    with loop(0, len(abi.Call.fields)) as k:
+        call.words[k] = header[k]
+    call.host = host.words
+    call.slots = instruction(PTR, f"alloca [{len(abi.Slot.fields)} x i64], {count}")
+    with loop(1, count) as k:
+        item, slot = items[k], call.slot(k - 1)
+        slot.data = const(PTR, 0)
+        with when(item.differs(host.none)):
+            kind = Pointer(Pointer(item) + header_size, PTR)[-1]
+            for is_address in either(kind.equals(host.integer_type)):
+                if is_address:
+                    slot.data = invoke(PTR, host.integer_value, item)
+                else:
+                    _describe(slot, array(item))
+
+    state = Variable(const(PTR, 0))
+    with when(call.releases_gil.differs(0)):
+        state.set(invoke(PTR, host.save_thread))
+    invoke(VOID, launch, call.words)
+    with when(call.releases_gil.differs(0)):
+        invoke(VOID, host.restore_thread, state.value)
+    invoke(VOID, host.retain, host.none)
+    return host.none
+
+
+def _describe(slot: abi.Slot, array: _Array) -> None:
+    """An array of two axes is one step."""
+    axes = array.axes.convert("trunc", I32).convert("zext", I64)
+    slot.data, slot.step_stride = array.data, 0
+    with when(axes >= 2):
+        slot.row_stride, slot.column_stride = array.strides[axes - 2], array.strides[axes - 1]
+    with when(axes >= 3):
+        slot.step_stride = array.strides[0]

@@ -1,0 +1,169 @@
+"""The graph's element-wise operations on vectors. None calls a library, and none drops a NaN.
+
+`exp`, `sigmoid` and `tanh` write `e**x` as `2**n * e**r` with a small `r`. The last two take
+`e**r` as `(Q + P) / (Q - P)`, with `Q` even and `P` odd, which merges with their own quotient:
+each costs one division, stays within its range, and reaches its limits exactly.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from recurra.jit.ir import I32, I64, Type, Value, at_least, at_most, const, elementwise, fma, select
+
+LN2, LOG2E = math.log(2), 1 / math.log(2)
+_LN2_HIGH, _LN2_LOW = (
+    0.693359375,
+    -2.1219444005469058e-4,
+)  # the first has few bits, so n * it is exact
+
+
+class Format(NamedTuple):
+    integer: Type
+    fraction_bits: int
+    bias: int
+    series_terms: int  # of e**r, for |r| <= ln(2) / 2
+    log_terms: int
+    # Q and P / r, in powers of r * r from the constant up, for e**r
+    even: tuple[float, ...]
+    odd: tuple[float, ...]
+
+
+# float32: a minimax fit of P / Q to tanh(r / 2), with a relative error of 1e-9.
+_SINGLE = Format(I32, 23, 127, 7, 5, (10.00215141, 1.0), (5.001075703, 0.08324409312))
+# float64: the Padé approximant of order 6.
+_DOUBLE = Format(I64, 52, 1023, 13, 11, (665280, 75600, 840, 1), (332640, 10080, 42))
+# 2**r is (r * r + k * r + c) / (r * r - k * r + c) to 5e-7, of which a sigmoid shows a quarter.
+_SIGMOID_K, _SIGMOID_C = 8.677797935, 25.03898776
+
+
+def _format(x: Value) -> Format:
+    return _SINGLE if x.type.bits == 32 else _DOUBLE
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    *rest, second, first = coefficients
+    result = x + second if first == 1 else fma(x, first, second)
+    for coefficient in reversed(rest):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _nearest(x: Value, scale: float, shift: int = 0) -> tuple[Value, Value]:
+    """`n`, the integer nearest to `scale * x`, and `2**(n + shift)`.
+
+    Adding a large number rounds, and leaves the biased exponent in the sum's lowest bits. An
+    exponent of all zeros or all ones then gives 0 or infinity.
+    """
+    form = _format(x)
+    rounder = 1.5 * 2**form.fraction_bits + form.bias + shift
+    rounded = fma(x, scale, rounder)
+    power = rounded.convert("bitcast", form.integer) << form.fraction_bits
+    return rounded - rounder, power.convert("bitcast", x.type)
+
+
+def _remainder(x: Value, n: Value) -> Value:
+    return fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+
+
+def _even_and_odd(r: Value, scale: float) -> tuple[Value, Value]:
+    """`Q` and `P` for `e**(scale * r)`, with `Q` monic."""
+    form, square = _format(r), r * r
+    lead = scale ** (2 * len(form.even) - 2)
+    even = [c * scale ** (2 * k) / lead for k, c in enumerate(form.even)]
+    odd = [c * scale ** (2 * k + 1) / lead for k, c in enumerate(form.odd)]
+    return _polynomial(square, even), _polynomial(square, odd) * r
+
+
+def sigmoid(x: Value) -> Value:
+    form = _format(x)
+    x = at_least(at_most(x, form.bias * LN2), -(form.bias + 1) * LN2)
+    n, power = _nearest(x, -LOG2E)
+    if form is _SINGLE:
+        r = fma(x, LOG2E, n)
+        above, below = fma(r + _SIGMOID_K, r, _SIGMOID_C), fma(r - _SIGMOID_K, r, _SIGMOID_C)
+    else:
+        even, odd = _even_and_odd(_remainder(x, -n), 1)
+        above, below = even + odd, even - odd
+    return above / fma(power, below, above)
+
+
+def tanh(x: Value) -> Value:
+    form = _format(x)
+    size = at_most(elementwise("fabs", x), 20.0)
+    n, half_power = _nearest(size, 2 * LOG2E, shift=-1)
+    r = fma(n, -LN2 / 2, size) if form is _SINGLE else _remainder(size + size, n) * 0.5
+    even, odd = _even_and_odd(r, 2)
+    weight, total = half_power - 0.5, even + odd  # the weight is exactly 0 near x = 0
+    return elementwise("copysign", fma(weight, total, odd) / fma(weight, total, even), x)
+
+
+def _exponential(x: Value) -> tuple[Value, Value]:
+    """`(s, m)` such that `e**x` is `2 * s * (1 + m)`."""
+    form = _format(x)
+    x = at_least(at_most(x, (form.bias + 1.25) * LN2), (1 - form.bias) * LN2)
+    n, half_power = _nearest(x, LOG2E, shift=-1)
+    r = _remainder(x, n)
+    series = [1 / math.factorial(k) for k in range(2, form.series_terms + 1)]
+    return half_power, fma(_polynomial(r, series), r * r, r)
+
+
+def exp(x: Value) -> Value:
+    half_power, m = _exponential(x)
+    return half_power * fma(m, 2.0, 2.0)
+
+
+def expm1(x: Value) -> Value:
+    half_power, m = _exponential(x)
+    return fma(half_power, m, half_power - 0.5) * 2.0
+
+
+def log(x: Value) -> Value:
+    form = _format(x)
+    # x is 2**n * m, with m within a factor of sqrt(2) of 1
+    root = const(x.type, math.sqrt(0.5)).convert("bitcast", form.integer)
+    shifted = x.convert("bitcast", form.integer) - root + (form.bias << form.fraction_bits)
+    exponent = shifted >> form.fraction_bits
+    if form is _DOUBLE:
+        exponent = exponent.convert("trunc", I32)
+    n = exponent.convert("sitofp", x.type) - form.bias
+    m = ((shifted & (2**form.fraction_bits - 1)) + root).convert("bitcast", x.type)
+    s = (m - 1.0) / (m + 1.0)
+    series = _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    result = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, s * series))
+    result = select(x < math.inf, result, x)
+    return select(x.equals(0), -math.inf, select(x < 0, math.nan, result))
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1.0
+    lost = (x - (total - 1.0)) / total  # what rounding the sum took from the logarithm
+    return log(total) + select(lost.equals(lost), lost, 0.0)
+
+
+def _number(truth: Value, like: Value) -> Value:
+    return select(truth, const(like.type, 1), 0.0)
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "copy": lambda a: a,
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a / b,
+    "neg": lambda a: -a,
+    "abs": lambda a: elementwise("fabs", a),
+    "min": lambda a, b: select(b.equals(b), at_most(a, b), b),
+    "max": lambda a, b: select(b.equals(b), at_least(a, b), b),
+    "less": lambda a, b: _number(a < b, a),
+    "less_equal": lambda a, b: _number(a <= b, a),
+    "equal": lambda a, b: _number(a.equals(b), a),
+    "where": lambda condition, a, b: select(condition.differs(0), a, b),
+    "sqrt": lambda a: elementwise("sqrt", a),
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+}

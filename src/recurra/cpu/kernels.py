@@ -1,0 +1,156 @@
+"""Compiled kernels, and the tables through which the driver finds a schedule's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from recurra.cpu import abi, plan, sweep
+from recurra.cpu.hardware import Hardware
+from recurra.cpu.layout import Layout
+from recurra.graph.nodes import CHEAP, Node
+from recurra.graph.stage import Section
+from recurra.graph.step import Step
+from recurra.jit.library import Library
+from recurra.schedule import Schedule, Window
+
+_FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-adds
+
+
+class Kernel:
+    def __init__(self, step: Step, dtype: str, hardware: Hardware, in_place: bool) -> None:
+        self.layout, self._target = Layout(step, dtype, hardware, in_place), hardware.target
+        self._identity = step.digest, dtype, hardware.isa, in_place, self.layout.records
+        self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
+
+    @functools.cached_property
+    def library(self) -> Library:
+        generate = functools.partial(sweep.generate, self.layout)
+        return Library(self._label, self._identity, self._target, generate, sweep.ENTRIES)
+
+
+_kernels: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
+
+
+def _kernel(step: Step, dtype: str, hardware: Hardware, in_place: bool) -> Kernel:
+    key = step.digest, dtype, hardware, in_place
+    return _kernels.get(key) or _kernels.setdefault(key, Kernel(step, dtype, hardware, in_place))
+
+
+def tape_width(schedule: Schedule, hardware: Hardware) -> int:
+    """Elements for each step of each row. Nothing is compiled to tell."""
+    kernels = [_kernel(one.step, schedule.dtype, hardware, False) for one in schedule.passes]
+    return sum(kernel.layout.strides["tape"] for kernel in kernels)
+
+
+def _work(layout: Layout, nodes: list[Node]) -> int:
+    def per_unit(node: Node) -> int:
+        if node.op == "product":
+            return sum(operand.width for operand in node.args)
+        return _CHEAP_WORK if node.op in CHEAP or not node.args else _FUNCTION_WORK
+
+    return sum(layout.vectors(node.width) * layout.lanes * per_unit(node) for node in nodes)
+
+
+def problem(schedule: Schedule, layouts: list[Layout]) -> plan.Problem:
+    def work(layout: Layout) -> int:
+        outer = sum(math.prod(f.width for f in g.factors) for g in layout.step.gradients)
+        return _work(layout, layout.step.nodes) + outer
+
+    largest = max(layouts, key=work)
+    loop = [node for stage in largest.sections[Section.LOOP] for node in stage.nodes]
+    adds = any(
+        one.windows[output.target.name].add
+        for one in schedule.passes
+        for output in one.step.outputs
+    )
+    return plan.Problem(
+        passes=len(layouts),
+        siblings=max(Counter(one.layer for one in schedule.passes).values()),
+        independent=not adds,
+        work=max(work(largest), 1),
+        recurrent_work=_work(largest, loop),
+        weight_bytes=max(layout.weights for layout in layouts) * largest.itemsize,
+        splittable=all(layout.splittable for layout in layouts),
+    )
+
+
+class Tables:
+    """A schedule in native form. A call's slots are the fixed ones, buffers, weights, gradients."""
+
+    def __init__(self, schedule: Schedule, hardware: Hardware, in_place: bool) -> None:
+        passes = schedule.passes
+        self._kernels = [_kernel(one.step, schedule.dtype, hardware, in_place) for one in passes]
+        layouts = [kernel.layout for kernel in self._kernels]
+        windows = [
+            [one.windows.get(port) or Window(port) for port in layout.ports]
+            for one, layout in zip(passes, layouts, strict=True)
+        ]
+        self.buffers = list(dict.fromkeys(w.buffer for w in itertools.chain(*windows)))
+        self.weights = [p.name + one.suffix for one in passes for p in one.step.parameters]
+        self.gradients = {  # sizes
+            g.target.name + one.suffix: math.prod(layout.parameters[g.target.name][1])
+            for one, layout in zip(passes, layouts, strict=True)
+            for g in one.step.gradients
+        }
+        self.partial_offsets = _starts(self.gradients)
+        self.partial_size = sum(self.gradients.values())
+        names = [*abi.Fixed, *self.buffers, *(("weight", name) for name in self.weights)]
+        slot = {name: k for k, name in enumerate([*names, *(("d", n) for n in self.gradients)])}
+
+        pairs = sorted(zip(passes, layouts, strict=True), key=lambda pair: pair[0].index)
+        tape_starts = _starts({one: layout.strides["tape"] for one, layout in pairs})
+        self.scratch_stride = (
+            max(a.scratch()[1] * a.itemsize for a in layouts) // 4096 * 4096 + 8192
+        )
+        self.problem = problem(schedule, layouts)
+
+        libraries = [kernel.library for kernel in self._kernels]
+        self._memory: list[object] = [libraries]  # all that the tables point to
+        self.packed_bytes, in_layer, records = 0, Counter[int](), []
+        for one, layout, library, own in zip(passes, layouts, libraries, windows, strict=True):
+            ports = [
+                abi.Port.encode(slot=slot[w.buffer], offset=w.offset, add=w.add, pad=w.pad)
+                for w in own
+            ]
+            parameters = [
+                abi.Parameter.encode(
+                    slot=slot["weight", name],
+                    gradient_slot=slot.get(("d", name), 0),
+                    partial_offset=self.partial_offsets.get(name, 0),
+                )
+                for name in (p.name + one.suffix for p in one.step.parameters)
+            ]
+            records.append(
+                abi.Pass.encode(
+                    **library.addresses,
+                    layer=one.layer,
+                    index=one.index,
+                    siblings=self.problem.siblings,
+                    reverse=one.reverse,
+                    descending=one.descending,
+                    packed_offset=self.packed_bytes,
+                    transient_offset=in_layer[one.layer],
+                    tape_start=tape_starts[one],
+                    ports=self._keep(ports),
+                    parameters=self._keep(parameters),
+                )
+            )
+            self.packed_bytes += layout.packed_bytes
+            in_layer[one.layer] += layout.packed_bytes
+        self.transient_bytes = max(in_layer.values())
+        self.address = self._keep(records)
+
+    def _keep(self, records: list[bytes]) -> int:
+        self._memory.append(array := np.frombuffer(b"".join(records), np.uint64))
+        return array.ctypes.data
+
+
+def _starts(sizes: dict[Any, int]) -> dict[Any, int]:
+    return dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))

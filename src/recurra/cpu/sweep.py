@@ -1,0 +1,167 @@
+"""A kernel: the code that packs one pass's weights, and the time loop of one group of rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+from recurra.cpu import abi, transfer
+from recurra.cpu.frame import WHOLE, Frame
+from recurra.cpu.layout import Layout
+from recurra.cpu.operations import Operation, Operations, phases
+from recurra.cpu.packing import emit_pack
+from recurra.cpu.team import claimed
+from recurra.graph.stage import Section
+from recurra.jit.flow import Module, Variable, loop, when, while_
+from recurra.jit.ir import I64, PTR, Pointer, Value, at_least, at_most, const, select, stack
+
+ENTRIES = ("sweep", "pack")
+
+
+def generate(layout: Layout) -> Module:
+    module = Module()
+
+    def pack(call: Value, one: Value, packed: Value, start: Value, stop: Value) -> None:
+        bases = {"packed": Pointer(packed, layout.element)}
+        emit_pack(Frame(layout, bases, const(I64, 1), (start, stop)), abi.Call(call), abi.Pass(one))
+
+    def sweep(call: Value, one: Value, group: Value, team: Value) -> None:
+        context = transfer.Context(abi.Call(call), abi.Pass(one), abi.Group(group))
+        _Sweep(module, layout, context, abi.Team(team)).emit()
+
+    module.define([PTR, PTR, PTR, I64, I64], pack, export="pack")
+    module.define([PTR] * 4, sweep, export="sweep")
+    return module
+
+
+class _Sweep:
+    """Every thread of a team runs all of this code, and does the shares that it claims.
+
+    So the control flow may depend only on what no thread writes: the call's sizes, its lengths
+    and its resets.
+    """
+
+    def __init__(
+        self, module: Module, layout: Layout, context: transfer.Context, team: abi.Team
+    ) -> None:
+        self.layout, self.context, self.team = layout, context, team
+        self.operations = Operations(module, layout, context)
+        self.descending = context.one.descending.differs(0)
+        call, element = context.call, layout.element
+        scratch = Pointer(context.group.scratch, element)
+        bases = {space: scratch + start for space, start in layout.scratch()[0].items()}
+        bases["packed"] = Pointer(context.group.packed, element)
+        tape = Pointer(call.slot(abi.Fixed.TAPE).data, element) + abi.TAPE_HEADER
+        bases["tape"] = tape + context.one.tape_start * call.total
+        self.frame = Frame(layout, bases, context.group.count, None)
+
+    def emit(self) -> None:
+        context, step = self.context, self.layout.step
+
+        def begin(frame: Frame) -> None:
+            for leaf, initial, _ in step.carries:
+                transfer.load_state(leaf, initial, frame, context)
+
+        def end(frame: Frame) -> None:
+            for carry in step.carries:
+                transfer.store_state(carry.leaf, frame, context)
+            for output in step.outputs:
+                transfer.pad(output, frame, context)
+
+        self._shared(self.frame, [begin])
+        start, stop = context.group.start, at_most(context.group.lengths[0], context.group.stop)
+        low, high = Variable(start), Variable(stop)  # the steps that are left
+        tape = Variable(self._tape_position(select(self.descending, stop, start)))
+        counts = stack(I64, 2 * abi.MAX_CHUNK_RECORDS) + abi.MAX_CHUNK_RECORDS
+        with while_(lambda: low.value < high.value):
+            chunk, records = self._next_chunk(low, high, counts)
+            position = select(self.descending, tape.value - records, tape.value)
+            tape.set(select(self.descending, position, position + records))
+            self._chunk(chunk, self._moved(self.frame, records, tape=position))
+        self._shared(self.frame, [end])
+
+    def _tape_position(self, step: Value) -> Value:
+        group, position = self.context.group, Variable(self.context.group.tape_position)
+        if self.layout.step.tape:
+            with loop(0, group.count) as k:
+                taken = at_most(group.lengths[k], step) - self.context.call.span_start
+                position.add(at_least(taken, 0))
+        return position.value
+
+    def _next_chunk(
+        self, low: Variable, high: Variable, counts: Pointer
+    ) -> tuple[transfer.Chunk, Value]:
+        """Takes as many steps as fit, and at least one. `counts` has room on both sides."""
+        first = select(self.descending, high.value - 1, low.value)
+        sign = select(self.descending, -1, 1)
+        taken, records, count = Variable(0), Variable(0), Variable(self.context.live(first))
+
+        def fits() -> Value:
+            room = (records.value + count.value <= self.layout.records) | taken.value.equals(0)
+            return room & (taken.value < high.value - low.value)
+
+        with while_(fits):
+            counts[taken.value * sign] = count.value
+            records.add(count.value)
+            taken.add(1)
+            count.set(self.context.live(first + taken.value * sign))
+        start = select(self.descending, high.value - taken.value, first)
+        low.add(select(self.descending, 0, taken.value))
+        high.add(select(self.descending, -taken.value, 0))
+        return transfer.Chunk(start, start + taken.value, counts + (start - first)), records.value
+
+    def _chunk(self, chunk: transfer.Chunk, frame: Frame) -> None:
+        self._run(frame, self.operations.before(chunk))
+        if self.layout.step.carries:
+            done = Variable(0)  # records
+            with loop(0, chunk.stop - chunk.start) as k:
+                step = select(self.descending, chunk.stop - 1 - k, chunk.start + k)
+                count = chunk.counts[step - chunk.start]
+                record = select(self.descending, frame.rows - done.value - count, done.value)
+                self._step(step, self._moved(frame, count, chunk=record, tape=record))
+                done.add(count)
+        self._run(frame, self.operations.after(chunk))
+
+    def _step(self, step: Value, frame: Frame) -> None:
+        swapped = ((step + self.context.one.descending) & 1).differs(0)
+        even, odd = frame.bases["old"], frame.bases["new"]
+        states = {"old": select(swapped, odd, even), "new": select(swapped, even, odd)}
+        bases = {space: Pointer(base, self.layout.element) for space, base in states.items()}
+        frame = dataclasses.replace(frame, bases=frame.bases | bases)
+        self._cross_boundary(step, frame, ~self.descending)
+        self._run(frame, self.operations.section(Section.LOOP, step))
+        self._cross_boundary(step, frame, self.descending)
+
+    def _cross_boundary(self, step: Value, frame: Frame, now: Value) -> None:
+        """Resets the rows that have a boundary between this step and the one before it."""
+        view = transfer.View(self.context.call, abi.Fixed.RESET)
+        with when(view.present & now & (step.differs(0) | self.context.one.reverse.equals(0))):
+            flags, rows = view.at_step(step), self.context.group.rows
+
+            def reset(frame: Frame) -> None:
+                with loop(0, frame.rows) as k, when(flags[rows[k] * view.row_stride].differs(0)):
+                    for leaf, initial, _ in self.layout.step.carries:
+                        transfer.fill_state(leaf, initial, frame, k)
+
+            self._shared(frame, [reset])
+
+    def _moved(self, frame: Frame, rows: Value, **records: Value) -> Frame:
+        strides = self.layout.strides
+        bases = {space: frame.bases[space] + n * strides[space] for space, n in records.items()}
+        return dataclasses.replace(frame, bases=frame.bases | bases, rows=rows)
+
+    def _run(self, frame: Frame, operations: Iterable[Operation]) -> None:
+        for phase in phases(operations):
+            self._shared(frame, [operation.emit for operation in phase])
+
+    def _shared(self, frame: Frame, emitters: list[Callable[[Frame], None]]) -> None:
+        """One phase: all of its shares are done when it ends."""
+        if not self.layout.splittable:
+            for emit in emitters:
+                emit(frame)
+            return
+        size = self.team.size
+        with claimed(self.team, size) as item:
+            share = item * WHOLE // size, (item + 1) * WHOLE // size
+            for emit in emitters:
+                emit(dataclasses.replace(frame, share=share))

@@ -1,0 +1,64 @@
+"""The micro-kernel of every matrix product: a tile of accumulators that stays in registers.
+
+Each accumulator adds its terms in the order of their index, whatever the tile's shape. So a
+result has the same bits in any tile, and with any number of threads.
+"""
+
+from collections.abc import Callable, Sequence
+
+from recurra.cpu.frame import Index
+from recurra.jit.flow import Variable, loop
+from recurra.jit.ir import Pointer, Value, fma
+
+_UNROLL = 4
+
+
+class Tile:
+    """`[row][column]` vectors, which start from the same `initial` in every row."""
+
+    def __init__(self, height: int, initial: Sequence[Value]) -> None:
+        self._sums = [[Variable(value) for value in initial] for _ in range(height)]
+        self._lanes = initial[0].type.lanes
+
+    @property
+    def values(self) -> list[list[Value]]:
+        return [[variable.value for variable in row] for row in self._sums]
+
+    def accumulate(
+        self,
+        count: Index,
+        scalars: tuple[Pointer, int, int],
+        vectors: tuple[Pointer, int, Sequence[int]],
+        ahead: Callable[[Index, int], None] | None = None,
+    ) -> None:
+        """Adds, for each `k` below `count`, every row's scalar times every column's vector.
+
+        `scalars` is (address, stride of k, stride of rows), and `vectors` is (address, stride
+        of k, offset of each column). `ahead(k, terms)` may prefetch.
+        """
+        scalar_base, scalar_stride, row_stride = scalars
+        vector_base, vector_stride, columns = vectors
+
+        def add_terms(first: Index, terms: int) -> None:
+            sums = self.values
+            left, right = scalar_base + first * scalar_stride, vector_base + first * vector_stride
+            if ahead:
+                ahead(first, terms)
+            for k in range(terms):
+                loaded = [(right + (k * vector_stride + c)).load(self._lanes) for c in columns]
+                for r, row in enumerate(sums):
+                    scalar = left[k * scalar_stride + r * row_stride].splat(self._lanes)
+                    row[:] = [fma(scalar, v, old) for v, old in zip(loaded, row, strict=True)]
+            for variables, row in zip(self._sums, sums, strict=True):
+                for variable, value in zip(variables, row, strict=True):
+                    variable.set(value)
+
+        whole = count - count % _UNROLL
+        if not isinstance(whole, int) or whole:
+            with loop(0, whole, _UNROLL) as k:
+                add_terms(k, _UNROLL)
+        if isinstance(count, Value):
+            with loop(whole, count) as k:
+                add_terms(k, 1)
+        elif count % _UNROLL:
+            add_terms(whole, count % _UNROLL)

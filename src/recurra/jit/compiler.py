@@ -1,0 +1,49 @@
+"""LLVM: IR text to an object file, and an object file to callable code."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from recurra.jit.target import Target
+
+_lock = threading.RLock()  # a fork in the middle of a compile would leave LLVM locked in the child
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    """The generators write their loops as they should run, so the IR needs only tidying."""
+    with _lock:
+        machine = _machine(target)
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+        passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+def load(data: bytes, target: Target, names: Sequence[str]) -> tuple[object, list[int]]:
+    """The owner of the loaded code, and the addresses of the named functions."""
+    with _lock:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        engine = llvm.create_mcjit_compiler(empty, _machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(data))
+        engine.finalize_object()
+        return engine, [engine.get_function_address(name) for name in names]

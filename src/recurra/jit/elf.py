@@ -1,0 +1,90 @@
+"""Loads our own x86-64 ELF objects, so that a process with a warm cache never imports LLVM.
+
+They hold only code and constants, and import nothing. Other targets are loaded by LLVM.
+"""
+
+import ctypes
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recurra.jit.target import Target
+
+_SYMBOL_TABLE, _RELOCATIONS = 2, 4  # section types
+_ALLOCATED = 2  # a section flag
+_RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
+
+
+class _Section(NamedTuple):
+    name: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+    def content(self, data: bytes) -> bytes:
+        return data[self.offset : self.offset + self.size]
+
+
+class Symbol(NamedTuple):
+    name: str
+    section: int  # 0: imported
+    value: int
+
+
+def can_load(target: Target) -> bool:
+    return target.architecture == "x86_64" and "linux" in target.triple
+
+
+def _sections(data: bytes) -> list[_Section]:
+    (start,), (size, count) = (
+        struct.unpack_from("<Q", data, 40),
+        struct.unpack_from("<HH", data, 58),
+    )
+    headers = data[start : start + size * count]
+    return [_Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", headers)]
+
+
+def symbols(data: bytes) -> list[Symbol]:
+    sections = _sections(data)
+    table = next(section for section in sections if section.type == _SYMBOL_TABLE)
+    strings = sections[table.link].content(data)
+    return [
+        Symbol(strings[name : strings.index(0, name)].decode(), section, value)
+        for name, _, _, section, value, _ in struct.iter_unpack("<IBBHQQ", table.content(data))
+    ]
+
+
+def load(data: bytes, names: Sequence[str]) -> tuple[object, list[int]]:
+    """The owner of the loaded code, and the addresses of the named functions."""
+    sections, table = _sections(data), symbols(data)
+    image, starts = bytearray(), {}
+    for index, section in enumerate(sections):
+        if section.flags & _ALLOCATED:
+            image += bytes(-len(image) % max(section.alignment, 1))
+            starts[index] = len(image)
+            image += section.content(data)
+    for section in sections:
+        if section.type == _RELOCATIONS and section.info in starts:
+            for offset, kind, number, addend in struct.iter_unpack("<QIIq", section.content(data)):
+                symbol, place = table[number], starts[section.info] + offset
+                if kind not in _RELATIVE_32 or symbol.section not in starts:
+                    raise RuntimeError(f"generated code cannot refer to {symbol.name!r} ({kind})")
+                distance = starts[symbol.section] + symbol.value + addend - place
+                struct.pack_into("<i", image, place, distance)
+
+    memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+    memory.write(image)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    protect = ctypes.CDLL(None, use_errno=True).mprotect
+    if protect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise OSError(f"cannot make generated code executable: {os.strerror(ctypes.get_errno())}")
+    found = {symbol.name: symbol for symbol in table}
+    return memory, [base + starts[found[name].section] + found[name].value for name in names]

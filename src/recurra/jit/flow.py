@@ -1,0 +1,125 @@
+"""Modules, functions, variables and control flow, so that a generator reads like its output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from recurra.jit import ir
+from recurra.jit.ir import I64, PTR, VOID, Pointer, Type, Value, coerce, statement
+
+
+class Module:
+    def __init__(self) -> None:
+        self._declarations: dict[str, None] = {}
+        self._functions: list[str] = []
+
+    def define(
+        self, types: Sequence[Type], emit: Callable[..., Value | None], export: str = ""
+    ) -> Value:
+        """A function of the given arguments; `emit` gets them and writes its body."""
+        args = [Value(type, f"%a{k}") for k, type in enumerate(types)]
+        token = ir.body.set(body := ir.Body(self._declarations))
+        try:
+            result = emit(*args)
+            statement("ret void" if result is None else f"ret {result}")
+        finally:
+            ir.body.reset(token)
+        name = export or f"f{len(self._functions)}"
+        head = f"{VOID if result is None else result.type} @{name}({', '.join(map(str, args))})"
+        lines = "\n".join(body.allocas + body.lines)
+        self._functions.append(f"define {'' if export else 'internal '}{head} #0 {{\n{lines}\n}}")
+        return Value(PTR, f"@{name}")
+
+    def __str__(self) -> str:
+        attributes = 'attributes #0 = { nounwind "no-builtins" "no-jump-tables"="true" }'
+        return "\n".join([*self._declarations, *self._functions, attributes])
+
+
+def table(numbers: Sequence[int]) -> Pointer:
+    """Constant integers to be indexed at run time."""
+    name = "@table." + ".".join(map(str, numbers))
+    items = ", ".join(f"i64 {n}" for n in numbers)
+    text = f"{name} = private constant [{len(numbers)} x i64] [{items}]"
+    ir.body.get().declarations[text] = None
+    return Pointer(Value(PTR, name), I64)
+
+
+class Variable:
+    def __init__(self, initial: Value | int) -> None:
+        value = coerce(I64, initial)
+        self._slot = ir.stack(value.type, 1)
+        self._slot.store(value)
+
+    @property
+    def value(self) -> Value:
+        element = self._slot.element
+        return ir.instruction(element, f"load {element}, {self._slot}, align 1")
+
+    def set(self, value: Value | int) -> None:
+        self._slot.store(value)
+
+    def add(self, amount: Value | int) -> None:
+        self.set(self.value + amount)
+
+
+def _labels(count: int) -> list[str]:
+    return [f"b{next(ir.body.get().numbers)}" for _ in range(count)]
+
+
+def _branch(condition: Value, if_true: str, if_false: str, then: str) -> None:
+    statement(f"br {condition}, label %{if_true}, label %{if_false}\n{then}:")
+
+
+def _jump(target: str, then: str) -> None:
+    statement(f"br label %{target}\n{then}:")
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    inside, after = _labels(2)
+    _branch(condition, inside, after, inside)
+    yield
+    _jump(after, after)
+
+
+def either(condition: Value) -> Iterator[bool]:
+    """`for truth in either(condition)` writes its body twice, once for each outcome."""
+    yes, no, after = _labels(3)
+    _branch(condition, yes, no, yes)
+    yield True
+    _jump(after, no)
+    yield False
+    _jump(after, after)
+
+
+def cases(value: Value, options: Sequence[int]) -> Iterator[int]:
+    """Writes the loop's body for each of the `options`, one of which `value` must equal."""
+    if len(options) == 1:
+        yield options[0]
+        return
+    for truth in either(value.equals(options[0])):
+        yield from options[:1] if truth else cases(value, options[1:])
+
+
+@contextmanager
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    head, inside, after = _labels(3)
+    _jump(head, head)
+    _branch(condition(), inside, after, inside)
+    yield
+    _jump(head, after)
+
+
+@contextmanager
+def loop(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    """`for index in range(start, stop, step)`, with a positive step."""
+    if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
+        yield coerce(I64, start)
+        return
+    inside, after = _labels(2)
+    counter = Variable(start)
+    _branch(counter.value < stop, inside, after, inside)
+    yield (index := counter.value)
+    counter.set(following := index + step)
+    _branch(following < stop, inside, after, after)

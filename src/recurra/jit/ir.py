@@ -1,0 +1,275 @@
+"""A small typed vocabulary for writing LLVM IR: values with operators, and pointers.
+
+Instructions go to the function that is being defined; see `jit.flow`. Python numbers stand for
+constants wherever a value of a known type is expected.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Type(NamedTuple):
+    scalar: str
+    lanes: int = 0  # 0: not a vector
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in ("float", "double")
+
+    @property
+    def bits(self) -> int:
+        return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
+
+    @property
+    def mangled(self) -> str:
+        return (f"v{self.lanes}" if self.lanes else "") + f"{'if'[self.is_float]}{self.bits}"
+
+    def times(self, lanes: int) -> Type:
+        return Type(self.scalar, lanes)
+
+
+BOOL, I8, I32, I64 = Type("i1"), Type("i8"), Type("i32"), Type("i64")
+F32, F64, PTR, VOID = Type("float"), Type("double"), Type("ptr"), Type("void")
+
+
+class Body:
+    """The text of the function that is being defined."""
+
+    def __init__(self, declarations: dict[str, None]) -> None:
+        self.declarations = declarations  # the module's
+        self.allocas: list[str] = []
+        self.lines: list[str] = []
+        self.numbers = itertools.count()
+
+
+body: contextvars.ContextVar[Body] = contextvars.ContextVar("body")
+
+
+def statement(text: str) -> None:
+    body.get().lines.append(text)
+
+
+def instruction(type: Type, text: str) -> Value:
+    current = body.get()
+    name = f"%v{next(current.numbers)}"
+    current.lines.append(f"{name} = {text}")
+    return Value(type, name)
+
+
+def const(type: Type, number: float) -> Value:
+    if type.is_float:
+        with np.errstate(over="ignore"):
+            rounded = float(np.float32(number)) if type == F32.times(type.lanes) else number
+        text = "0x" + struct.pack(">d", rounded).hex()
+    else:
+        text = "null" if type == PTR else str(int(number))
+    return Value(type, f"splat ({type.scalar} {text})" if type.lanes else text)
+
+
+def coerce(type: Type, operand: Operand) -> Value:
+    return operand if isinstance(operand, Value) else const(type, operand)
+
+
+def _arithmetic(integer: str, real: str = "", swap: bool = False) -> Callable[..., Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = self, coerce(self.type, other)
+        a, b = (b, a) if swap else (a, b)
+        return instruction(self.type, f"{real if self.type.is_float else integer} {a}, {b.name}")
+
+    return method
+
+
+def _comparison(integer: str, real: str) -> Callable[..., Value]:
+    def method(self: Value, other: Operand) -> Value:
+        how = f"fcmp {real}" if self.type.is_float else f"icmp {integer}"
+        text = f"{how} {self}, {coerce(self.type, other).name}"
+        return instruction(BOOL.times(self.type.lanes), text)
+
+    return method
+
+
+class Value:
+    """Integers compare as signed; `//`, `%` and `>>` take them as unsigned."""
+
+    __slots__ = ("name", "type")
+
+    def __init__(self, type: Type, name: str) -> None:
+        self.type, self.name = type, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("an IR value has no truth value while code is generated")
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __and__, __or__, __xor__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
+    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
+    equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
+
+    def __neg__(self) -> Value:
+        return instruction(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def convert(self, how: str, scalar: Type) -> Value:
+        """`how` is LLVM's name for the conversion, such as "trunc" or "bitcast"."""
+        type = scalar.times(self.type.lanes)
+        return instruction(type, f"{how} {self} to {type}")
+
+    def splat(self, lanes: int) -> Value:
+        one = self.type.times(1)
+        return shuffle(instruction(one, f"insertelement {one} poison, {self}, i32 0"), [0] * lanes)
+
+    def lane(self, index: int) -> Value:
+        return instruction(self.type.times(0), f"extractelement {self}, i32 {index}")
+
+    def part(self, start: int, lanes: int) -> Value:
+        return self if lanes == self.type.lanes else shuffle(self, range(start, start + lanes))
+
+    def padded(self, lanes: int) -> Value:
+        """The same lanes, and zeros after them."""
+        own = self.type.lanes
+        indices = [min(k, own) for k in range(lanes)]
+        return self if lanes == own else shuffle(self, indices, const(self.type, 0))
+
+
+Operand = Value | float
+
+
+def shuffle(first: Value, indices: Sequence[int], second: Value | None = None) -> Value:
+    mask = ", ".join(f"i32 {index}" for index in indices)
+    other = f"{first.type} poison" if second is None else second
+    text = f"shufflevector {first}, {other}, <{len(indices)} x i32> <{mask}>"
+    return instruction(first.type.times(len(indices)), text)
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """A power of two of equal vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return shuffle(first, range(2 * first.type.lanes), second)
+
+
+def lane_numbers(lanes: int) -> Value:
+    return Value(I32.times(lanes), "<" + ", ".join(f"i32 {k}" for k in range(lanes)) + ">")
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    type = next((v.type for v in (if_true, if_false) if isinstance(v, Value)), I64)
+    text = f"select {condition}, {coerce(type, if_true)}, {coerce(type, if_false)}"
+    return instruction(type, text)
+
+
+def at_most(value: Value, limit: Operand) -> Value:
+    """A NaN `value` stays NaN."""
+    return select(value > limit, limit, value)
+
+
+def at_least(value: Value, limit: Operand) -> Value:
+    return select(value < limit, limit, value)
+
+
+def call(result: Type, callee: Value, *args: Value | int) -> Value:
+    """Python integers are passed as i64."""
+    text = f"call {result} {callee.name}({', '.join(str(coerce(I64, a)) for a in args)})"
+    if result != VOID:
+        return instruction(result, text)
+    statement(text)
+    return Value(VOID, "")
+
+
+def intrinsic(result: Type, name: str, *args: Value) -> Value:
+    types = ", ".join(str(a.type) for a in args)
+    body.get().declarations[f"declare {result} @llvm.{name}({types})"] = None
+    return call(result, Value(PTR, f"@llvm.{name}"), *args)
+
+
+def elementwise(name: str, *operands: Operand) -> Value:
+    """An intrinsic whose operands and result are of one type."""
+    type = next(v.type for v in operands if isinstance(v, Value))
+    return intrinsic(type, f"{name}.{type.mangled}", *(coerce(type, v) for v in operands))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, fused where the target can: `llvm.fma` would call a library elsewhere."""
+    return elementwise("fmuladd", a, b, c)
+
+
+class Pointer(Value):
+    """An address that counts in elements. It need not be aligned."""
+
+    __slots__ = ("element",)
+
+    def __init__(self, address: Value, element: Type = I8) -> None:
+        super().__init__(PTR, address.name)
+        self.element = element
+
+    def __add__(self, count: Value | int) -> Pointer:
+        if isinstance(count, int) and not count:
+            return self
+        text = f"getelementptr {self.element}, {self}, {coerce(I64, count)}"
+        return Pointer(instruction(PTR, text), self.element)
+
+    def bytes_on(self, count: Value | int) -> Pointer:
+        return Pointer(Pointer(self) + count, self.element)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Value | int, value: Any) -> None:
+        (self + index).store(value)
+
+    def load(self, lanes: int = 0) -> Value:
+        type = self.element.times(lanes)
+        return instruction(type, f"load {type}, {self}, align 1")
+
+    def store(self, value: Operand) -> None:
+        statement(f"store {coerce(self.element, value)}, {self}, align 1")
+
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for the line to be brought into the cache of the given level."""
+        options = (const(I32, n) for n in (0, 4 - level, 1))
+        intrinsic(VOID, "prefetch.p0", self, *options)
+
+    def acquire(self) -> Value:
+        return instruction(self.element, f"load atomic {self.element}, {self} acquire, align 8")
+
+    def release(self, value: Value | int) -> None:
+        statement(f"store atomic {coerce(self.element, value)}, {self} release, align 8")
+
+    def exchange(self, value: Value | int) -> Value:
+        text = f"atomicrmw xchg {self}, {coerce(self.element, value)} acq_rel"
+        return instruction(self.element, text)
+
+    def replace(self, old: Value | int, new: Value | int) -> Value:
+        """Atomically stores `new` if the value is `old`, and says whether it was."""
+        values = f"{coerce(self.element, old)}, {coerce(self.element, new)}"
+        pair = Type(f"{{{self.element}, i1}}")
+        result = instruction(pair, f"cmpxchg {self}, {values} acq_rel acquire")
+        return instruction(BOOL, f"extractvalue {result}, 1")
+
+
+def stack(element: Type, count: int) -> Pointer:
+    current = body.get()
+    name = f"%v{next(current.numbers)}"
+    current.allocas.append(f"{name} = alloca [{count} x {element}]")
+    return Pointer(Value(PTR, name), element)

@@ -1,0 +1,55 @@
+"""Generated functions, ready to call: from the disk cache, or else generated and compiled."""
+
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import llvmlite
+
+from recurra.jit import cache, elf
+from recurra.jit.flow import Module
+from recurra.jit.target import Target
+
+logger = logging.getLogger("recurra")
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Covers all the source that has a say in generated code."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for folder in ("cpu", "graph", "jit"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class Library:
+    """Owns its code: the addresses are good only while it lives."""
+
+    def __init__(
+        self,
+        label: str,
+        identity: object,
+        target: Target,
+        generate: Callable[[], Module],
+        names: Sequence[str],
+    ) -> None:
+        """`repr(identity)` must settle all that `generate` writes."""
+        start = time.perf_counter()
+        parts = _generator_digest(), llvmlite.__version__, target, identity
+        key = hashlib.sha256(repr(parts).encode()).hexdigest()
+        data, how = cache.read(key), "loaded"
+        if data is None or not elf.can_load(target):
+            from recurra.jit import compiler  # importing LLVM takes longer than all else here
+        if data is None:
+            data, how = compiler.compile_object(str(generate()), target), "compiled"
+            cache.write(key, data)
+        if elf.can_load(target):
+            self._owner, addresses = elf.load(data, names)
+        else:
+            self._owner, addresses = compiler.load(data, target, names)
+        self.addresses = dict(zip(names, addresses, strict=True))
+        logger.info("%s %s in %.0f ms", how, label, (time.perf_counter() - start) * 1e3)

@@ -1,0 +1,60 @@
+"""Structures that Python and generated code share. Every field takes eight bytes."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, ClassVar, Self
+
+from recurra.jit.ir import I8, I64, PTR, Pointer, Type, Value, stack
+
+
+class Integer:
+    index: int
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.index = len(owner.fields)
+        owner.fields = (*owner.fields, name)
+
+    def __get__(self, record: Record, owner: object = None) -> Value:
+        return record.words[self.index]
+
+    def __set__(self, record: Record, value: Value | int) -> None:
+        record.words[self.index] = value
+
+
+class Address(Integer):
+    def __init__(self, element: Type = I8) -> None:
+        self.element = element
+
+    def __get__(self, record: Record, owner: object = None) -> Pointer:
+        return Pointer(Pointer(record.words, PTR)[self.index], self.element)
+
+    def __set__(self, record: Record, value: Value | int) -> None:
+        Pointer(record.words, PTR)[self.index] = value
+
+
+class Record:
+    """A subclass lists `Integer` and `Address` fields; an instance is a view of one in memory."""
+
+    fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, address: Value) -> None:
+        self.words = Pointer(address, I64)
+
+    @classmethod
+    def local(cls) -> Self:
+        return cls(stack(I64, len(cls.fields)))
+
+    @classmethod
+    def at(cls, array: Value, index: Value | int) -> Self:
+        return cls(Pointer(array, I64) + index * len(cls.fields))
+
+    @classmethod
+    def encode(cls, **values: Any) -> bytes:
+        """The structure's bytes. Fields that are not given are zero."""
+        numbers = [values.pop(name, 0) for name in cls.fields]
+        assert not values, values
+        return struct.pack(f"{len(numbers)}Q", *numbers)
+
+    def field(self, name: str) -> Pointer:
+        return self.words + self.fields.index(name)
