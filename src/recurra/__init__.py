@@ -1,6 +1,6 @@
 """Recurra compiles recurrent layers: a cell is a few lines of Python, its loop machine code."""
 
-from recurra import cells, math
+from recurra import cells, math, train
 from recurra.convert import from_state_dict, from_torch
 from recurra.graph.cell import Cell, State, cell
 from recurra.graph.trace import TraceError
@@ -8,6 +8,8 @@ from recurra.rnn import Net
 from recurra.spec import Spec
 from recurra.stream import Stream
 from recurra.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Cell",
@@ -23,4 +25,5 @@ __all__ = [
     "get_num_threads",
     "math",
     "set_num_threads",
+    "train",
 ]

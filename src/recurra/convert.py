@@ -10,7 +10,7 @@ from recurra.weights.state_dict import read_state_dict
 
 
 def from_torch(module: Any, *, backend: str = "auto", **spec_overrides: Any) -> Net:
-    """A net with a copy of the weights that an `nn.RNN`, `LSTM`, `GRU` or Cell module has now."""
+    """A net with a copy of the weights that a PyTorch recurrent layer or Cell module has now."""
     return Net(*read_module(module, spec_overrides), backend=backend)
 
 

@@ -1,15 +1,19 @@
 """Reads a live PyTorch layer through its attributes, so that PyTorch is never imported."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from recurra.cells import GRU, LSTM, RNN
 from recurra.graph.cell import Cell
 from recurra.spec import Spec
-from recurra.weights.state_dict import Weights, read_state_dict
+from recurra.weights.state_dict import Weights, as_array, read_state_dict
 
 
 def read_module(module: Any, overrides: Mapping[str, Any]) -> tuple[Spec, Weights]:
+    if hasattr(module, "_forward_pre_hooks") and isinstance(getattr(module, "spec", None), Spec):
+        weights = {name: as_array(_current(module, name)) for name in module.spec.parameters}
+        return replace(module.spec, **overrides), weights
     options: dict[str, Any] = {"cell": _cell(module)}
     if hasattr(module, "_flat_weights_names"):
         names = module._flat_weights_names
@@ -31,8 +35,8 @@ def _cell(module: Any) -> Cell:
     if bases & {"RNN", "RNNCell"}:
         return RNN(module.nonlinearity)
     raise TypeError(
-        "module must be a torch.nn.RNN, LSTM or GRU, or one of their Cell modules; "
-        f"got {type(module).__module__}.{type(module).__name__}"
+        "module must be a torch.nn.RNN, LSTM or GRU, one of their Cell modules, or a "
+        f"recurra.torch.Recurrent; got {type(module).__module__}.{type(module).__name__}"
     )
 
 

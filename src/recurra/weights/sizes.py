@@ -20,7 +20,7 @@ def fitting_options(cell: Cell, shapes: Shapes, given: Mapping[str, Any]) -> dic
     sizes = _fitting_sizes(cell, shapes, given)
     declared = _declared(cell, sizes)
     for name, size in sizes.items():
-        if name not in given and _same_at(cell, sizes | {name: 2 * size}, declared):
+        if name not in given and _attempted(cell, sizes | {name: 2 * size}) == declared:
             raise ValueError(f"the weights of {cell!r} do not tell its {name}: pass {name}=")
 
     def differences(bias: str) -> int:
@@ -53,7 +53,7 @@ def _fitting_sizes(cell: Cell, shapes: Shapes, given: Mapping[str, Any]) -> dict
 
 
 def _candidates(cell: Cell, shapes: Shapes, given: Mapping[str, Any]) -> Iterator[dict[str, int]]:
-    """A width may hold several gates, or the input joined to the state and further inputs."""
+    """A width may hold several gates, or the input joined to other values."""
 
     def choices(name: str, guesses: list[int]) -> list[int]:
         if name in given:
@@ -62,10 +62,14 @@ def _candidates(cell: Cell, shapes: Shapes, given: Mapping[str, Any]) -> Iterato
 
     widths = [shape[axis] for axis in (1, 0) for shape in shapes.values() if len(shape) > axis]
     parts = [w // gates for gates in range(1, _MOST_GATES + 1) for w in widths if w % gates == 0]
-    further = sum(cell.inputs.values())
     for hidden in choices("hidden_size", parts):
-        joined = [w - other for other in (0, hidden, further, hidden + further) for w in widths]
-        for width in choices("input_size", [*joined, hidden]):
+        square = _attempted(cell, {"input_size": hidden, "hidden_size": hidden})
+        corrected = [
+            hidden + found - declared
+            for name, shape in shapes.items()
+            for found, declared in zip(shape, square.get(name, ()), strict=False)
+        ]
+        for width in choices("input_size", [*widths, *corrected, hidden]):
             yield {"input_size": width, "hidden_size": hidden}
 
 
@@ -74,8 +78,8 @@ def _declared(cell: Cell, sizes: Mapping[str, int], bias: str = "both") -> Shape
     return {parameter.name: parameter.shape for parameter in traced.parameters}
 
 
-def _same_at(cell: Cell, sizes: Mapping[str, int], declared: Shapes) -> bool:
+def _attempted(cell: Cell, sizes: Mapping[str, int]) -> Shapes:
     try:
-        return _declared(cell, sizes) == declared
+        return _declared(cell, sizes)
     except TraceError:
-        return False
+        return {}

@@ -58,10 +58,10 @@ def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weight
         found = sorted({match["prefix"] or match["path"] or "" for match in matches})
         hint = f"try prefix={' or '.join(map(repr, found))}" if found else "nor at any other"
         raise ValueError(f"there are no recurrent weights at prefix {prefix!r}; {hint}")
-    return {name + ("" if layered else "_l0"): _as_array(arrays[prefix + name]) for name in names}
+    return {name + ("" if layered else "_l0"): as_array(arrays[prefix + name]) for name in names}
 
 
-def _as_array(value: Any) -> NDArray[Any]:
+def as_array(value: Any) -> NDArray[Any]:
     if hasattr(value, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
         narrow = value.is_floating_point() and value.element_size() < 4
         return np.asarray((value.float() if narrow else value).numpy(force=True))

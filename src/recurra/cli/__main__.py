@@ -1,0 +1,3 @@
+from recurra.cli import app
+
+app(prog_name="recurra")

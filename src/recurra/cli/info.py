@@ -1,0 +1,76 @@
+"""`recurra info`: what Recurra makes of this machine."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from recurra import __version__, dispatch
+from recurra.cli.contenders import installed_peers
+from recurra.cpu.hardware import host
+from recurra.jit import cache
+from recurra.threads import get_num_threads
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def info(as_json: JsonFlag = False) -> None:
+    """Show the CPU, instruction set, threads, back ends and cache."""
+    with plain_errors():
+        facts = machine()
+    sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
+    obstacles = {name: dispatch.obstacle(name) for name in dispatch.BACKENDS}
+    facts |= {
+        "backends": {name: reason or "ready" for name, reason in obstacles.items()},
+        "cache": {"directory": str(cache.directory()), "files": len(sizes), "bytes": sum(sizes)},
+    }
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    rows = {
+        "Recurra": f"{facts['recurra']} (llvmlite {facts['llvmlite']}, NumPy {facts['numpy']})",
+        "CPU": f"{facts['cpu']}, {facts['l2_bytes'] // 1024} KiB of L2 a core",
+        "Instruction set": f"{facts['isa']}, {8 * facts['vector_bytes']}-bit vectors",
+        "Threads": str(facts["threads"]),
+        "Back ends": ", ".join(f"{name} ({state})" for name, state in facts["backends"].items()),
+        "Cache": f"{cache.directory()} ({len(sizes)} files, {decimal(sum(sizes))})",
+        "Peers for bench": ", ".join(f"{n} {v}" for n, v in facts["peers"].items()) or "none",
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows.items():
+        table.add_row(*row)
+    Console(markup=False, highlight=False).print(table)
+
+
+def machine() -> dict[str, Any]:
+    """What a timing depends on."""
+    hardware = host()
+    return {
+        "recurra": __version__,
+        "llvmlite": version("llvmlite"),
+        "numpy": version("numpy"),
+        "cpu": hardware.name,
+        "isa": hardware.isa.name,
+        "vector_bytes": hardware.isa.vector_bytes,
+        "l2_bytes": hardware.l2_bytes,
+        "threads": get_num_threads(),
+        "peers": installed_peers(),
+    }
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """The library's refusals name their cause, so they need no traceback."""
+    try:
+        yield
+    except (ValueError, MemoryError, RuntimeError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from error

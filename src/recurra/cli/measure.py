@@ -1,0 +1,102 @@
+"""Checks every contender's result on one workload, and then times those that were right."""
+
+import statistics
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from recurra.cli import contenders
+from recurra.cli.job import Job, Run
+from recurra.cli.workloads import LSTM, Workload
+from recurra.schedule import Array
+
+OURS, PLAIN = "recurra", "recurra-lstm"
+
+# The largest error allowed, as a share of the largest magnitude in the float64 result.
+_OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
+_ROUNDS = 5
+_REST = 0.06  # seconds for the last contender's workers to stop spinning
+_SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
+
+
+@dataclass
+class Result:
+    workload: Workload
+    operations: int | None
+    seconds: dict[str, float] = field(default_factory=dict)  # a call, by contender
+    errors: dict[str, float] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # why, by peer
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = self.seconds.keys() & contenders.PEERS.keys()
+        return min(peers, key=self.seconds.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        peer = self.fastest_peer
+        return self.seconds[peer] / self.seconds[OURS] if peer else None
+
+
+def measure(workload: Workload, peers: Collection[str], threads: int, seconds: float) -> Result:
+    """Each contender is timed for about `seconds`, in rounds that take turns with the others'."""
+    ours, job = contenders.ours(workload), Job(workload, threads)
+    result, runs = Result(workload, job.operations), {}
+
+    def enter(name: str, run: Run, expected: list[Array], tolerance: float) -> None:
+        if not (error := _error(_outcome(run), expected)) <= tolerance:
+            raise RuntimeError(
+                f"{name} is wrong on {workload.shape}: its error of {error:.1e} is over {tolerance}"
+            )
+        runs[name], result.errors[name] = run, error
+
+    expected = _expected(job)
+    enter(OURS, ours.prepare(job), expected, _OUR_TOLERANCE)
+    if not workload.stock:
+        plain = Job(replace(workload, cell=LSTM), threads)
+        enter(PLAIN, ours.prepare(plain), _expected(plain), _OUR_TOLERANCE)
+    for name in peers:
+        if contenders.PEERS[name].takes(workload):
+            try:
+                enter(name, contenders.PEERS[name].prepare(job), expected, _PEER_TOLERANCE)
+            except Exception as error:  # each library raises its own kinds
+                result.left_out[name] = str(error) or repr(error)
+
+    rounds = [[_time(run, seconds / _ROUNDS) for run in runs.values()] for _ in range(_ROUNDS)]
+    result.seconds = dict(zip(runs, np.median(rounds, axis=0).tolist(), strict=True))
+    return result
+
+
+def _expected(job: Job) -> list[Array]:
+    return _outcome(contenders.truth(job.workload).prepare(job))
+
+
+def _outcome(run: Run) -> list[Array]:
+    """Of the second call, which shows a stream's carried state and an optimiser's update."""
+    run()
+    return [np.asarray(value).astype(np.float64).ravel() for value in run()]
+
+
+def _error(outcome: list[Array], expected: list[Array]) -> float:
+    shares = [
+        np.abs(got - wanted).max() / (np.abs(wanted).max() or 1)
+        for got, wanted in zip(outcome, expected, strict=True)
+    ]
+    return float(np.max(shares))
+
+
+def _time(run: Run, seconds: float) -> float:
+    def sample(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+
+    time.sleep(_REST)
+    run()
+    samples, deadline = [sample(1)], time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        samples.append(sample(1 + int(_SAMPLE / max(samples[-1], 1e-7))))
+    return statistics.median(samples)

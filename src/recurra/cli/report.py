@@ -1,0 +1,66 @@
+"""A suite's results, as a table and as JSON."""
+
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from recurra.cli.measure import OURS, Result
+
+
+@dataclass
+class Report:
+    suite: str
+    results: list[Result]
+    peak: float  # float32 operations a second, on all threads
+
+    @property
+    def ratios(self) -> list[float]:
+        return [result.ratio for result in self.results if result.ratio]
+
+    def share_of_peak(self, result: Result) -> float | None:
+        return result.operations and result.operations / result.seconds[OURS] / self.peak
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "suite": self.suite,
+            "geometric_mean": statistics.geometric_mean(self.ratios) if self.ratios else None,
+            "results": [
+                asdict(result)
+                | {
+                    "fastest_peer": result.fastest_peer,
+                    "ratio": result.ratio,
+                    "share_of_peak": self.share_of_peak(result),
+                }
+                for result in self.results
+            ],
+        }
+
+    def as_table(self) -> Table:
+        table = Table(title=self.suite, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        if len(ratios := self.ratios) > 1:
+            mean = statistics.geometric_mean(ratios)
+            table.caption = f"over the fastest peer: mean {mean:.2f}x, worst {min(ratios):.2f}x"
+        names = list(dict.fromkeys(name for result in self.results for name in result.seconds))
+        table.add_column("workload", overflow="fold")
+        for heading in *names, "ratio", "of peak":
+            table.add_column(heading, justify="right", no_wrap=True)
+        for result in self.results:
+            ratio, share = result.ratio, self.share_of_peak(result)
+            table.add_row(
+                f"{result.workload.name}\n[dim]{result.workload.shape}[/]".lstrip(),
+                *(_duration(result.seconds.get(name)) for name in names),
+                f"[bold {'green' if ratio >= 1 else 'red'}]{ratio:.2f}x[/]" if ratio else "-",
+                f"{share:.0%}" if share else "-",
+            )
+        return table
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    value = seconds * scale
+    return f"{value:.{(value < 10) + (value < 100)}f} {unit}"
