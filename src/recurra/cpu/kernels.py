@@ -28,11 +28,14 @@ class Kernel:
         self.layout, self._target = Layout(step, dtype, hardware, in_place), hardware.target
         self._identity = step.digest, dtype, hardware.isa, in_place, self.layout.records
         self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
+        self._library: Library | None = None
 
-    @functools.cached_property
     def library(self) -> Library:
-        generate = functools.partial(sweep.generate, self.layout)
-        return Library(self._label, self._identity, self._target, generate, sweep.ENTRIES)
+        """Not a `cached_property`: in Python 3.11 its lock would be held in a forked child."""
+        if self._library is None:
+            code = functools.partial(sweep.generate, self.layout)
+            self._library = Library(self._label, self._identity, self._target, code, sweep.ENTRIES)
+        return self._library
 
 
 _kernels: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
@@ -111,7 +114,7 @@ class Tables:
         )
         self.problem = problem(schedule, layouts)
 
-        libraries = [kernel.library for kernel in self._kernels]
+        libraries = [kernel.library() for kernel in self._kernels]
         self._memory: list[object] = [libraries]  # all that the tables point to
         self.packed_bytes, in_layer, records = 0, Counter[int](), []
         for one, layout, library, own in zip(passes, layouts, libraries, windows, strict=True):

@@ -48,8 +48,9 @@ class Program:
         steps = [one.step for one in schedule.passes]
         products = [node for step in steps for node in step.nodes if node.op == "product"]
         self._may_read_in_place = bool(products) and not any(p.attr.transposed for p in products)
-        self._starts_tape = any(save.slot == 0 for step in steps for save in step.saves)
-        self._follows_tape = any(step.tape for step in steps) and not self._starts_tape
+        taped, one = any(step.tape for step in steps), schedule.passes[0]
+        forward = one.descending == one.reverse and bool(one.step.carries)
+        self._starts_tape, self._follows_tape = taped and forward, taped and not forward
 
     def pack(self, weights: Mapping[str, Array]) -> Array:
         tables = self._tables(False)
@@ -106,7 +107,7 @@ class Program:
             _transient.take(tables.transient_bytes) if live else weights,
             *(order, lengths, offsets, buffers.get(RESET), tape, partials),
         )
-        parameters = [weights[name] for name in tables.weights] if live else []
+        parameters = [weights[name] if live else None for name in tables.weights]
         if gradients:
             parameters += [gradients[name] for name in tables.gradients]
         self._runtime.ensure_threads(ready.own_threads)
