@@ -23,7 +23,7 @@ class Row(np.ndarray):
 
 
 def row(values):
-    return np.atleast_1d(np.asarray(values, np.float64)).view(Row)
+    return np.atleast_1d(np.array(values, np.float64)).view(Row)
 
 
 def _sigmoid(x):

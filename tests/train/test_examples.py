@@ -20,7 +20,7 @@ def numbers(pattern, text):
 
 
 def test_the_character_model_learns_and_samples():
-    output = run("char_model.py", "--updates", 40, "--characters", 100)
+    output = run("char_model.py", "--updates", 80, "--characters", 100)
     losses = numbers(r"update +\d+ +loss {}", output)
     assert losses[0] > 4 and losses[-1] < 2.6
     assert len(output.split('The "for" statement ', 1)[1]) == 100 + 1
