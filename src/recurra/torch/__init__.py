@@ -24,5 +24,6 @@ __all__ = [
     "rnn_tanh",
 ]
 
-# Without this, torch.compile refuses every subclass of nn.RNN, nn.LSTM and nn.GRU.
-torch._dynamo.config.allow_rnn = True
+# Without this, torch.compile refuses every subclass of nn.RNN, nn.LSTM and nn.GRU. The default
+# is changed because an assignment to the setting would hold for this thread alone.
+torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-defined]

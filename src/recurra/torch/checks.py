@@ -52,6 +52,13 @@ def check_operands(stack: Stack, operands: Sequence[Tensor], batch: int | None) 
 
 def _odd_one(stack: Stack, operands: Sequence[Tensor], attribute: str) -> ArgumentError:
     values = [getattr(tensor, attribute, None) for tensor in operands]
+    given, weights = values[0], set(values[stack.first_weight : stack.first_state])
+    if attribute == "dtype" and len(weights) == 1 and given not in weights:
+        (own,) = weights  # torch.nn's words, which callers may match on
+        return ArgumentError(
+            f"RNN input dtype ({given}) does not match weight dtype ({own}). "
+            f"Convert input: input.to({own}), or convert model: model.to({given})"
+        )
     usual = max(values, key=values.count)
     odd = next(index for index, value in enumerate(values) if value != usual)
     return ArgumentError(

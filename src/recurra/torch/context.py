@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -14,6 +15,12 @@ _tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_s
 
 def forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def functionalizing() -> bool:
+    """`torch.func.functionalize` refuses every `autograd.Function`."""
+    transforms = _functorch.get_interpreter_stack() or ()
+    return any(each.key() == _functorch.TransformType.Functionalize for each in transforms)
 
 
 def eager(tensors: Iterable[Tensor | None]) -> bool:

@@ -29,7 +29,10 @@ class Eager(torch.autograd.Function):
     def forward(
         ctx: Any, call: tuple[Stack, Timing, Extent], *operands: Tensor
     ) -> tuple[Tensor, ...]:
-        stack, timing, extent = ctx.call = call
+        stack, timing, extent = call
+        if timing.lengths is not None or timing.reset is not None:  # the caller may reuse them
+            timing = Timing(*(None if each is None else each.clone() for each in timing))
+        ctx.call = stack, timing, extent
         tape = native.new_tape(stack, extent)
         ctx.save_for_backward(tape, *operands)
         ctx.set_materialize_grads(False)

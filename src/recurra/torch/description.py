@@ -11,6 +11,7 @@ import json
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from recurra import cells
 from recurra.graph.cell import Cell
@@ -86,10 +87,23 @@ def _describe_stock(
     return describe(spec)
 
 
-@torch.compiler.assume_constant_result
 def describe_stock(*options: Any) -> str:
     """The description of a layer in torch.nn's terms; see `_describe_stock` for the options."""
+    if torch.compiler.is_dynamo_compiling():
+        return _describe_untraced(*[_constant(option) for option in options])
     return _describe_stock(*options)
+
+
+@torch.compiler.assume_constant_result
+def _describe_untraced(*options: Any) -> str:
+    return _describe_stock(*options)
+
+
+def _constant(option: Any) -> Any:
+    """`torch.compile(dynamic=True)` makes a symbol of every float that a module holds."""
+    if isinstance(option, tuple):
+        return tuple([_constant(each) for each in option])
+    return guard_scalar(option) if isinstance(option, float) else option
 
 
 def stock_mode(spec: Spec) -> str | None:

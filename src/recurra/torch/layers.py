@@ -3,12 +3,12 @@
 from typing import Any
 
 from torch import nn
+from torch.fx import Proxy
 
 from recurra.torch import sequences
 from recurra.torch.description import describe_stock
+from recurra.torch.scripting import NOISE_OPTIONS, OneState, TwoStates
 from recurra.torch.sequences import Lengths, Steps
-
-NOISE_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout")
 
 
 class _Layer(nn.RNNBase):
@@ -34,6 +34,9 @@ class _Layer(nn.RNNBase):
         reset: Steps | None = None,
         all_states: bool = False,
     ) -> Any:
+        if isinstance(input, Proxy):
+            extras = {"lengths": lengths, "reset": reset, "all_states": all_states or None}
+            return sequences.leaf(self, input, hx, extras)
         hidden = self.hidden_size
         layer = sequences.Layer(
             self._describe(),
@@ -66,13 +69,13 @@ class _Layer(nn.RNNBase):
         return ", ".join([super().extra_repr(), *rates])
 
 
-class RNN(_Layer, nn.RNN):
+class RNN(_Layer, OneState, nn.RNN):
     """`torch.nn.RNN`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
 
 
-class LSTM(_Layer, nn.LSTM):
+class LSTM(_Layer, TwoStates, nn.LSTM):
     """`torch.nn.LSTM`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
 
 
-class GRU(_Layer, nn.GRU):
+class GRU(_Layer, OneState, nn.GRU):
     """`torch.nn.GRU`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Proxy
 
 from recurra.graph.cell import Cell
 from recurra.spec import Spec
@@ -85,6 +86,9 @@ class Recurrent(nn.Module):
         inputs: Mapping[str, Steps] | None = None,
         all_states: bool = False,
     ) -> Any:
+        if isinstance(input, Proxy):
+            extras = {"lengths": lengths, "reset": reset, "inputs": inputs}
+            return sequences.leaf(self, input, hx, extras | {"all_states": all_states or None})
         inputs = {} if inputs is None else inputs
         if not isinstance(inputs, Mapping) or set(inputs) != set(self._inputs):
             given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
@@ -109,6 +113,9 @@ class Recurrent(nn.Module):
             if field.default not in (dataclasses.MISSING, getattr(spec, field.name))
         ]
         return ", ".join([f"{spec.cell!r}, {spec.input_size}, {spec.hidden_size}", *chosen])
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -26,9 +26,6 @@ def run(
     x = operands[0]
     stack = stack_for(description, training, history, x, batch_sizes is not None)
     seed = torch.randint(2**63 - 1, (), device="cpu") if stack.random else None
-    if torch.is_grad_enabled():  # the caller may change these before the backward runs
-        lengths = None if lengths is None else lengths.clone()
-        reset = None if reset is None else reset.clone()
     timing = Timing(lengths, batch_sizes, reset, seed)
     if context.autocasting() and x.dtype is not torch.float64 and x.is_floating_point():
         device = x.device.type
@@ -58,8 +55,9 @@ def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[T
         return _foreign(stack, timing, operands, "it is being traced")
     if x.dtype in _HALVES:
         return [r.to(x.dtype) for r in _run(stack, timing, [t.float() for t in operands])]
-    if context.forward_mode():
-        stack.report("plain PyTorch operations", "forward-mode AD is on", slow=True)
+    if context.forward_mode() or context.functionalizing():
+        reason = "it is under forward-mode AD or torch.func.functionalize"
+        stack.report("plain PyTorch operations", reason, slow=True)
         return lowered.run(stack, timing, operands)
     if context.transforming():
         return derivatives.transformed(stack, *timing, *operands)

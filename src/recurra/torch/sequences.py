@@ -30,6 +30,13 @@ def live_weights(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
     return [own[name] if name in own else getattr(module, name) for name in names]
 
 
+def leaf(module: torch.nn.Module, input: Any, hx: Any, extras: Mapping[str, Any]) -> Any:
+    """One node in a `torch.fx` trace, which by itself stops only at the modules of torch.nn."""
+    given = {name: value for name, value in extras.items() if value is not None}
+    tracer = input.tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, hx), given)
+
+
 def as_states(hx: Any, count: int) -> Sequence[Tensor]:
     """As in torch.nn, a single state is a bare tensor."""
     if hx is None:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
-from recurra.torch.layers import GRU, LSTM, NOISE_OPTIONS, RNN
+from recurra.torch.layers import GRU, LSTM, RNN
+from recurra.torch.scripting import NOISE_OPTIONS
 
 logger = logging.getLogger("recurra")
 Model = TypeVar("Model", bound=nn.Module)
