@@ -6,8 +6,8 @@ from recurra.jit.ir import I64
 from recurra.jit.record import Address, Integer, Record
 
 LINE = 64  # bytes in a cache line
-MAX_GROUP_ROWS = 96
-MAX_CHUNK_RECORDS = 192
+# The most rows in a group, and records in a chunk. From here on, more do not speed up a product.
+GROUP_ROWS = 96
 TAPE_HEADER = 16  # elements; the first holds the number of slices that the rows were cut into
 
 
@@ -61,7 +61,6 @@ class Call(Record):
     threads = Integer()
     split = Integer()
     slices = Integer()
-    group_rows = Integer()
     releases_gil = Integer()
     parallel = Address()  # the host's GOMP_parallel, or none for our own pool
     thread_number = Address()

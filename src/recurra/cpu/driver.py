@@ -100,12 +100,12 @@ def emit_slice(address: Value, pass_: Value, number: Value, scratch: Value, crew
         with loop(0, size + (earlier < longer).convert("zext", I64)) as k:
             position.add(taped(lengths[order[k * call.slices + earlier]]))
 
-    group.rows, group.lengths = stack(I64, abi.MAX_GROUP_ROWS), stack(I64, abi.MAX_GROUP_ROWS)
+    group.rows, group.lengths = stack(I64, abi.GROUP_ROWS), stack(I64, abi.GROUP_ROWS)
     group.accumulator, group.scratch, group.packed = number, scratch, _packed(call, one)
     descending, mirror = one.descending.differs(0), call.span_start + call.span_stop
     group.start = select(descending, mirror - call.stop, call.start)
     group.stop = select(descending, mirror - call.start, call.stop)
-    groups = (count + call.group_rows - 1) // call.group_rows
+    groups = (count + abi.GROUP_ROWS - 1) // abi.GROUP_ROWS
     with loop(0, groups) as index:
         start = index * count // groups
         group.count, group.tape_position = (index + 1) * count // groups - start, position.value

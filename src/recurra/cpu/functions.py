@@ -90,12 +90,14 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     form = _format(x)
+    sign = x.convert("bitcast", form.integer) & -(2 ** (x.type.bits - 1))
     size = at_most(elementwise("fabs", x), 20.0)
     n, half_power = _nearest(size, 2 * LOG2E, shift=-1)
     r = fma(n, -LN2 / 2, size) if form is _SINGLE else _remainder(size + size, n) * 0.5
     even, odd = _even_and_odd(r, 2)
     weight, total = half_power - 0.5, even + odd  # the weight is exactly 0 near x = 0
-    return elementwise("copysign", fma(weight, total, odd) / fma(weight, total, even), x)
+    result = fma(weight, total, odd) / fma(weight, total, even)
+    return (result.convert("bitcast", form.integer) | sign).convert("bitcast", x.type)
 
 
 def _exponential(x: Value) -> tuple[Value, Value]:

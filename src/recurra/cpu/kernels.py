@@ -26,7 +26,7 @@ _FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-ad
 class Kernel:
     def __init__(self, step: Step, dtype: str, hardware: Hardware, in_place: bool) -> None:
         self.layout, self._target = Layout(step, dtype, hardware, in_place), hardware.target
-        self._identity = step.digest, dtype, hardware.isa, in_place, self.layout.records
+        self._identity = step.digest, dtype, hardware.isa, hardware.l2_bytes, in_place
         self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
         self._library: Library | None = None
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recurra.cpu import plan
-from recurra.cpu.abi import LINE, MAX_GROUP_ROWS
+from recurra.cpu.abi import GROUP_ROWS, LINE
 from recurra.cpu.hardware import Hardware
 from recurra.graph.nodes import Node
 from recurra.graph.stage import Map, Products, Section, stage
@@ -65,12 +65,11 @@ class Layout:
         self._place_values()
 
         self.weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
+        self.streams = self.weights * self.itemsize > hardware.l2_bytes  # from beyond the L2
         self.splittable = plan.splittable(self.weights)
         self.strides = {space: self._stride(size) for space, size in self._sizes.items()}
         self.strides |= {"new": self.strides["old"], "packed": 0}
         self.packed_bytes = -(-self._sizes["packed"] * self.itemsize // LINE) * LINE
-        record_bytes = (self.strides["chunk"] + self.strides["tape"] + 1) * self.itemsize
-        self.records = plan.chunk_records(record_bytes, self.weights * self.itemsize, hardware)
         # Vectors that stay together when threads split units: whole cache lines and panels.
         whole = (p.width // math.gcd(p.width, len(s.nodes)) for s, p in self.panels.items())
         self.granule = math.lcm(LINE // self.isa.vector_bytes, *whole)
@@ -90,8 +89,7 @@ class Layout:
         """Where the spaces start in a thread's scratch memory, and its size, in elements."""
         starts, end = {}, 0
         for space in ("old", "new", "step", "chunk"):
-            count = max(MAX_GROUP_ROWS, self.records if space == "chunk" else 0)
-            starts[space], end = end, end + (count + 1) * self.strides[space]
+            starts[space], end = end, end + (GROUP_ROWS + 1) * self.strides[space]
         return starts, end
 
     def _stride(self, size: int) -> int:
@@ -156,7 +154,9 @@ class Layout:
                     if node.op == "sum" or readers[node]:
                         self.stores[one, node].append(give_home(node, section))
                 for node in one.results:
-                    self.stores[one, node] += (p for p in results[node] if p != self.home.get(node))
+                    places = [p for p in results[node] if p != self.home.get(node)]
+                    in_loop = section == Section.LOOP  # only there is a state to write
+                    self.stores[one, node] += (p for p in places if in_loop or p.space != "new")
 
     def _place_products(self, one: Products, space: str, results: dict[Node, list[Place]]) -> None:
         first, gates = one.nodes[0], len(one.nodes)

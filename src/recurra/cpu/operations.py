@@ -16,7 +16,7 @@ from recurra.cpu.products import emit_products
 from recurra.graph.stage import Map, Section, Stage
 from recurra.graph.step import Gradient
 from recurra.jit.flow import Module
-from recurra.jit.ir import I64, VOID, Pointer, Value, call, const, select
+from recurra.jit.ir import BOOL, VOID, Pointer, Value, call, const, select
 
 _BY_ROWS = "rows"
 
@@ -55,9 +55,12 @@ class Operations:
             Operation(functools.partial(gather, node), node.width, [node])
             for node in self._layout.gathered
         ]
-        return gathers + self.section(Section.BEFORE, const(I64, 0))
+        return gathers + self._section(Section.BEFORE)
 
-    def section(self, section: Section, step: Value) -> list[Operation]:
+    def loop(self, step: Value) -> list[Operation]:
+        return self._section(Section.LOOP, step)
+
+    def _section(self, section: Section, step: Value | None = None) -> list[Operation]:
         storing = {stage for (stage, _), places in self._layout.stores.items() if places}
         stages = self._layout.sections[section]
         return [self._stage(s, step) for s in stages if s in storing or not isinstance(s, Map)]
@@ -70,17 +73,20 @@ class Operations:
             for output in step.outputs
         ]
         gradients = map(self._gradient, step.gradients)
-        return [*self.section(Section.AFTER, const(I64, 0)), *scatters, *gradients]
+        return [*self._section(Section.AFTER), *scatters, *gradients]
 
-    def _stage(self, stage: Stage, step: Value) -> Operation:
+    def _stage(self, stage: Stage, step: Value | None) -> Operation:
         if isinstance(stage, Map):
             emit = self._apart(lambda frame: emit_map(stage, frame))
             split = _BY_ROWS if splits_rows(stage) else stage.width
             return Operation(emit, split, stage.nodes, stage.reads)
         if self._layout.in_place:
             emit = self._apart(lambda frame: emit_in_place(stage, frame))
+        elif step is None:
+            emit = self._apart(lambda frame: emit_products(stage, frame, const(BOOL, 0), None))
         else:
-            emit = self._apart(lambda f, t: emit_products(stage, f, (t & 1).differs(0)), step)
+            order = (step & 1).differs(0), self._context.one.descending.differs(0)
+            emit = self._apart(lambda frame, *args: emit_products(stage, frame, *args), *order)
         return Operation(emit, stage.nodes[0].width, stage.nodes, reads_whole=stage.reads)
 
     def _gradient(self, gradient: Gradient) -> Operation:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from recurra.cpu.abi import MAX_CHUNK_RECORDS, MAX_GROUP_ROWS, Split
+from recurra.cpu.abi import GROUP_ROWS, Split
 from recurra.cpu.hardware import Hardware, Isa
 
 # Work is counted in multiply-adds at the full rate: some 40 to the nanosecond.
@@ -50,18 +50,6 @@ def tile_height(width: int, isa: Isa) -> int:
     return min(isa.accumulators // width, 8)
 
 
-def group_rows(problem: Problem, hardware: Hardware) -> int:
-    """More rows share each load of the weights; fewer keep a step's values in cache."""
-    return MAX_GROUP_ROWS if problem.weight_bytes > hardware.l2_bytes else MAX_GROUP_ROWS // 2
-
-
-def chunk_records(record_bytes: int, weight_bytes: int, hardware: Hardware) -> int:
-    """Steps times rows for which hoisted work is done at once."""
-    if weight_bytes > hardware.l2_bytes:
-        return MAX_CHUNK_RECORDS
-    return min(max(hardware.l2_bytes // 4 // record_bytes, MAX_GROUP_ROWS // 2), MAX_CHUNK_RECORDS)
-
-
 def plan(
     problem: Problem, hardware: Hardware, steps: int, batch: int, threads: int, slices: int = 0
 ) -> Plan:
@@ -74,9 +62,9 @@ def plan(
 
     # Threads that split units each keep a part of the weights in their cache, and use whole tiles.
     step_work = problem.recurrent_work if steps > 1 else problem.work
-    team = min(threads, min(rows, MAX_GROUP_ROWS) * step_work // _WORK_PER_BARRIER)
+    team = min(threads, min(rows, GROUP_ROWS) * step_work // _WORK_PER_BARRIER)
     cached = problem.weight_bytes <= hardware.l2_bytes
-    rows_suffice = wanted == 1 or batch >= wanted * (4 if cached else MAX_GROUP_ROWS // 2)
+    rows_suffice = wanted == 1 or batch >= wanted * (4 if cached else GROUP_ROWS // 2)
     if problem.splittable and team > 1 and not (slices > 1 or (rows_suffice and not slices)):
         split, threads, slices = Split.UNITS, team, 1
     else:

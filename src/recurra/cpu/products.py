@@ -5,43 +5,66 @@ from collections.abc import Iterator
 from recurra.cpu import plan
 from recurra.cpu.frame import Frame, Index
 from recurra.cpu.layout import Place
-from recurra.cpu.tile import Tile
+from recurra.cpu.tile import UNROLL, Tile
 from recurra.graph.stage import Products
-from recurra.jit.flow import Variable, cases, either, loop, table, while_
-from recurra.jit.ir import Value, const, select
+from recurra.jit.flow import cases, either, loop, table
+from recurra.jit.ir import Pointer, Value, at_most, const, select
 
 _LATENCY_VECTORS = 8  # independent sums that keep two FMA units busy
 
 
-def emit_products(stage: Products, frame: Frame, backwards: Value) -> None:
-    """Going through the panels `backwards` on every other step finds the last ones in cache."""
+def emit_products(
+    stage: Products, frame: Frame, backwards: Value, descending: Value | None
+) -> None:
+    """Going through the panels `backwards` on every other step finds the last ones in cache.
+
+    `descending` is given inside the time loop, and tells where the next step's tape lies.
+    """
     layout, panels, gates = frame.layout, frame.layout.panels[stage], len(stage.nodes)
     edges = frame.own_vectors(stage.nodes[0].width)
     start, stop = ((edge * gates + panels.width - 1) // panels.width for edge in edges)
     tallest = plan.tile_height(panels.width, layout.isa)
     few = min(tallest // 2, 3)
 
-    def panel(index: Index, count: int) -> Value:
-        return select(backwards, stop - count - index, start + index)
-
     for is_few in either(frame.rows <= few):
         if is_few:  # too few rows to fill the registers: take several panels at once
             for height in cases(frame.rows, range(1, few + 1)):
                 most = layout.isa.accumulators // (height * panels.width)
                 for index, count in _strips(stop - start, most, panels.width * height):
-                    _tile(stage, frame, 0, height, panel(index, count), count)
+                    panel = select(backwards, stop - count - index, start + index)
+                    _tile(stage, frame, 0, height, panel, count)
             continue
         # The rows are cut into tiles of nearly equal height: 8 is 4 + 4, not 6 + 2.
         tiles = (frame.rows + (tallest - 1)) // tallest
-        short = frame.rows // tiles
-        tall_rows = (frame.rows % tiles) * (short + 1)
-        with loop(0, stop - start) as index:
-            row, current = Variable(0), panel(index, 1)
-            with while_(lambda: row.value < frame.rows):  # noqa: B023 (called at once)
-                size = select(row.value < tall_rows, short + 1, short)
-                for height in cases(size, range(tallest, min(few, (tallest - 1) // 2), -1)):
-                    _tile(stage, frame, row.value, height, current, 1)
-                row.add(size)
+        short, tall = frame.rows // tiles, frame.rows % tiles
+        with loop(start, stop) as panel, loop(0, tiles) as number:
+            row = number * short + at_most(number, tall)
+            size = select(number < tall, short + 1, short)
+            ahead = _ahead(stage, frame, descending, panel, number, tiles)
+            for height in cases(size, range(tallest, min(few, (tallest - 1) // 2), -1)):
+                _tile(stage, frame, row, height, panel, 1, ahead)
+
+
+def _ahead(
+    stage: Products, frame: Frame, descending: Value | None, panel: Value, tile: Value, tiles: Value
+) -> tuple[Pointer, int] | None:
+    """What a tile prefetches, and at what pace: a product leaves the memory system time to spare.
+
+    Weights that outgrow the cache come first, a quarter of the next panel for each tile.
+    Otherwise a step's tiles share out the tape of the next step.
+    """
+    layout, panels = frame.layout, frame.layout.panels[stage]
+    if layout.streams:
+        line = panels.width * layout.lanes
+        quarter = panels.depth * line // UNROLL
+        following = frame.at(Place("packed", panels.offset)) + (panel + 1) * (panels.depth * line)
+        return following + tile % UNROLL * quarter, line
+    if descending is None or not (stride := layout.strides["tape"]):
+        return None
+    share = stride * plan.tile_height(panels.width, layout.isa) // panels.count
+    pace = min(-(-share // panels.depth), 2 * layout.lanes // UNROLL) * UNROLL
+    following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
+    return following + (panel * tiles + tile) * share, pace
 
 
 def _strips(panels: Index, most: int, sums_per_panel: int) -> Iterator[tuple[Index, int]]:
@@ -64,7 +87,15 @@ def _strips(panels: Index, most: int, sums_per_panel: int) -> Iterator[tuple[Ind
         done, count = stop_at, count // 2
 
 
-def _tile(stage: Products, frame: Frame, row: Index, height: int, panel: Value, count: int) -> None:
+def _tile(
+    stage: Products,
+    frame: Frame,
+    row: Index,
+    height: int,
+    panel: Value,
+    count: int,
+    ahead: tuple[Pointer, int] | None = None,
+) -> None:
     layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
     lanes, line = layout.lanes, panels.width * layout.lanes
     weights = frame.at(Place("packed", panels.offset)) + panel * (panels.depth * line)
@@ -80,7 +111,8 @@ def _tile(stage: Products, frame: Frame, row: Index, height: int, panel: Value, 
     with loop(0, len(homes)) as term:
         offset = table([home.offset for home in homes])[term] if homes[1:] else homes[0].offset
         scalars = record + offset, 1, layout.strides[homes[0].space]
-        tile.accumulate(depth, scalars, (weights + term * (depth * line), line, columns))
+        later = ahead and (ahead[0] + term * (depth * ahead[1] // UNROLL), ahead[1])
+        tile.accumulate(depth, scalars, (weights + term * (depth * line), line, columns), later)
 
     home = layout.home[first]._replace(pitch=panels.width)
     result = frame.at(home, row, panel)

@@ -202,7 +202,6 @@ class Program:
             "threads": chosen.threads,
             "split": chosen.split,
             "slices": chosen.slices,
-            "group_rows": plan.group_rows(tables.problem, self._hardware),
             "releases_gil": chosen.releases_gil,
             "parallel": parallel,
             "thread_number": thread_number,

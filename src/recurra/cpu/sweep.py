@@ -11,7 +11,6 @@ from recurra.cpu.layout import Layout
 from recurra.cpu.operations import Operation, Operations, phases
 from recurra.cpu.packing import emit_pack
 from recurra.cpu.team import claimed
-from recurra.graph.stage import Section
 from recurra.jit.flow import Module, Variable, loop, when, while_
 from recurra.jit.ir import I64, PTR, Pointer, Value, at_least, at_most, const, select, stack
 
@@ -72,7 +71,7 @@ class _Sweep:
         start, stop = context.group.start, at_most(context.group.lengths[0], context.group.stop)
         low, high = Variable(start), Variable(stop)  # the steps that are left
         tape = Variable(self._tape_position(select(self.descending, stop, start)))
-        counts = stack(I64, 2 * abi.MAX_CHUNK_RECORDS) + abi.MAX_CHUNK_RECORDS
+        counts = stack(I64, 2 * abi.GROUP_ROWS) + abi.GROUP_ROWS
         with while_(lambda: low.value < high.value):
             chunk, records = self._next_chunk(low, high, counts)
             position = select(self.descending, tape.value - records, tape.value)
@@ -91,13 +90,13 @@ class _Sweep:
     def _next_chunk(
         self, low: Variable, high: Variable, counts: Pointer
     ) -> tuple[transfer.Chunk, Value]:
-        """Takes as many steps as fit, and at least one. `counts` has room on both sides."""
+        """Takes as many steps as fit. `counts` has room on both sides."""
         first = select(self.descending, high.value - 1, low.value)
         sign = select(self.descending, -1, 1)
         taken, records, count = Variable(0), Variable(0), Variable(self.context.live(first))
 
         def fits() -> Value:
-            room = (records.value + count.value <= self.layout.records) | taken.value.equals(0)
+            room = records.value + count.value <= abi.GROUP_ROWS
             return room & (taken.value < high.value - low.value)
 
         with while_(fits):
@@ -129,7 +128,7 @@ class _Sweep:
         bases = {space: Pointer(base, self.layout.element) for space, base in states.items()}
         frame = dataclasses.replace(frame, bases=frame.bases | bases)
         self._cross_boundary(step, frame, ~self.descending)
-        self._run(frame, self.operations.section(Section.LOOP, step))
+        self._run(frame, self.operations.loop(step))
         self._cross_boundary(step, frame, self.descending)
 
     def _cross_boundary(self, step: Value, frame: Frame, now: Value) -> None:

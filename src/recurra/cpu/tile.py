@@ -4,13 +4,14 @@ Each accumulator adds its terms in the order of their index, whatever the tile's
 result has the same bits in any tile, and with any number of threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from recurra.cpu.abi import LINE
 from recurra.cpu.frame import Index
 from recurra.jit.flow import Variable, loop
 from recurra.jit.ir import Pointer, Value, fma
 
-_UNROLL = 4
+UNROLL = 4
 
 
 class Tile:
@@ -29,12 +30,13 @@ class Tile:
         count: Index,
         scalars: tuple[Pointer, int, int],
         vectors: tuple[Pointer, int, Sequence[int]],
-        ahead: Callable[[Index, int], None] | None = None,
+        ahead: tuple[Pointer, int] | None = None,
     ) -> None:
         """Adds, for each `k` below `count`, every row's scalar times every column's vector.
 
         `scalars` is (address, stride of k, stride of rows), and `vectors` is (address, stride
-        of k, offset of each column). `ahead(k, terms)` may prefetch.
+        of k, offset of each column). `ahead` is (address, elements): so many are prefetched into
+        the L2 cache for every `UNROLL` terms.
         """
         scalar_base, scalar_stride, row_stride = scalars
         vector_base, vector_stride, columns = vectors
@@ -42,8 +44,10 @@ class Tile:
         def add_terms(first: Index, terms: int) -> None:
             sums = self.values
             left, right = scalar_base + first * scalar_stride, vector_base + first * vector_stride
-            if ahead:
-                ahead(first, terms)
+            if ahead is not None and terms == UNROLL:
+                address, pace = ahead
+                for offset in range(0, pace, LINE * 8 // address.element.bits):
+                    (address + first * (pace // UNROLL) + offset).prefetch(2)
             for k in range(terms):
                 loaded = [(right + (k * vector_stride + c)).load(self._lanes) for c in columns]
                 for r, row in enumerate(sums):
@@ -53,12 +57,12 @@ class Tile:
                 for variable, value in zip(variables, row, strict=True):
                     variable.set(value)
 
-        whole = count - count % _UNROLL
+        whole = count - count % UNROLL
         if not isinstance(whole, int) or whole:
-            with loop(0, whole, _UNROLL) as k:
-                add_terms(k, _UNROLL)
+            with loop(0, whole, UNROLL) as k:
+                add_terms(k, UNROLL)
         if isinstance(count, Value):
             with loop(whole, count) as k:
                 add_terms(k, 1)
-        elif count % _UNROLL:
-            add_terms(whole, count % _UNROLL)
+        elif count % UNROLL:
+            add_terms(whole, count % UNROLL)
