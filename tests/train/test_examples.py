@@ -1,5 +1,6 @@
 """The examples, run as a user runs them, and the code in the training and cell pages."""
 
+import os
 import re
 import subprocess
 import sys
@@ -12,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 
 def run(name, *arguments):
     command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # other tests have the other cores
+    return subprocess.check_output(command, env=environment, encoding="utf-8")
 
 
 def numbers(pattern, text):

@@ -52,8 +52,7 @@ def forward(
     signature = Signature(spec)
     arrays = checked_weights(spec, weights, copy=False)
     call, buffers = signature.check(x, state, lengths, reset, inputs)
-    seed = secrets.randbits(64) if seed is None else checked_size("seed", seed, _MAX_SEED, least=0)
-    call = call._replace(extent=call.extent._replace(seed=seed))
+    call = call._replace(extent=call.extent._replace(seed=_checked_seed(spec, seed)))
 
     method = _method(wanted, backend, _checked_recompute(recompute))
     kept = memory.Memory(method.kept_shapes(call.extent), spec.dtype, buffer)
@@ -92,6 +91,14 @@ def tape_size(
         offsets = np.empty(0, np.int64) if spec.layout == "packed" else None
         extent = extent._replace(lengths=lengths, offsets=offsets)
     return memory.size(_method(wanted, backend, _checked_recompute(recompute)).kept_shapes(extent))
+
+
+def _checked_seed(spec: Spec, seed: int | None) -> int:
+    if seed is not None:
+        return checked_size("seed", seed, _MAX_SEED, least=0)
+    # Calls that differ in nothing, not even a seed that no mask uses, can share one plan.
+    random = spec.dropout or spec.input_dropout or spec.recurrent_dropout or spec.zoneout
+    return secrets.randbits(64) if random else 0
 
 
 def _checked_recompute(recompute: int | None) -> int | None:
