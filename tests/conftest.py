@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle workers spin, and starve other tests
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The `recurra` command. `bench` runs in a child process, as it narrows its own affinity."""
+"""The `recurra` command. `bench` is timed in a child process, as it narrows its own affinity."""
 
 import json
 
@@ -65,10 +65,13 @@ def test_bench_prints_a_table_for_a_suite():
         ("--steps 1000000000 --batch 1000000", "GiB, but this machine has"),
     ],
 )
-def test_bench_refusals(flags, message):
-    done = run_python(WITHOUT_PEERS, "bench", *flags.split(), status=1)
+def test_bench_refusals(flags, message, monkeypatch):
+    monkeypatch.setattr("recurra.cli.contenders.find_spec", lambda name: None)
+    monkeypatch.setattr("os.sched_setaffinity", lambda *arguments: None, raising=False)
+    monkeypatch.setattr("recurra.threads.current", None)
+    done = CliRunner().invoke(app, ["bench", *flags.split()], catch_exceptions=False)
+    assert done.exit_code == 1
     assert message in done.stderr
-    assert "Traceback" not in done.stderr
 
 
 def test_a_suite_takes_no_shape():

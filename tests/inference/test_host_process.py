@@ -41,9 +41,12 @@ def test_a_net_is_immutable(backend):
 
 
 @pytest.mark.parametrize("direction", ["forward", "bidirectional"])
-@pytest.mark.parametrize("name", ["lstm", "gru-before", "layernorm-lstm"])
-def test_results_do_not_depend_on_the_thread_count(name, direction, set_threads):
-    net = random_net(SHIPPED[name], "cpu", 47, 257, 2, direction=direction)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("lstm", "float32"), ("gru-before", "float32"), ("layernorm-lstm", "float64")],
+)
+def test_results_do_not_depend_on_the_thread_count(name, dtype, direction, set_threads):
+    net = random_net(SHIPPED[name], "cpu", 47, 257, 2, direction=direction, dtype=dtype)
     for steps, batch, ragged in (60, 1, 0), (20, 3, 0), (1, 200, 0), (12, 37, 0), (12, 37, 1):
         x = random_input(net, steps, batch)
         lengths = np.arange(batch) * 5 % (steps + 1) if ragged else None

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 
-def run_python(code, *arguments, status=0, **environment):
+def run_python(code, *arguments, **environment):
     """The finished process. The code can import this folder's modules."""
     path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
@@ -17,5 +17,5 @@ def run_python(code, *arguments, status=0, **environment):
         text=True,
         timeout=600,
     )
-    assert done.returncode == status, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done

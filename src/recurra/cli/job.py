@@ -23,6 +23,10 @@ class Job:
         require_memory("the data, in float32 and float64,", steps * batch * widths * 12)
         random = np.random.default_rng(0)
         self.weights = initial_weights(self.spec, random)
+        for name, weight in self.weights.items():
+            # At a gain of 1 the LayerNorm LSTM is chaotic, and no float32 result can be checked.
+            if name.startswith("gain_hh"):
+                weight *= 0.25
         self.x = random.standard_normal((steps, batch, self.spec.input_size), np.float32)
         self.dy = random.standard_normal((steps, batch, self.spec.output_size), np.float32)
         self.lengths: Array | None = None

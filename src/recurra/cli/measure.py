@@ -12,7 +12,7 @@ from recurra.cli.job import Job, Run
 from recurra.cli.workloads import LSTM, Workload
 from recurra.schedule import Array
 
-OURS, PLAIN = "recurra", "recurra-lstm"
+OURS, PLAIN = "recurra", "plain"
 
 # The largest error allowed, as a share of the largest magnitude in the float64 result.
 _OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
@@ -30,14 +30,14 @@ class Result:
     left_out: dict[str, str] = field(default_factory=dict)  # why, by peer
 
     @property
-    def fastest_peer(self) -> str | None:
+    def ranked_peers(self) -> list[str]:
         peers = self.seconds.keys() & contenders.PEERS.keys()
-        return min(peers, key=self.seconds.__getitem__, default=None)
+        return sorted(peers, key=self.seconds.__getitem__)
 
     @property
     def ratio(self) -> float | None:
-        peer = self.fastest_peer
-        return self.seconds[peer] / self.seconds[OURS] if peer else None
+        peers = self.ranked_peers
+        return self.seconds[peers[0]] / self.seconds[OURS] if peers else None
 
 
 def measure(workload: Workload, peers: Collection[str], threads: int, seconds: float) -> Result:

@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from recurra.cli.measure import OURS, Result
+from recurra.cli.measure import OURS, PLAIN, Result
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Report:
             "results": [
                 asdict(result)
                 | {
-                    "fastest_peer": result.fastest_peer,
+                    "fastest_peer": next(iter(result.ranked_peers), None),
                     "ratio": result.ratio,
                     "share_of_peak": self.share_of_peak(result),
                 }
@@ -43,24 +43,25 @@ class Report:
         if len(ratios := self.ratios) > 1:
             mean = statistics.geometric_mean(ratios)
             table.caption = f"over the fastest peer: mean {mean:.2f}x, worst {min(ratios):.2f}x"
-        names = list(dict.fromkeys(name for result in self.results for name in result.seconds))
-        table.add_column("workload", overflow="fold")
-        for heading in *names, "ratio", "of peak":
+        ours = [name for name in (OURS, PLAIN) if name in self.results[0].seconds]
+        table.add_column("workload", no_wrap=True)
+        for heading in *ours, "ratio", "of peak":
             table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column("peers", overflow="fold")
         for result in self.results:
             ratio, share = result.ratio, self.share_of_peak(result)
+            peers = [f"{name}={_duration(result.seconds[name])}" for name in result.ranked_peers]
             table.add_row(
                 f"{result.workload.name}\n[dim]{result.workload.shape}[/]".lstrip(),
-                *(_duration(result.seconds.get(name)) for name in names),
+                *(_duration(result.seconds[name]) for name in ours),
                 f"[bold {'green' if ratio >= 1 else 'red'}]{ratio:.2f}x[/]" if ratio else "-",
                 f"{share:.0%}" if share else "-",
+                " ".join(peers) or "-",
             )
         return table
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
+def _duration(seconds: float) -> str:
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     value = seconds * scale
-    return f"{value:.{(value < 10) + (value < 100)}f} {unit}"
+    return f"{value:.{(value < 10) + (value < 100)}f}{unit}"

@@ -64,7 +64,7 @@ class Workload:
     @property
     def shape(self) -> str:
         layers = f"{self.layers}x " if self.layers > 1 else ""
-        cell = "bi-" * self.bidirectional + self.cell
+        cell = "bi-" * self.bidirectional + self.cell.replace("layernorm", "ln")
         return f"{layers}{cell} {self.input_size}>{self.hidden_size}, {self.steps}x{self.batch}"
 
 
