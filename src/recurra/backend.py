@@ -1,6 +1,6 @@
 """What every back end provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from recurra.schedule import Array, Extent
@@ -32,7 +32,8 @@ class Program(Protocol):
         `threads`, the user's setting holds.
         """
 
-    def stepper(
-        self, batch: int, buffers: Buffers, weights: Any
-    ) -> Callable[[Array, Array], object]:
-        """A function of `x` and `y`, each `[batch, width]`, that runs one step on `buffers`."""
+    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
+        """`run` as a function of the buffers `ports`, with all that can be done ahead done.
+
+        `weights` comes from `pack`. A buffer of one step may lack its first axis.
+        """

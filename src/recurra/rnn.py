@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -10,17 +10,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recurra import dispatch, schedule
-from recurra.arguments import Signature, State, checked_weights
+from recurra.arguments import Call, Signature, State, checked_weights
 from recurra.graph.step import Y
 from recurra.schedule import Array
 from recurra.spec import Spec
 from recurra.stream import Stream
 
+_SMALL_OUTPUT = 1 << 18  # elements; the checks of a larger call cost next to nothing
+_SHORTCUTS = 32
+
 
 class Net:
     """Immutable: the weights are copied and packed once. Many threads may call one net."""
 
-    __slots__ = ("__weakref__", "_backend", "_packed", "_program", "_signature", "_weights")
+    __slots__ = (
+        "__weakref__",
+        "_backend",
+        "_packed",
+        "_program",
+        "_shortcuts",
+        "_signature",
+        "_weights",
+    )
 
     def __init__(
         self, spec: Spec, weights: Mapping[str, ArrayLike], *, backend: str = "auto"
@@ -33,6 +44,7 @@ class Net:
             array.flags.writeable = False
         self._program = dispatch.program(schedule.inference(spec), backend)
         self._packed = self._program.pack(self._weights)
+        self._shortcuts: dict[tuple[int, ...], Callable[..., tuple[Array, State] | None]] = {}
 
     @property
     def spec(self) -> Spec:
@@ -54,6 +66,10 @@ class Net:
     ) -> tuple[Array, State]:
         """The output at every step, and the state after each row's last step."""
         signature = self._signature
+        if type(x) is np.ndarray and lengths is reset is inputs is out is None:
+            shortcut = self._shortcuts.get(x.shape)
+            if shortcut and (result := shortcut(x, state)):
+                return result
         call, buffers = signature.check(x, state, lengths, reset, inputs)
         y = call.result("the output", signature.spec.output_size, out)
         if out is not None:
@@ -61,11 +77,43 @@ class Net:
         buffers[Y] = call.time_major(y)
         final = call.new_state(signature.final_ports, buffers)
         self._program.run(call.extent, buffers, self._packed)
+        if lengths is inputs is None and y.ndim == 3 and y.size <= _SMALL_OUTPUT:
+            self._remember(call, y, final)
         return y if out is None else out, final
 
     def stream(self, batch: int = 1) -> Stream:
         """A stream of `batch` rows that keeps its state from call to call."""
         return Stream(self._signature, self._program, self._packed, batch)
+
+    def _remember(self, call: Call, y: Array, final: State) -> None:
+        """Keeps what the checks of a small call found, for the next with the same shape of x."""
+        shape = (*call.leading, self.spec.input_size)
+        if shape in self._shortcuts:
+            return
+        ports = schedule.plain_ports(self._signature.states)
+        run, empty = self._program.bind(call.extent, ports, self._packed), np.empty
+        dtype, swap, output_shape = y.dtype, self._signature.batch_major, y.shape
+        shapes, absent = [array.shape for array in final], [None] * len(final)
+
+        def shortcut(x: Array, state: Any) -> tuple[Array, State] | None:
+            if x.dtype is not dtype:
+                return None
+            if state is None:
+                state = absent
+            elif type(state) is not tuple or shapes != [
+                type(a) is np.ndarray and a.dtype is dtype and a.shape for a in state
+            ]:
+                return None
+            y, final = empty(output_shape, dtype), tuple([empty(s, dtype) for s in shapes])
+            if swap:
+                run(*state, *final, x.swapaxes(0, 1), y.swapaxes(0, 1))
+            else:
+                run(*state, *final, x, y)
+            return y, final
+
+        if len(self._shortcuts) >= _SHORTCUTS:
+            self._shortcuts.clear()
+        self._shortcuts[shape] = shortcut
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self.spec, self._weights, self._backend)

@@ -15,7 +15,7 @@ It starts from `initial:d:h`, the gradient of the forward run's final state.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,11 @@ def initial_port(state: str) -> str:
 
 def final_port(state: str) -> str:
     return f"final:{state}"
+
+
+def plain_ports(states: Sequence[str]) -> list[str]:
+    """The buffers of a call with no options, in the order that `Program.bind` serves fastest."""
+    return [*map(initial_port, states), *map(final_port, states), X, Y]
 
 
 class Window(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from recurra.arguments import Signature, State, checked_array, checked_out
 from recurra.backend import Program
 from recurra.graph.step import Y
 from recurra.limits import allocate, checked_size
-from recurra.schedule import RESET, Array
+from recurra.schedule import RESET, Array, Extent, plain_ports
 
 _MAX_BATCH = 1 << 40
 
@@ -95,7 +96,8 @@ class Stream:
         self._state = [allocate("the state", shape, self._dtype) for shape in shapes]
         ports = signature.initial_ports + signature.final_ports
         self._buffers = dict(zip(ports, self._state * 2, strict=True))
-        self._step = self._program.stepper(batch, self._buffers, self._packed)
+        run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
+        self._step = functools.partial(run, *self._buffers.values())
         self._plain_frame = None if signature.inputs else (batch, spec.input_size)
         self._output_shape = (batch, spec.output_size)
 

@@ -18,7 +18,7 @@ from recurra.graph.nodes import CHEAP, Node
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
 from recurra.jit.library import Library
-from recurra.schedule import Schedule, Window
+from recurra.schedule import Schedule, Window, plain_ports
 
 _FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-adds
 
@@ -95,7 +95,9 @@ class Tables:
             [one.windows.get(port) or Window(port) for port in layout.ports]
             for one, layout in zip(passes, layouts, strict=True)
         ]
-        self.buffers = list(dict.fromkeys(w.buffer for w in itertools.chain(*windows)))
+        used = dict.fromkeys(window.buffer for window in itertools.chain(*windows))
+        states = list(dict.fromkeys(carry.leaf.attr.name for carry in passes[0].step.carries))
+        self.buffers = list(dict.fromkeys([*plain_ports(states), *used]))
         self.weights = [p.name + one.suffix for one in passes for p in one.step.parameters]
         self.gradients = {  # sizes
             g.target.name + one.suffix: math.prod(layout.parameters[g.target.name][1])

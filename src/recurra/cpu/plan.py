@@ -13,6 +13,7 @@ _WORK_WITH_GIL = 1_000_000
 _WORK_PER_RETURN = 4_000_000_000  # Python gets to see Ctrl-C this often
 _ROWS_AT_FULL_RATE = 3  # a product with fewer rows waits for its weights
 _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
+_L3_PER_L2 = 32  # roughly; a virtual machine does not tell how much of the L3 is ours
 IN_PLACE_STEPS = 8  # up to so many steps of rows, packing live weights costs more than it saves
 
 
@@ -64,7 +65,10 @@ def plan(
     step_work = problem.recurrent_work if steps > 1 else problem.work
     team = min(threads, min(rows, GROUP_ROWS) * step_work // _WORK_PER_BARRIER)
     cached = problem.weight_bytes <= hardware.l2_bytes
-    rows_suffice = wanted == 1 or batch >= wanted * (4 if cached else GROUP_ROWS // 2)
+    in_l3 = problem.weight_bytes <= _L3_PER_L2 * hardware.l2_bytes
+    rows_suffice = wanted == 1 or batch >= wanted * (
+        4 if cached else 8 if in_l3 else GROUP_ROWS // 2
+    )
     if problem.splittable and team > 1 and not (slices > 1 or (rows_suffice and not slices)):
         split, threads, slices = Split.UNITS, team, 1
     else:

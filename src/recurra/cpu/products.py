@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from recurra.cpu import plan
+from recurra.cpu.abi import LINE
 from recurra.cpu.frame import Frame, Index
 from recurra.cpu.layout import Place
 from recurra.cpu.tile import UNROLL, Tile
@@ -28,6 +29,8 @@ def emit_products(
 
     for is_few in either(frame.rows <= few):
         if is_few:  # too few rows to fill the registers: take several panels at once
+            if frame.share is not None:
+                _fetch_operands(stage, frame)
             for height in cases(frame.rows, range(1, few + 1)):
                 most = layout.isa.accumulators // (height * panels.width)
                 for index, count in _strips(stop - start, most, panels.width * height):
@@ -43,6 +46,15 @@ def emit_products(
             ahead = _ahead(stage, frame, descending, panel, number, tiles)
             for height in cases(size, range(tallest, min(few, (tallest - 1) // 2), -1)):
                 _tile(stage, frame, row, height, panel, 1, ahead)
+
+
+def _fetch_operands(stage: Products, frame: Frame) -> None:
+    """Other cores wrote parts of them: asking for all lines at once waits for one trip, not many."""
+    layout = frame.layout
+    with loop(0, frame.rows) as row:
+        for operand in stage.reads:
+            with loop(0, operand.width, LINE // layout.itemsize) as column:
+                (frame.at(layout.home[operand], row) + column).prefetch()
 
 
 def _ahead(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +18,14 @@ from recurra.cpu import abi, memory, plan, team
 from recurra.cpu.hardware import Hardware, host
 from recurra.cpu.kernels import Tables, tape_width
 from recurra.cpu.runtime import runtime
-from recurra.graph.step import Y
-from recurra.graph.trace import X
 from recurra.limits import MAX_THREADS, allocate
 from recurra.schedule import RESET, TAPE, Array, Extent, Schedule, final_port, initial_port
 from recurra.threads import Threads
 
 logger = logging.getLogger("recurra")
+_UNBOUND: Any = (Threads(0), None)
+_HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
+_scratch_under_gil = memory.Workspace("the scratch memory")  # calls that hold it never overlap
 _scratch = memory.Workspace("the scratch memory")
 _transient = memory.Workspace("the packed weights")
 _partials = memory.Workspace("the threads' gradients")
@@ -87,7 +90,7 @@ class Program:
         if lengths is not None:
             order = np.argsort(-lengths, kind="stable")
             total = int((lengths.clip(first, last) - first).sum()) if tape is not None else total
-        live = isinstance(weights, Mapping)
+        live = not isinstance(weights, np.ndarray)
         threads = threads or setting.current or setting.default()
         ready = self._prepare(steps, batch, total, span, seed, threads, live, slices)
         tables, slices = ready.tables, ready.plan.slices
@@ -121,44 +124,36 @@ class Program:
                 for partial in partials:
                     flat += partial[start : start + len(flat)]
 
-    def stepper(
-        self, batch: int, buffers: Buffers, weights: Any
-    ) -> Callable[[Array, Array], object]:
-        tables = self._tables(False)
-        if tables.buffers[:2] != [X, Y]:  # the cell has further inputs, or no use for x
-            return lambda x, y: self.run(Extent(1, batch), {**buffers, X: x, Y: y}, weights)
-        rest = [buffers.get(name) for name in tables.buffers[2:]]
-        run, take, ensure = self._runtime.run, _scratch.take, self._runtime.ensure_threads
-        planned_for: Threads | None = Threads(0)
-        ready: Any = None
+    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
+        """Python's share of a call can be larger than the arithmetic; these shortcuts trim it."""
+        tables, (steps, batch) = self._tables(False), extent[:2]
 
-        def step(x: Array, y: Array) -> None:
-            nonlocal planned_for, ready
-            if planned_for is not setting.current:
-                threads = setting.current or setting.default()
-                ready = self._prepare(1, batch, batch, None, 0, threads, False, 0)
-                planned_for = setting.current
-            _, chosen, _, header, scratch_bytes, own_threads = ready
-            if chosen.steps_per_return:
-                return self.run(Extent(1, batch), {**buffers, X: x, Y: y}, weights)
-            if own_threads > 1:
-                ensure(own_threads)
-            return run(
-                header,
-                take(scratch_bytes),
-                weights,
-                None,
-                None,
-                None,
-                None,
-                None,
-                None,
-                x,
-                y,
-                *rest,
-            )
+        def prepared(threads: Threads) -> _Prepared:
+            return self._prepare(steps, batch, steps * batch, None, 0, threads, False, 0)
 
-        return step
+        def general(*arrays: Array | None) -> None:
+            self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
+
+        ready = prepared(Threads(MAX_THREADS))
+        if list(ports) != tables.buffers or ready.plan.steps_per_return:
+            return general
+        run, unused = self._runtime.run, [None] * (len(abi.Fixed) - 2)
+        if ready.plan.threads == 1 and not ready.plan.releases_gil and _HAS_GIL:
+            scratch = _scratch_under_gil.take(ready.scratch_bytes)
+            return functools.partial(run, ready.header, scratch, weights, *unused)
+        local = threading.local()  # each caller has its own scratch
+
+        def call(*arrays: Array | None) -> object:
+            threads, bound = getattr(local, "bound", _UNBOUND)
+            if threads is setting.current:
+                return bound(*arrays)
+            ready = prepared(setting.current or setting.default())
+            self._runtime.ensure_threads(ready.own_threads)
+            fixed = ready.header, _scratch.take(ready.scratch_bytes), weights, *unused
+            local.bound = setting.current, functools.partial(run, *fixed)
+            return call(*arrays)
+
+        return call
 
     def _tables(self, in_place: bool) -> Tables:
         if in_place not in self._variants:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,6 @@ import numpy as np
 from recurra.backend import Buffers
 from recurra.graph import noise
 from recurra.graph.nodes import Node
-from recurra.graph.step import Y
-from recurra.graph.trace import X
 from recurra.limits import allocate
 from recurra.reference.evaluate import columns, evaluate
 from recurra.schedule import RESET, TAPE, Array, Extent, Pass, Schedule, final_port, initial_port
@@ -51,11 +49,12 @@ class Program:
             with np.errstate(all="ignore"):
                 sweep.run(weights, gradients or {})
 
-    def stepper(
-        self, batch: int, buffers: Buffers, weights: Any
-    ) -> Callable[[Array, Array], object]:
-        extent = Extent(1, batch)
-        return lambda x, y: self.run(extent, {**buffers, X: x[None], Y: y[None]}, weights)
+    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
+        def run(*arrays: Array | None) -> None:
+            whole = [a[None] if a is not None and a.ndim == 2 else a for a in arrays]
+            self.run(extent, dict(zip(ports, whole, strict=True)), weights)
+
+        return run
 
 
 class _Sweep:
