@@ -1,45 +1,117 @@
-"""RNNCell, LSTMCell and GRUCell: torch.nn's own classes with another `forward`."""
+"""RNNCell, LSTMCell and GRUCell: torch.nn's own classes with another `forward`.
 
+A single step has no time loop to gain from. Our kernels win by making one call in place of a dozen,
+so they take the calls in which that counts, and PyTorch's own take the rest.
+"""
+
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from recurra.torch import route, sequences
+from recurra.cpu.plan import IN_PLACE_STEPS
+from recurra.torch import context, route, sequences, shortcut
 from recurra.torch.checks import ArgumentError
-from recurra.torch.description import describe_stock
+from recurra.torch.description import STOCK_GATES, describe_stock
+from recurra.torch.scripting import renamed
+from recurra.torch.stack import Stack
 
+logger = logging.getLogger("recurra")
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+_OPERATORS: dict[str, Any] = {
+    "LSTM": torch.lstm_cell,
+    "GRU": torch.gru_cell,
+    "RNN_TANH": torch.rnn_tanh_cell,
+    "RNN_RELU": torch.rnn_relu_cell,
+}
+_MOST_PACKED = 150_000  # weights that one step of many rows can afford to pack
+_LEAST_RNN_WORK = 500_000  # multiplications; PyTorch's plain RNN step is only four calls
 
 
 def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
-    if isinstance(input, Proxy):
-        return sequences.leaf(cell, input, hx, {})
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
-    if not input.is_cpu or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
-        return cell._stock_forward(input, hx)
-    states = sequences.as_states(hx, 2 if mode == "LSTM" else 1)
-    _check_shapes(cell, input, hx, states)
-    weights = [weight for weight in sequences.live_weights(cell, _NAMES) if weight is not None]
+    if not (inferring := context.inferring(input)):
+        if isinstance(input, Proxy):
+            return sequences.leaf(cell, input, hx, {})
+        if not isinstance(input, Tensor):
+            raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+        if not is_compiling():
+            if context.tracing():
+                return cell._stock_forward(input, hx)
+            _declined(mode, "ours take only plain CPU steps with gradients off")
+    pair = mode == "LSTM"
+    weights, states = sequences.live_weights(cell, _NAMES), sequences.as_states(hx, 1 + pair)
+    if not (inferring and (final := _on_kernels(cell, mode, input, weights, states))):
+        _check_shapes(cell, input, hx, states)
+        if not inferring and (context.autocasting() or context.transforming()) and input.is_cpu:
+            final = _as_layer(cell, mode, input, weights, states)
+        else:
+            states = states or [input.new_zeros(*input.shape[:-1], cell.hidden_size)] * (1 + pair)
+            if input.dim() == 2:
+                return _OPERATORS[mode](input, states if pair else states[0], *weights)
+            rows = [state[None] for state in states]
+            result = _OPERATORS[mode](input[None], rows if pair else rows[0], *weights)
+            final = [state[0] for state in (result if pair else [result])]
+    return tuple(final) if pair else final[0]
+
+
+def _on_kernels(
+    cell: Any, mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The new states, or nothing where PyTorch's own kernels should run."""
+    inputs, hidden = cell.input_size, cell.hidden_size
+    size, rows = STOCK_GATES[mode] * hidden * (inputs + hidden), x.shape[0] if x.dim() == 2 else 1
+    if rows > IN_PLACE_STEPS and size > _MOST_PACKED:
+        return _declined(mode, "they are the faster for one step of many rows and large weights")
+    if STOCK_GATES[mode] == 1 and rows * size < _LEAST_RNN_WORK:
+        return _declined(mode, "they are the faster for one small step of a plain RNN")
+    bias = weights[2] is not None or weights[3] is not None
+    stack = _stack(mode, inputs, hidden, bias, x.dtype is torch.float64)
+    final = shortcut.step(stack, x, weights if bias else weights[:2], states)
+    return final or _declined(mode, "its tensors are not all dense, and float32 or float64")
+
+
+@functools.lru_cache(maxsize=1024)
+def _stack(mode: str, input_size: int, hidden_size: int, bias: bool, double: bool) -> Stack:
+    description = describe_stock(mode, input_size, hidden_size, bias)
+    return Stack(description, False, False, double, False)
+
+
+@functools.cache
+def _declined(mode: str, reason: str) -> tuple[()]:
+    logger.info("a cell of mode %s runs on PyTorch's own kernels: %s", mode, reason)
+    return ()
+
+
+def _as_layer(
+    cell: Any, mode: str, input: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """As a sequence of one step, which brings the layers' rules for autocast and torch.func."""
+    weights = [weight for weight in weights if weight is not None]
     description = describe_stock(mode, cell.input_size, cell.hidden_size, len(weights) > 2)
-    x, *states = [t.reshape(1, -1, t.shape[-1]) for t in (input, *states)]
+    x, *states = [t[None] if t.dim() == 2 else t[None, None] for t in (input, *states)]
     _, *final = route.run(description, False, False, [x, *weights, *states])
-    final = [state.reshape(*input.shape[:-1], cell.hidden_size) for state in final]
-    return tuple(final) if mode == "LSTM" else final[0]
+    return [state[0] if input.dim() == 2 else state[0, 0] for state in final]
 
 
 def _check_shapes(cell: Any, input: Tensor, hx: Any, states: Sequence[Tensor]) -> None:
     shape, width = tuple(input.shape), cell.input_size
-    expected = (*shape[:-1], cell.hidden_size)
     if len(shape) not in (1, 2) or shape[-1] != width:
         problem = f"input has shape {shape}; expected (batch, {width}) or ({width},)"
-    elif wrong := [tuple(state.shape) for state in states if state.shape != expected]:
-        problem = f"hx has shape {wrong[0]}; expected {expected} for input of shape {shape}"
     else:
-        return
+        expected = (*shape[:-1], cell.hidden_size)
+        for state in states:
+            if state.shape != expected:
+                break
+        else:
+            return
+        problem = (
+            f"hx has shape {tuple(state.shape)}; expected {expected} for input of shape {shape}"
+        )
     try:  # callers may match on torch.nn's words
         cell._stock_forward(input, hx)
     except (RuntimeError, ValueError) as error:
@@ -50,19 +122,19 @@ def _check_shapes(cell: Any, input: Tensor, hx: Any, states: Sequence[Tensor]) -
 class RNNCell(nn.RNNCell):
     """`torch.nn.RNNCell` on Recurra's kernels, wherever they are the faster."""
 
-    _stock_forward = nn.RNNCell.forward
+    _stock_forward = renamed(nn.RNNCell.forward, "_stock_forward")
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting() or self.nonlinearity not in ["tanh", "relu"]:
             return self._stock_forward(input, hx)
         else:
-            return _step(self, "RNN_" + self.nonlinearity.upper(), input, hx)
+            return _step(self, "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU", input, hx)
 
 
 class LSTMCell(nn.LSTMCell):
     """`torch.nn.LSTMCell` on Recurra's kernels, wherever they are the faster."""
 
-    _stock_forward = nn.LSTMCell.forward
+    _stock_forward = renamed(nn.LSTMCell.forward, "_stock_forward")
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
@@ -76,7 +148,7 @@ class LSTMCell(nn.LSTMCell):
 class GRUCell(nn.GRUCell):
     """`torch.nn.GRUCell` on Recurra's kernels, wherever they are the faster."""
 
-    _stock_forward = nn.GRUCell.forward
+    _stock_forward = renamed(nn.GRUCell.forward, "_stock_forward")
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if torch.jit.is_scripting():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recurra.arguments import checked_lengths
 from recurra.schedule import Extent
-from recurra.torch.stack import Shape, Stack, Timing
+from recurra.torch.stack import Stack, Timing
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -25,25 +25,23 @@ def operand_name(stack: Stack, index: int) -> str:
 
 def check_operands(stack: Stack, operands: Sequence[Tensor], batch: int | None) -> None:
     """`batch` is None where only the values of `batch_sizes` could tell it."""
-    x, has_state = operands[0], len(operands) > stack.first_state
-    leading = tuple(x.shape)[:-1]
-    if len(operands) not in (stack.first_state, len(stack.operand_ports)):
-        raise ArgumentError(f"got {len(operands)} tensors; expected {stack.operand_ports}")
-    if len(leading) != 2 - stack.packed:
+    x, count = operands[0], len(operands)
+    if count != stack.first_state and count != len(stack.operand_ports):
+        raise ArgumentError(f"got {count} tensors; expected {stack.operand_ports}")
+    if x.dim() != 3 - stack.packed:
         raise ArgumentError(f"input has shape {tuple(x.shape)}; expected {3 - stack.packed} axes")
-    shapes: list[Shape] = [(*leading, width) for width in stack.sequence_sizes]
-    shapes += stack.weight_shapes
-    if has_state:
+    leading, dtype, device = tuple(x.shape)[:-1], x.dtype, x.device
+    shapes = [(*leading, width) for width in stack.sequence_sizes] + stack.weight_shapes
+    if count > stack.first_state:
         rows = batch if batch is not None else operands[-1].shape[1]
         shapes += [(stack.passes, rows, width) for width in stack.spec.state_sizes]
-    dtype, device = x.dtype, x.device
-    for index, (tensor, shape) in enumerate(zip(operands, shapes, strict=True)):
+    for index, tensor in enumerate(operands):
         if not isinstance(tensor, Tensor):
             name = operand_name(stack, index)
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.shape != shape:
-            name = operand_name(stack, index)
-            raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
+        if tensor.shape != shapes[index]:
+            name, shape = operand_name(stack, index), tuple(tensor.shape)
+            raise ArgumentError(f"{name} has shape {shape}; expected {shapes[index]}")
         if tensor.dtype is not dtype:
             raise _odd_one(stack, operands, "dtype")
         if tensor.device != device:
@@ -124,3 +122,11 @@ def checked_call(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Ex
     extent = checked_extent(timing, x)
     check_operands(stack, operands, extent.batch)
     return extent
+
+
+def check_tape(stack: Stack, tape: Tensor, extent: Extent) -> None:
+    size = stack.taping.tape_size(extent.total)
+    if tape.dim() != 1 or tape.numel() < size or tape.dtype is not stack.dtype:
+        raise ArgumentError(
+            f"the tape is {tape.dtype} {tuple(tape.shape)}; expected {stack.dtype} ({size},)"
+        )

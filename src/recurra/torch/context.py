@@ -3,14 +3,17 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_OR_ABSENT = PLAIN | {type(None)}
 transforming = torch._C._are_functorch_transforms_active
 autocasting = torch._C._is_any_autocast_enabled
-_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def forward_mode() -> bool:
@@ -25,6 +28,17 @@ def functionalizing() -> bool:
 
 def eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors' memory may be used behind PyTorch's back."""
-    return _PLAIN.issuperset(map(type, tensors)) and not (
-        transforming() or _dispatch_modes() or _tracing() or forward_ad._current_level >= 0
+    return _PLAIN_OR_ABSENT.issuperset(map(type, tensors)) and not _watching()
+
+
+def inferring(x: object) -> bool:
+    """Whether `x` is a plain CPU tensor, and no gradient, cast or graph is being made of it."""
+    return (
+        not (is_dynamo_compiling() or is_grad_enabled() or autocasting() or _watching())
+        and type(x) is Tensor
+        and x.is_cpu
     )
+
+
+def _watching() -> bool:
+    return bool(transforming() or _dispatch_modes() or tracing() or forward_ad._current_level >= 0)

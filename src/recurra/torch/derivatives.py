@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
 from recurra.schedule import Extent
-from recurra.torch import batching, context, lowered, native, operators
-from recurra.torch.checks import check_operands
+from recurra.torch import batching, context, lowered, native, operators, tapes
+from recurra.torch.checks import check_operands, check_tape
 from recurra.torch.stack import Stack, Timing, stack_for
 
 Gradients = Sequence[Tensor | None]
@@ -33,7 +33,7 @@ class Eager(torch.autograd.Function):
         if timing.lengths is not None or timing.reset is not None:  # the caller may reuse them
             timing = Timing(*(None if each is None else each.clone() for each in timing))
         ctx.call = stack, timing, extent
-        tape = native.new_tape(stack, extent)
+        tape = tapes.new_tape(stack, extent)
         ctx.save_for_backward(tape, *operands)
         ctx.set_materialize_grads(False)
         return tuple(native.forward(stack, extent, timing.reset, operands, tape))
@@ -46,6 +46,7 @@ class Eager(torch.autograd.Function):
         if not direct or _legacy_batched(cotangents):
             return None, *_gradients(stack, timing, operands, tape, cotangents, needed)
         check_operands(stack, operands, extent.batch)  # `weight.data = ...` goes unnoticed
+        check_tape(stack, tape, extent)
         return None, *native.backward(
             stack, extent, timing.reset, operands, tape, cotangents, needed
         )

@@ -24,6 +24,7 @@ STOCK_CELLS = {
     "RNN_TANH": cells.RNN("tanh"),
     "RNN_RELU": cells.RNN("relu"),
 }
+STOCK_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 _STOCK_ORDER = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 _user_cells: dict[str, Cell] = {}
 

@@ -13,9 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.torch import sequences
 from recurra.torch.checks import ArgumentError
-from recurra.torch.description import describe_stock
-
-_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+from recurra.torch.description import STOCK_GATES, describe_stock
 
 
 def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -84,7 +82,7 @@ def _padded(
     if not all(isinstance(weight, Tensor) and weight.dim() == 2 for weight in params[:2]):
         raise ArgumentError("params must start with the matrices weight_ih_l0 and weight_hh_l0")
     input_size, width = operator.index(params[0].shape[1]), operator.index(params[1].shape[1])
-    hidden = operator.index(params[1].shape[0]) // _GATES[mode] if projected else width
+    hidden = operator.index(params[1].shape[0]) // STOCK_GATES[mode] if projected else width
     options = has_biases, num_layers, bidirectional, width if projected else 0, dropout
     description = describe_stock(mode, input_size, hidden, *options)
     sizes = (width, hidden) if mode == "LSTM" else (hidden,)

@@ -37,10 +37,16 @@ class _Layer(nn.RNNBase):
         if isinstance(input, Proxy):
             extras = {"lengths": lengths, "reset": reset, "all_states": all_states or None}
             return sequences.leaf(self, input, hx, extras)
+        description = self._describe()
+        weights = sequences.live_weights(self, self._flat_weights_names)
+        if lengths is None and reset is None and not all_states:
+            call = description, self.training, input, weights, hx, self.batch_first
+            if results := sequences.quickly(*call):
+                return results
         hidden = self.hidden_size
         layer = sequences.Layer(
-            self._describe(),
-            sequences.live_weights(self, self._flat_weights_names),
+            description,
+            weights,
             self.input_size,
             self.num_layers * (2 if self.bidirectional else 1),
             (self.proj_size or hidden, hidden) if self.mode == "LSTM" else (hidden,),

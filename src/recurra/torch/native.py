@@ -1,21 +1,21 @@
-"""Runs Recurra's kernels on checked CPU tensors. Nothing here is seen by autograd."""
+"""Runs Recurra's kernels on checked CPU tensors. Nothing here is seen by autograd.
+
+Results are allocated by NumPy: it is quicker, and never starts OpenMP in a forked child.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
+from torch.utils.dlpack import to_dlpack
 
+from recurra.graph.trace import X
 from recurra.limits import allocate
 from recurra.schedule import RESET, TAPE, Array, Extent
 from recurra.torch.host import threads
 from recurra.torch.stack import Stack
-
-
-def new_tape(stack: Stack, extent: Extent) -> Tensor:
-    size = stack.taping.tape_size(extent.total)
-    return torch.from_numpy(allocate("the tape", (size,), stack.spec.dtype))
 
 
 def forward(
@@ -26,19 +26,14 @@ def forward(
     tape: Tensor | None = None,
 ) -> list[Tensor]:
     buffers = _shared_buffers(reset, tape)
-    sequences, weights, states = stack.split(operands)
-    for port, tensor in zip(stack.sequence_ports, sequences, strict=True):
-        buffers[port] = tensor.numpy(force=True)
-    for port, tensor in zip(stack.initial_ports, states, strict=False):
-        buffers[port] = tensor.numpy(force=True)
-    shapes = stack.result_shapes(buffers["x"].shape[:-1], extent.batch)
-    results = []
-    for port, shape in zip(stack.result_ports, shapes, strict=True):
-        buffers[port] = array = allocate(port, shape, stack.spec.dtype)
-        results.append(torch.from_numpy(array))
-    weights = [weight.contiguous() for weight in weights]
+    for k, port in stack.buffer_operands[: len(operands) - len(stack.weight_names)]:
+        buffers[port] = view(port, operands[k])
+    shapes, results = stack.result_shapes(buffers[X].shape[:-1], extent.batch), []
+    for k, port in enumerate(stack.result_ports):
+        buffers[port] = array = allocate(port, shapes[k], stack.array_dtype)
+        results.append(from_numpy(array))
     program = stack.inference if tape is None else stack.taping
-    program.run(extent, buffers, _by_name(stack, weights), None, threads())
+    program.run(extent, buffers, _weights(stack, operands), None, threads())
     return results
 
 
@@ -52,34 +47,61 @@ def backward(
     needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
     """The gradient of each needed operand. An absent cotangent is zero."""
-    dtype, buffers = stack.spec.dtype, _shared_buffers(reset, tape)
-    shapes = stack.result_shapes(tuple(operands[0].shape)[:-1], extent.batch)
+    dtype, buffers = stack.array_dtype, _shared_buffers(reset, tape.contiguous())
     for k, (port, cotangent) in enumerate(zip(stack.cotangent_ports, cotangents, strict=True)):
         if cotangent is not None:
-            buffers[port] = cotangent.numpy(force=True)
+            buffers[port] = view(port, cotangent)
         elif not 0 < k <= len(stack.initial_ports):
-            buffers[port] = np.broadcast_to(np.zeros(shapes[k][-1], dtype), shapes[k])
+            shape = stack.result_shapes(tuple(operands[0].shape)[:-1], extent.batch)[k]
+            buffers[port] = np.broadcast_to(np.zeros(shape[-1], dtype), shape)
     results: list[Tensor | None] = [None] * len(operands)
-    gradients = {}
-    for k, (port, need) in enumerate(zip(stack.gradient_ports, needed, strict=False)):
+    gradients: dict[str, Array] = {}
+    for k, need in enumerate(needed):
         if need:
             added_to = 0 < k < stack.first_state
             array = (np.zeros if added_to else np.empty)(operands[k].shape, dtype)
             is_weight = stack.first_weight <= k < stack.first_state
-            (gradients if is_weight else buffers)[port] = array
-            results[k] = torch.from_numpy(array)
-    weights = [weight.contiguous() for weight in stack.split(operands)[1]]
-    stack.backward(needed).run(extent, buffers, _by_name(stack, weights), gradients, threads())
+            (gradients if is_weight else buffers)[stack.gradient_ports[k]] = array
+            results[k] = from_numpy(array)
+    stack.backward(needed).run(extent, buffers, _weights(stack, operands), gradients, threads())
     return results
+
+
+class Lender:
+    """`Tensor.numpy` would forbid the user's tensor ever to be resized; DLPack does not."""
+
+    __slots__ = ("tensor",)
+    tensor: Tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
+def view(name: str, tensor: Tensor) -> Array:
+    """The tensor's values, to be read only."""
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+    if tensor.is_neg() or not tensor.data_ptr():
+        if tensor.numel() and not tensor.is_neg() and not tensor._is_zerotensor():
+            raise RuntimeError(f"{name} has no memory: its storage was freed")
+        return tensor.clone().numpy(force=True)
+    lender = Lender()
+    lender.tensor = tensor
+    return np.from_dlpack(lender)
 
 
 def _shared_buffers(reset: Tensor | None, tape: Tensor | None) -> dict[str, Array]:
     buffers = {} if tape is None else {TAPE: tape.numpy()}
     if reset is not None:
-        buffers[RESET] = reset.numpy()[..., None]
+        buffers[RESET] = view(RESET, reset)[..., None]
     return buffers
 
 
-def _by_name(stack: Stack, weights: Sequence[Tensor]) -> dict[str, Any]:
-    arrays = [weight.numpy(force=True) for weight in weights]
-    return dict(zip(stack.weight_names, arrays, strict=True))
+def _weights(stack: Stack, operands: Sequence[Tensor]) -> dict[str, Any]:
+    """Bare addresses where the back end takes them, as they cost a tenth of a view."""
+    weights: dict[str, Any] = {}
+    for k, name in enumerate(stack.weight_names, stack.first_weight):
+        weight = operands[k]
+        plain = stack.takes_addresses and weight.is_contiguous() and not weight.is_neg()
+        weights[name] = (plain and weight.data_ptr()) or np.ascontiguousarray(view(name, weight))
+    return weights

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recurra.torch import native
-from recurra.torch.checks import ArgumentError, checked_call
+from recurra.torch import native, tapes
+from recurra.torch.checks import ArgumentError, check_tape, checked_call
 from recurra.torch.stack import Stack, Timing, stack_for
 
 
@@ -25,9 +25,11 @@ def forward(
     """The results, then the tape. With a `tape_size` of 0 the backward runs the forward again."""
     stack = _checked_stack(description, training, history, operands[0], batch_sizes)
     extent = checked_call(stack, Timing(lengths, batch_sizes, reset, seed), operands)
-    tape = operands[0].new_zeros(tape_size)  # zeroed, as an operator's results must repeat
+    tape = tapes.tape_of_size(
+        stack, tape_size
+    ).zero_()  # zeroed, as an operator's results must repeat
     if tape_size:
-        _check_tape(stack, tape, extent.total)
+        check_tape(stack, tape, extent)
     return [*native.forward(stack, extent, reset, operands, tape if tape_size else None), tape]
 
 
@@ -81,9 +83,9 @@ def backward(
                 f"{port} is {given.dtype} {tuple(given.shape)}; expected {stack.dtype} {shape}"
             )
     if tape.numel():
-        _check_tape(stack, tape := tape.contiguous(), extent.total)
+        check_tape(stack, tape, extent)
     else:
-        native.forward(stack, extent, reset, operands, tape := native.new_tape(stack, extent))
+        native.forward(stack, extent, reset, operands, tape := tapes.new_tape(stack, extent))
     gradients = native.backward(stack, extent, reset, operands, tape, cotangents, tuple(needed))
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -125,11 +127,3 @@ def _checked_stack(
     if x.dtype is not stack.dtype:
         raise ArgumentError(f"input has dtype {x.dtype}; expected torch.float32 or torch.float64")
     return stack
-
-
-def _check_tape(stack: Stack, tape: Tensor, total: int) -> None:
-    size = stack.taping.tape_size(total)
-    if tape.dim() != 1 or len(tape) < size or tape.dtype is not stack.dtype:
-        raise ArgumentError(
-            f"the tape is {tape.dtype} {tuple(tape.shape)}; expected {stack.dtype} ({size},)"
-        )

@@ -93,9 +93,14 @@ class Recurrent(nn.Module):
         if not isinstance(inputs, Mapping) or set(inputs) != set(self._inputs):
             given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {given}")
+        weights = sequences.live_weights(self, self._names)
+        if lengths is None and reset is None and not all_states and not inputs:
+            call = self._description, self.training, input, weights, hx, self.batch_first
+            if results := sequences.quickly(*call):
+                return results
         layer = sequences.Layer(
             self._description,
-            sequences.live_weights(self, self._names),
+            weights,
             self.input_size,
             self._passes,
             self._state_sizes,

@@ -4,13 +4,21 @@ A scripted module must run where Python is absent, so it cannot hold our kernels
 `__prepare_scriptable__`, would leave the stock layer in the live model; overloads do not.
 """
 
-from typing import Self
+from types import FunctionType
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 NOISE_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout")
+
+
+def renamed(method: Any, name: str) -> Any:
+    """A copy of `method`. TorchScript knows methods by name, and refuses a second `forward`."""
+    copy = FunctionType(method.__code__, method.__globals__, name, method.__defaults__)
+    copy.__annotations__ = method.__annotations__
+    return copy
 
 
 class _Scriptable(nn.RNNBase):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch import route
+from recurra.torch import context, route, shortcut
 from recurra.torch.checks import ArgumentError
+from recurra.torch.stack import stack_for
 
 Steps = Tensor | PackedSequence
 Lengths = Tensor | Sequence[int]
@@ -53,6 +54,19 @@ def as_states(hx: Any, count: int) -> Sequence[Tensor]:
     raise ArgumentError(f"hx must be {expected}, got {given}")
 
 
+def quickly(
+    description: str, training: bool, x: Any, weights: Sequence[Tensor], hx: Any, batch_first: bool
+) -> tuple[Any, ...]:
+    """What `call` would return, if the shortcut takes this call; otherwise nothing."""
+    if not context.inferring(x) or x.dim() != 3:
+        return ()
+    stack = stack_for(description, training, False, x, False)
+    states = as_states(hx, len(stack.initial_ports))
+    if results := shortcut.sequence(stack, x, weights, states, batch_first):
+        return results[0], results[1] if len(results) == 2 else tuple(results[1:])
+    return ()
+
+
 def call(
     layer: Layer,
     input: Steps,
@@ -70,7 +84,8 @@ def call(
     if hx is not None:
         operands += axes.states(layer, as_states(hx, count))
     if lengths is not None:
-        lengths = torch.as_tensor(lengths)
+        if not isinstance(lengths, Tensor):
+            lengths = torch.tensor(lengths, device="cpu")
         lengths = lengths[None] if axes.unbatched and not lengths.dim() else lengths
     flags = None if reset is None else axes.sequence("reset", reset, features=False)
     y, *rest = route.run(

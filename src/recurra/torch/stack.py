@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,8 @@ class Stack:
             dtype="float64" if double else "float32",
             layout="packed" if packed else "time_major",
         )
+        self.array_dtype = np.dtype(spec.dtype)
+        self.takes_addresses = dispatch.obstacle("cpu") is None
         self.passes = spec.num_layers * spec.directions
         self.sequence_ports = (X, *map(input_port, spec.cell.inputs))
         self.sequence_sizes = (spec.input_size, *spec.cell.inputs.values())
@@ -62,6 +65,10 @@ class Stack:
         histories = [history_port(name) for name in states if history]
         self.initial_ports = [initial_port(name) for name in states]
         self.operand_ports = (*self.sequence_ports, *self.weight_names, *self.initial_ports)
+        self.buffer_operands = [
+            *enumerate(self.sequence_ports),
+            *enumerate(self.initial_ports, self.first_state),
+        ]
         self.result_ports = (Y, *map(final_port, states), *histories)
         self.cotangent_ports = (
             gradient_port(Y),
@@ -74,6 +81,7 @@ class Stack:
             *(final_port(gradient_port(name)) for name in states),
         )
 
+        # Without masks, training and evaluation share one schedule and so one program.
         plain = schedule.inference(spec, False, history)
         noisy = schedule.inference(spec, training, history)
         self.random = any(n.op == "noise" for one in noisy.passes for n in one.step.nodes)
