@@ -84,7 +84,8 @@ def sigmoid(x: Value) -> Value:
         above, below = fma(r + _SIGMOID_K, r, _SIGMOID_C), fma(r - _SIGMOID_K, r, _SIGMOID_C)
     else:
         even, odd = _even_and_odd(_remainder(x, -n), 1)
-        above, below = even + odd, even - odd
+        small = 2.0**-20  # near 1 / Q, so that the denominator overflows no sooner than e**-x
+        above, below = (even + odd) * small, (even - odd) * small
     return above / fma(power, below, above)
 
 

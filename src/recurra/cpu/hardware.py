@@ -23,7 +23,7 @@ class Isa(NamedTuple):
     vector_bytes: int
     accumulators: int  # the registers that a product's tile may fill
     panel_widths: tuple[int, ...]  # vectors in a packed panel, best first
-    map_rows: int  # rows that a map interleaves, to hide the latency of gate maths
+    map_vectors: int  # vectors that a map interleaves, to hide the latency of gate maths
 
     def target(self, system: str = sys.platform) -> Target:
         vendor = "apple-darwin" if system == "darwin" else "unknown-linux-gnu"

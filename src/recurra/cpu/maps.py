@@ -1,15 +1,14 @@
 """Code for a map: element-wise work, and row sums, over a range of records."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
-from recurra.cpu.frame import Frame, Index, vector_loop
+from recurra.cpu.frame import Frame, Index
 from recurra.cpu.functions import FUNCTIONS
-from recurra.graph.nodes import Node
+from recurra.cpu.layout import Place
 from recurra.graph.stage import Map
 from recurra.jit.flow import Variable, loop
-from recurra.jit.ir import Value, const, joined, lane_numbers, select
-
-_LIGHT_NODES = 4  # a map of fewer operations gains nothing from interleaving
+from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
 
 
 def splits_rows(stage: Map) -> bool:
@@ -18,65 +17,91 @@ def splits_rows(stage: Map) -> bool:
 
 
 def emit_map(stage: Map, frame: Frame) -> None:
-    layout = frame.layout
+    """Several vectors go through the map together, to hide the latency of its operations.
+
+    They are neighbours in a row, so that stores fill whole cache lines, or, if rows are too
+    short for that, the same vector of neighbouring rows.
+    """
+    layout, together = frame.layout, frame.layout.isa.map_vectors
     rows: tuple[Index, Index] = (0, frame.rows)
     vectors: tuple[Index, Index] = (0, layout.vectors(stage.width))
     if splits_rows(stage):
         rows = frame.own_rows()
     else:
         vectors = frame.own_vectors(stage.width)
-    first, stop = rows
-    if (height := layout.isa.map_rows) > 1 and len(stage.nodes) >= _LIGHT_NODES:
-        rest = stop - (stop - first) % height
-        with loop(first, rest, height) as row:
-            _rows(stage, frame, [row + k for k in range(height)], *vectors)
-        first = rest
-    with loop(first, stop) as row:
-        _rows(stage, frame, [row], *vectors)
+    short = stage.width < together * layout.lanes
+    for row, height in _runs(*rows, together if short else 1):
+        _rows(stage, frame, [row + k for k in range(height)], vectors, 1 if short else together)
 
 
-def total(vector: Value) -> Value:
+def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
+    """Writes loops over a range in runs of `size` and then of 1: (first, count)."""
+    rest = stop - (stop - start) % size if size > 1 else start
+    for begin, end, count in ((start, rest, size), (rest, stop, 1)):
+        if begin is not end and not (isinstance(begin, int) and begin == end):
+            with loop(begin, end, count) as first:
+                yield first, count
+
+
+def _rows(
+    stage: Map, frame: Frame, rows: Sequence[Index], vectors: tuple[Index, Index], together: int
+) -> None:
+    layout, lanes = frame.layout, frame.layout.lanes
+    zero = const(layout.element.times(lanes), 0)
+    sums = {
+        node: [[Variable(zero) for _ in range(together)] for _ in rows]
+        for node in stage.nodes
+        if node.op == "sum"
+    }
+    splats = {
+        node: [frame.at(layout.home[node.args[0]], row).load().splat(lanes) for row in rows]
+        for node in stage.nodes
+        if node.op == "broadcast"
+    }
+
+    def evaluate(vector: Index, count: int, valid: int = lanes) -> None:
+        """The vectors are joined into one long one, which LLVM runs as interleaved pieces."""
+        spots = list(itertools.product(range(len(rows)), range(count)))
+
+        def addresses(place: Place) -> list[Pointer]:
+            return [frame.at(place, rows[r], vector + k) for r, k in spots]
+
+        values = {
+            node: joined([address.load(lanes) for address in addresses(layout.home[node])])
+            for node in stage.reads
+            if node.width == stage.width
+        }
+        for node in stage.nodes:
+            if node.op == "constant":
+                values[node] = const(layout.element.times(lanes * len(spots)), node.attr)
+            elif node.op == "broadcast":
+                values[node] = joined([splats[node][r] for r, _ in spots])
+            elif node.op != "sum":
+                values[node] = FUNCTIONS[node.op](*(values[a] for a in node.args))
+        for node, value in values.items():
+            for place in layout.stores.get((stage, node), ()):
+                for n, address in enumerate(addresses(place)):
+                    address.store(value.part(n * lanes, lanes))
+        for node, (n, (r, k)) in itertools.product(sums, enumerate(spots)):
+            term = values[node.args[0]].part(n * lanes, lanes)
+            if valid < lanes:
+                term = select(lane_numbers(lanes) < valid, term, 0.0)
+            sums[node][r][k].add(term)
+
+    # Only a sum has to tell a partial vector from a whole one.
+    full, rest = divmod(stage.width, lanes)
+    for vector, count in _runs(*((0, full) if sums else vectors), together):
+        evaluate(vector, count)
+    if sums and rest:
+        evaluate(full, 1, rest)
+    for node, accumulators in sums.items():
+        for row, parts in zip(rows, accumulators, strict=True):
+            result = _total(joined([part.value for part in parts]))
+            frame.at(layout.home[node], row).store(result.splat(lanes))
+
+
+def _total(vector: Value) -> Value:
     """The sum of the lanes, in a fixed order."""
     while (half := vector.type.lanes // 2) > 0:
         vector = vector.part(0, half) + vector.part(half, half)
     return vector.lane(0)
-
-
-def _rows(stage: Map, frame: Frame, rows: Sequence[Index], start: Index, stop: Index) -> None:
-    """The rows' vectors are joined into one long one, which LLVM runs as interleaved pieces."""
-    layout, lanes = frame.layout, frame.layout.lanes
-    wide = layout.element.times(lanes * len(rows))
-    sums = {node: Variable(const(wide, 0)) for node in stage.nodes if node.op == "sum"}
-    fixed: dict[Node, Value] = {}
-    for node in stage.nodes:
-        if node.op == "constant":
-            fixed[node] = const(wide, node.attr)
-        elif node.op == "broadcast":
-            home = layout.home[node.args[0]]
-            fixed[node] = joined([frame.at(home, row).load().splat(lanes) for row in rows])
-
-    # Only a sum has to tell a partial vector from a whole one.
-    width = stage.width if sums else layout.vectors(stage.width) * lanes
-    for vector, valid in vector_loop(width, lanes, start, stop):
-        values = dict(fixed)
-        for node in stage.reads:
-            if node.width == stage.width:
-                places = [frame.at(layout.home[node], row, vector) for row in rows]
-                values[node] = joined([place.load(lanes) for place in places])
-        for node in stage.nodes:
-            if node.op == "sum":
-                term = values[node.args[0]]
-                if valid < lanes:
-                    term = select(joined([lane_numbers(lanes)] * len(rows)) < valid, term, 0.0)
-                sums[node].add(term)
-            elif node not in values:
-                values[node] = FUNCTIONS[node.op](*(values[a] for a in node.args))
-        for node, value in values.items():
-            for place in layout.stores.get((stage, node), ()):
-                for k, row in enumerate(rows):
-                    frame.at(place, row, vector).store(value.part(k * lanes, lanes))
-
-    for node, accumulator in sums.items():
-        for k, row in enumerate(rows):
-            result = total(accumulator.value.part(k * lanes, lanes))
-            frame.at(layout.home[node], row).store(result.splat(lanes))

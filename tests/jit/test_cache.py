@@ -1,0 +1,96 @@
+"""A cache in any condition costs only a compile."""
+
+import ctypes
+import errno
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+
+from recurra.cpu import hardware
+from recurra.jit import elf
+from recurra.jit.flow import Module, table
+from recurra.jit.ir import I64
+from recurra.jit.library import Library
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compiles(scale=3):
+    """Builds and checks a small function, and says whether that took a compile."""
+    generated = []
+
+    def generate():
+        generated.append(module := Module())
+        module.define([I64], lambda k: table([5, 7])[k] * scale, export="f")
+        return module
+
+    library = Library("f", scale, hardware.host().target, generate, ["f"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.addresses["f"])(1) == 7 * scale
+    return bool(generated)
+
+
+def test_code_is_compiled_once_for_each_identity(folder):
+    assert [compiles(), compiles(), compiles(4)] == [True, False, True]
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:20], lambda b: b[:-9], lambda b: b[:99] + b"?" + b[100:]],
+)
+def test_a_damaged_file_is_replaced(folder, damage, caplog):
+    compiles()
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+    assert "damaged" in caplog.text
+
+
+def test_a_file_under_another_name_is_not_trusted(folder):
+    compiles()
+    (first,) = folder.iterdir()
+    compiles(4)
+    (second,) = set(folder.iterdir()) - {first}
+    second.write_bytes(first.read_bytes())
+    assert compiles(4)
+
+
+@pytest.mark.parametrize(("call", "code"), [("open", errno.EROFS), ("replace", errno.ENOSPC)])
+def test_a_read_only_or_full_disk_is_reported(folder, monkeypatch, caplog, call, code):
+    def refuse(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, call, refuse)
+    with caplog.at_level(logging.WARNING):
+        assert [compiles(), compiles()] == [True, True]
+    assert os.strerror(code) in caplog.text
+    assert not list(folder.iterdir())
+
+
+def test_a_file_in_place_of_the_folder(folder):
+    folder.write_text("")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_llvm_loads_the_code_on_other_platforms(monkeypatch):
+    monkeypatch.setattr(elf, "can_load", lambda target: False)
+    assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.skipif(not elf.can_load(hardware.host().target), reason="LLVM is the loader here")
+def test_a_warm_cache_needs_no_llvm():
+    script = """
+import sys, recurra
+spec = recurra.Spec(recurra.cells.RNN(), 1, 1, bias="none")
+net = recurra.Net(spec, {"weight_ih_l0": [[100.0]], "weight_hh_l0": [[0.0]]})
+print(net([[1.0]])[0].item(), "llvmlite.binding" in sys.modules)
+"""
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert runs == ["1.0 True\n", "1.0 False\n"]
