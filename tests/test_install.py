@@ -18,7 +18,7 @@ import recurra
 
 assert recurra.__file__.startswith(sys.prefix) and not importlib.util.find_spec("torch")
 weights = {"weight_ih": np.eye(3), "weight_hh": np.eye(3) / 2}
-net = recurra.from_state_dict(weights, cell=recurra.cells.RNN("relu"), backend="cpu")
+net = recurra.from_state_dict(weights, cell=recurra.cells.RNN("relu"), dtype="float32")
 print(net(np.ones((3, 3), np.float32))[0][:, 0].tolist())
 """
 
