@@ -66,7 +66,8 @@ class Net:
     ) -> tuple[Array, State]:
         """The output at every step, and the state after each row's last step."""
         signature = self._signature
-        if type(x) is np.ndarray and lengths is reset is inputs is out is None:
+        plain = lengths is None and inputs is None
+        if plain and type(x) is np.ndarray and reset is None and out is None:
             shortcut = self._shortcuts.get(x.shape)
             if shortcut and (result := shortcut(x, state)):
                 return result
@@ -77,7 +78,7 @@ class Net:
         buffers[Y] = call.time_major(y)
         final = call.new_state(signature.final_ports, buffers)
         self._program.run(call.extent, buffers, self._packed)
-        if lengths is inputs is None and y.ndim == 3 and y.size <= _SMALL_OUTPUT:
+        if plain and y.ndim == 3 and y.size <= _SMALL_OUTPUT:
             self._remember(call, y, final)
         return y if out is None else out, final
 

@@ -59,7 +59,8 @@ class Spec:
         }
         for name in ("dropout", "input_dropout", "recurrent_dropout"):
             tidy[name] = _checked_rate(name, getattr(self, name))
-        if isinstance(self.dtype, np.dtype) or self.dtype in (np.float32, np.float64):
+        given: Any = self.dtype
+        if isinstance(given, np.dtype) or given in (np.float32, np.float64):
             tidy["dtype"] = np.dtype(self.dtype).name
         self.__dict__.update(tidy)
         for name, choices in CHOICES.items():

@@ -51,7 +51,9 @@ class Stream:
             type(x) is ndarray
             and x.shape == self._plain_frame
             and x.dtype is self._dtype
-            and lengths is reset is inputs is None
+            and lengths is None
+            and reset is None
+            and inputs is None
         ):
             if out is None:
                 out = empty(self._output_shape, self._dtype)

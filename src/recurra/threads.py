@@ -17,7 +17,7 @@ class OpenMP(NamedTuple):
 
 
 class Threads(NamedTuple):
-    count: int
+    count: int  # type: ignore[assignment]
     host: OpenMP | None = None  # None: Recurra's own pool
 
 

@@ -74,7 +74,7 @@ class FunctionCell(Cell):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
-            return self.__name__  # the decorator took over the function's name
+            return str(self.__name__)  # the decorator took over the function's name
         return FunctionCell, (self.step, self._states, self._inputs)
 
 

@@ -67,7 +67,7 @@ class Step:
     def nodes(self) -> list[Node]:
         """Every node, operands first."""
         roots = [carry.new for carry in self.carries]
-        roots += [result.value for result in (*self.outputs, *self.saves)]
+        roots += [value for _, value in (*self.outputs, *self.saves)]
         return ordered(roots + [f for gradient in self.gradients for f in gradient.factors])
 
     @functools.cached_property

@@ -98,13 +98,13 @@ class _Sweep:
             self._write(t, rows, values)
             if one.descending:
                 self._cross_boundary(t, rows)
-        for leaf, value in self.state.items():
+        for leaf, state in self.state.items():
             if (final := self.arrays.get(final_port(leaf.attr.name))) is not None:
-                columns(final[one.index], leaf.attr.offset, leaf.width)[:] = value
+                columns(final[one.index], leaf.attr.offset, leaf.width)[:] = state
 
     def _at(self, buffer: str, t: int) -> Array:
         offsets = self.extent.offsets
-        return self.arrays[buffer][t] if offsets is None else self.arrays[buffer][offsets[t] :]  # type: ignore[no-any-return]
+        return self.arrays[buffer][t] if offsets is None else self.arrays[buffer][offsets[t] :]
 
     def _slot(self, t: int, slot: int) -> Array:
         k = t - self.steps.start
