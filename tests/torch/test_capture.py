@@ -26,7 +26,9 @@ from torch_models import (
     twins,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
 LENGTHS = torch.tensor([2, 5, 1])
 
 
@@ -225,3 +227,9 @@ def test_onnx_export_with_lengths(cell, tmp_path):
     nodes, y = through_onnx(tmp_path / "model.onnx", model, example, given, dynamo=False)
     assert ("GRU" in nodes) == (cell == cells.GRU())
     assert_close(y, model(*given))
+
+
+def test_trace_checks_its_example():
+    _, ours = twins()
+    with pytest.raises(RuntimeError, match=r"hx\[0\] has shape"):
+        torch.jit.trace(Stateful(ours), (random(5, 3, WIDTH), *random_state(ours, 2)))

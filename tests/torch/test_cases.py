@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+import recurra.torch
 from processes import run_python
 from recurra import dispatch
 from torch_models import (
@@ -67,6 +68,26 @@ def test_a_nan_stays_in_its_row_until_a_reset(kind):
     assert ours(x, reset=reset)[0].isnan().equal(expected)
 
 
+def test_subnormals_are_flushed_inside_the_kernels_only():
+    layer = recurra.torch.RNN(WIDTH, WIDTH, nonlinearity="relu", bias=False)
+    layer.weight_hh_l0.data = torch.eye(WIDTH) / 2
+    h = random(1, 1, WIDTH, dtype=torch.float32).abs()
+    y, last = layer(torch.zeros(140, 1, WIDTH), h)
+    (gradient,) = torch.autograd.grad(last.sum(), h)
+    tiny = torch.finfo(torch.float32).tiny
+    assert not ((y > 0) & (y < tiny)).any() and gradient.eq(0).all()
+    assert torch.tensor(tiny) / 4 > 0
+
+
+def test_padding_takes_no_tape():
+    _, ours = twins()
+    x = random(400, 8, WIDTH)
+    packed = pack_padded_sequence(x, [400] * 7 + [399])
+    results = ours(x)[0], ours(packed)[0].data, ours(x, lengths=[400] + [1] * 7)[0]
+    full, one_shorter, ragged = (y.grad_fn.saved_tensors[0].numel() for y in results)
+    assert 7 * ragged < one_shorter < full
+
+
 def test_tiny_and_huge_inputs():
     stock, ours = twins("GRU", dtype=torch.float32, bias=False)
     stock, x = stock.double(), random(5, 3, WIDTH, dtype=torch.float32)
@@ -77,9 +98,10 @@ def test_tiny_and_huge_inputs():
 
 @KINDS
 @pytest.mark.parametrize(("leading", "rows"), [((5, 3), (2,)), ((5, 3), (4,)), ((5,), (1,))])
-def test_a_state_with_the_wrong_rows(kind, leading, rows):
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_state_with_the_wrong_rows(kind, leading, rows, grad):
     _, ours = twins(kind)
-    with pytest.raises(RuntimeError) as caught:
+    with torch.set_grad_enabled(grad), pytest.raises(RuntimeError) as caught:
         ours(random(*leading, WIDTH), random_state(ours, *rows))
     assert str((1, *rows, WIDTH)) in str(caught.value)
     assert str((*leading, WIDTH)) in str(caught.value)
@@ -113,9 +135,10 @@ def test_a_state_with_the_wrong_rows_for_packed_input(is_sorted, rows):
         ({"input": torch.zeros(5, 3, WIDTH).double().to_sparse()}, TypeError, "(?i)sparse"),
     ],
 )
-def test_bad_arguments(arguments, error, message):
+@pytest.mark.parametrize("grad", [False, True])
+def test_bad_arguments(arguments, error, message, grad):
     _, ours = twins()
-    with pytest.raises(error, match=message):
+    with torch.set_grad_enabled(grad), pytest.raises(error, match=message):
         ours(**{"input": random(5, 3, WIDTH)} | arguments)
 
 
@@ -133,10 +156,14 @@ def test_a_weight_replaced_before_the_backward():
         y.sum().backward()
 
 
-def test_a_weight_whose_memory_was_freed():
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_weight_whose_memory_was_freed(grad):
     _, ours = twins()
     ours.weight_hh_l0.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="weight_hh_l0 has no memory"):
+    with (
+        torch.set_grad_enabled(grad),
+        pytest.raises(RuntimeError, match="weight_hh_l0 has no memory"),
+    ):
         ours(random(5, 3, WIDTH))
 
 

@@ -145,3 +145,20 @@ def test_attributes_are_read_at_every_call():
     for layer in stock, ours:
         layer.batch_first, layer.dropout = True, 1.0
     assert_close(ours(x), stock(x))
+
+
+@pytest.mark.parametrize(("kind", "stock_runs"), [("tanh", True), ("LSTM", False), ("GRU", False)])
+def test_training_a_single_step(kind, stock_runs, unreported, caplog):
+    stock, ours = twins(kind, 2)
+    with caplog.at_level("INFO", "recurra"):
+        assert_same_training(ours, stock, random(1, 3, WIDTH), random_state(stock, 3))
+    assert ("the faster to train a single step" in caplog.text) == stock_runs
+
+
+@torch.no_grad()
+def test_views_that_are_negated_or_zero_only_by_a_flag():
+    stock, ours = twins("GRU")
+    x, h = torch._neg_view(random(5, 3, WIDTH)), torch._efficientzerotensor(1, 3, WIDTH).double()
+    for layer in stock, ours:
+        layer.weight_hh_l0 = nn.Parameter(torch._neg_view(layer.weight_hh_l0))
+    assert_close(ours(x, h), stock(x))

@@ -1,5 +1,7 @@
 """Recurra's kernels as PyTorch layers."""
 
+import warnings
+
 import torch._dynamo
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
@@ -27,3 +29,8 @@ __all__ = [
 # Without this, torch.compile refuses every subclass of nn.RNN, nn.LSTM and nn.GRU. The default
 # is changed because an assignment to the setting would hold for this thread alone.
 torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
+
+# A trace warns of every check of a shape, though none enters the graph. PyTorch mutes its own too.
+warnings.filterwarnings(
+    "ignore", category=torch.jit._trace.TracerWarning, module=r"recurra\.torch\.(checks|sequences)"
+)

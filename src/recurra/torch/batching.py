@@ -43,4 +43,4 @@ def folded(
         if value is not None and not 0 <= k - first_weight < len(stack.weight_names):
             value, rows = value.expand(size, *value.shape) if axis is None else value, min(k, 1)
             merged[k] = value.movedim(axis or 0, rows).flatten(rows, rows + 1)
-    return [result.unflatten(1, (size, -1)).movedim(1, 0) for result in function(*merged)]
+    return [torch.unflatten(result, 1, (size, -1)).movedim(1, 0) for result in function(*merged)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
@@ -125,10 +126,12 @@ class RNNCell(nn.RNNCell):
     _stock_forward = renamed(nn.RNNCell.forward, "_stock_forward")
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if torch.jit.is_scripting() or self.nonlinearity not in ["tanh", "relu"]:
-            return self._stock_forward(input, hx)
+        if is_scripting() or self.nonlinearity not in ["tanh", "relu"]:
+            result: Tensor = self._stock_forward(input, hx)
         else:
-            return _step(self, "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU", input, hx)
+            mode = "RNN_TANH" if self.nonlinearity == "tanh" else "RNN_RELU"
+            result = _step(self, mode, input, hx)
+        return result
 
 
 class LSTMCell(nn.LSTMCell):
@@ -139,10 +142,11 @@ class LSTMCell(nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        if torch.jit.is_scripting():
-            return self._stock_forward(input, hx)
+        if is_scripting():
+            result: tuple[Tensor, Tensor] = self._stock_forward(input, hx)
         else:
-            return _step(self, "LSTM", input, hx)
+            result = _step(self, "LSTM", input, hx)
+        return result
 
 
 class GRUCell(nn.GRUCell):
@@ -151,7 +155,8 @@ class GRUCell(nn.GRUCell):
     _stock_forward = renamed(nn.GRUCell.forward, "_stock_forward")
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if torch.jit.is_scripting():
-            return self._stock_forward(input, hx)
+        if is_scripting():
+            result: Tensor = self._stock_forward(input, hx)
         else:
-            return _step(self, "GRU", input, hx)
+            result = _step(self, "GRU", input, hx)
+        return result

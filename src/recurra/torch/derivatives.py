@@ -22,7 +22,7 @@ Gradients = Sequence[Tensor | None]
 _TIMING = len(Timing._fields)
 
 
-class Eager(torch.autograd.Function):
+class _Eager(torch.autograd.Function):
     """Bypasses the operators, whose dispatch costs more than a small layer does."""
 
     @staticmethod
@@ -55,8 +55,7 @@ class Eager(torch.autograd.Function):
 def transformed(stack: Stack, *arguments: Any) -> Sequence[Tensor]:
     """A call under `torch.func`. `arguments` are the timing, then the operands."""
     size = operators.tape_size(stack, arguments[_TIMING:])
-    results: Sequence[Tensor] = _Forward.apply(stack, size, *arguments)
-    return results[:-1]
+    return _apply_forward(stack, size, *arguments)[:-1]
 
 
 class _Forward(torch.autograd.Function):
@@ -114,8 +113,13 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, *arguments: Any) -> Any:
-        results = batching.looped(_Backward.apply, info.batch_size, axes, arguments)
+        results = batching.looped(_apply_backward, info.batch_size, axes, arguments)
         return tuple(results), (0,) * len(results)
+
+
+eager: Callable[..., Sequence[Tensor]] = _Eager.apply
+_apply_forward: Callable[..., Sequence[Tensor]] = _Forward.apply
+_apply_backward: Callable[..., Sequence[Tensor]] = _Backward.apply
 
 
 def _gradients(
@@ -131,7 +135,7 @@ def _gradients(
         stack.report("plain PyTorch operations", reason, slow=True)
         return _spread(_lowered_gradients(stack, timing, operands, cotangents, needed), needed)
     flags = "".join("y" if need else "n" for need in needed)  # torch.func would look into a list
-    return _spread(_Backward.apply(stack, flags, tape, *timing, *operands, *cotangents), needed)
+    return _spread(_apply_backward(stack, flags, tape, *timing, *operands, *cotangents), needed)
 
 
 def _lowered_gradients(

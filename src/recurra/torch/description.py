@@ -46,7 +46,7 @@ def describe(spec: Spec) -> str:
     return json.dumps(options | {"cell": name})
 
 
-def parse(description: str, **overrides: str) -> Spec:
+def parse(description: str, **overrides: Any) -> Spec:
     options = json.loads(description)
     cell = options.pop("cell")
     if not isinstance(cell, str):
@@ -91,11 +91,12 @@ def _describe_stock(
 def describe_stock(*options: Any) -> str:
     """The description of a layer in torch.nn's terms; see `_describe_stock` for the options."""
     if torch.compiler.is_dynamo_compiling():
-        return _describe_untraced(*[_constant(option) for option in options])
+        description: str = _describe_untraced(*[_constant(option) for option in options])
+        return description
     return _describe_stock(*options)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _describe_untraced(*options: Any) -> str:
     return _describe_stock(*options)
 

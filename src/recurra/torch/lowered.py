@@ -40,7 +40,8 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
     if timing.lengths is not None:
         steps = torch.arange(x.shape[0], device=x.device)
         live = (steps[:, None] < timing.lengths.to(x.device))[..., None]
-    finals, histories = [], []
+    finals: list[list[Tensor]] = []
+    histories = []
     for layer in range(spec.num_layers):
         trace, outputs = spec._trace(layer, stack.training), []
         for direction in range(spec.directions):
@@ -70,7 +71,7 @@ def _run_packed(
 
     def padded(data: Tensor) -> Tensor:
         blank = data.new_zeros(steps * batch, *data.shape[1:])
-        return blank.index_copy(0, places, data).unflatten(0, (steps, batch))
+        return torch.unflatten(blank.index_copy(0, places, data), 0, (steps, batch))
 
     sequences, weights, states = stack.split(operands)
     reset = None if timing.reset is None else padded(timing.reset)
@@ -180,7 +181,7 @@ class _Sweep:
         row, step = count(x.shape[1])[:, None], count(x.shape[0])[:, None, None]
         key = noise.row_key(node.attr, halves, self.layer, self.index, row, step)
         draws: Tensor = noise.random_integer(key.value, _Bits(count(node.width))).value
-        return draws.to(x.dtype) / 2**noise.RANDOM_BITS
+        return (draws.float() / (1 << noise.RANDOM_BITS)).to(x.dtype)
 
 
 class _Bits:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
-from torch.utils.dlpack import to_dlpack
 
 from recurra.graph.trace import X
 from recurra.limits import allocate
@@ -74,7 +73,7 @@ class Lender:
     tensor: Tensor
 
     def __dlpack__(self, **options: Any) -> Any:
-        return to_dlpack(self.tensor)
+        return torch._C._to_dlpack(self.tensor)
 
 
 def view(name: str, tensor: Tensor) -> Array:

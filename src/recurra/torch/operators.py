@@ -1,11 +1,12 @@
 """The kernels as `torch.library` operators, which is how captured graphs hold them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra.torch import native, tapes
+from recurra.torch import context, native, tapes
 from recurra.torch.checks import ArgumentError, check_tape, checked_call
 from recurra.torch.stack import Stack, Timing, stack_for
 
@@ -47,6 +48,7 @@ def _forward_shapes(
 ) -> list[Tensor]:
     x = operands[0]
     stack = stack_for(description, training, history, x, batch_sizes is not None)
+    batch: Any
     if batch_sizes is None:
         batch = x.shape[1]
     elif len(operands) > stack.first_state:
@@ -112,7 +114,7 @@ def tape_size(stack: Stack, operands: Sequence[Tensor]) -> int:
 
     An exported graph keeps no tape: it is mostly run for inference, and perhaps on another CPU.
     """
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting() or context.tracing():
         return 0
     if not torch.is_grad_enabled() or not any(t.requires_grad for t in operands):
         return 0

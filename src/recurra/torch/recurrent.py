@@ -123,5 +123,5 @@ class Recurrent(nn.Module):
         raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._description = describe(self._spec)  # makes the cell known to this process

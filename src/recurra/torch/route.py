@@ -12,7 +12,7 @@ from recurra.torch.stack import Stack, Timing, stack_for
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def run(
     description: str,
     training: bool,
@@ -39,10 +39,12 @@ def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[T
     eager = context.eager((*operands, *timing))
     if eager and x.is_cpu and x.dtype is stack.dtype:
         extent = checked_call(stack, timing, operands)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-            results: Sequence[Tensor] = derivatives.Eager.apply((stack, timing, extent), *operands)
-            return results
-        return native.forward(stack, extent, timing.reset, operands)
+        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in operands):
+            return native.forward(stack, extent, timing.reset, operands)
+        if extent.steps == 1 and extent.batch and stock.trains_one_step_faster(stack, timing):
+            stack.report("PyTorch's own kernels", "they are the faster to train a single step")
+            return stock.run(stack, timing, operands)
+        return derivatives.eager((stack, timing, extent), *operands)
 
     _check(stack, timing, operands, values=eager and not x.is_meta)
     if not x.is_cpu:
@@ -51,7 +53,7 @@ def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[T
         return _foreign(stack, timing, operands, "there are no kernels for complex numbers")
     if torch.onnx.is_in_onnx_export():
         return _foreign(stack, timing, operands, "it is being exported to ONNX")
-    if torch.jit.is_tracing() and timing.lengths is None and not stock.obstacle(stack, timing):
+    if context.tracing() and timing.lengths is None and not stock.obstacle(stack, timing):
         return _foreign(stack, timing, operands, "it is being traced")
     if x.dtype in _HALVES:
         return [r.to(x.dtype) for r in _run(stack, timing, [t.float() for t in operands])]
@@ -62,7 +64,7 @@ def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[T
     if context.transforming():
         return derivatives.transformed(stack, *timing, *operands)
     size = operators.tape_size(stack, operands)
-    results = operators.forward(*stack.key, list(operands), *timing, size)
+    results: Sequence[Tensor] = operators.forward(*stack.key, list(operands), *timing, size)
     return results[:-1]
 
 
@@ -72,7 +74,7 @@ def _check(stack: Stack, timing: Timing, operands: Sequence[Tensor], values: boo
         raise ArgumentError(f"input has dtype {x.dtype}; expected a float of 16 bits or more")
     if values:
         checked_call(stack, timing, operands)
-    elif not torch.jit.is_tracing():  # there sizes are tensors, and the operators check them
+    else:
         check_operands(stack, operands, x.shape[1] if x.dim() == 3 else None)
         check_timing(timing, x)
 
@@ -81,7 +83,7 @@ def _foreign(
     stack: Stack, timing: Timing, operands: Sequence[Tensor], reason: str
 ) -> Sequence[Tensor]:
     lacking = stock.obstacle(stack, timing)
-    if not lacking and not torch.jit.is_tracing() and 0 in operands[0].shape:
+    if not lacking and not context.tracing() and 0 in operands[0].shape:
         lacking = "empty input"
     if not lacking:
         stack.report("PyTorch's own kernels", reason)

@@ -52,7 +52,8 @@ class _Scriptable(nn.RNNBase):
         if order is not None:
             hx = [state.index_select(1, order) for state in hx]
 
-        weights, h = self._flat_weights, hx[0]
+        weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
+        h = hx[0]
         options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
         if self.mode == "LSTM":
             if batch_sizes is None:

@@ -100,8 +100,6 @@ def call(
 
 
 def _check_states(layer: Layer, states: Sequence[Tensor], rows: Sequence[int], x: Tensor) -> None:
-    if torch.jit.is_tracing():
-        return
     for k, state in enumerate(states):
         expected = (layer.passes, *rows, layer.state_sizes[k])
         if state.shape != expected:
@@ -120,7 +118,7 @@ class _Padded:
             kind = type(input).__name__
             raise TypeError(f"input must be a tensor or a PackedSequence, got {kind}")
         rank, width = input.dim(), layer.input_size
-        if rank not in (2, 3) or (not torch.jit.is_tracing() and input.shape[-1] != width):
+        if rank not in (2, 3) or input.shape[-1] != width:
             names = "batch, steps" if layer.batch_first else "steps, batch"
             raise ArgumentError(
                 f"input has shape {tuple(input.shape)}; "
@@ -138,7 +136,7 @@ class _Padded:
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, as input is; got {type(value).__name__}")
         leading = value.shape[:-1] if features else value.shape
-        if not torch.jit.is_tracing() and leading != self.input.shape[:-1]:
+        if leading != self.input.shape[:-1]:
             raise ArgumentError(
                 f"{name} has shape {tuple(value.shape)}, which does not have the steps and rows "
                 f"of input, of shape {tuple(self.input.shape)}"

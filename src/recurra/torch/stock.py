@@ -1,13 +1,18 @@
 """Hands a call to PyTorch's own recurrent operators: cuDNN, MIOpen, MPS, or a node in a trace."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from recurra import cells
 from recurra.torch.description import stock_mode
 from recurra.torch.stack import Stack, Timing
+
+# Measured. PyTorch's LSTM has no entry, as it too packs its weights at every call.
+_LEAST_WEIGHTS: dict[type, int] = {cells.RNN: 0, cells.GRU: 300_000}
 
 
 def obstacle(stack: Stack, timing: Timing) -> str | None:
@@ -26,6 +31,14 @@ def obstacle(stack: Stack, timing: Timing) -> str | None:
         "lengths in a captured graph": timing.lengths is not None and torch.compiler.is_compiling(),
     }
     return next((what for what, present in lacking.items() if present), None)
+
+
+def trains_one_step_faster(stack: Stack, timing: Timing) -> bool:
+    """Whether they beat a Python `autograd.Function` that must pack weights for a single use."""
+    least = _LEAST_WEIGHTS.get(type(stack.spec.cell))
+    if least is None or sum(map(math.prod, stack.weight_shapes)) < least * stack.passes:
+        return False
+    return not (stack.random or timing.lengths is not None or obstacle(stack, timing))
 
 
 def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor]:

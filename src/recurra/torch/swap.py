@@ -14,7 +14,7 @@ from recurra.torch.scripting import NOISE_OPTIONS
 
 logger = logging.getLogger("recurra")
 Model = TypeVar("Model", bound=nn.Module)
-Class = type[nn.Module]
+Class = Any  # a subclass of nn.Module
 _OURS: dict[Class, Class] = {
     nn.RNN: RNN,
     nn.LSTM: LSTM,
@@ -76,7 +76,7 @@ def _accelerated(kind: Class, stock: Class) -> Class:
     if kind is stock:
         return _OURS[stock]
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (kind, stock), module.__getstate__()
 
     members = {"_original_class": kind, "__reduce_ex__": reduce, "__module__": kind.__module__}
@@ -84,4 +84,5 @@ def _accelerated(kind: Class, stock: Class) -> Class:
 
 
 def _blank(kind: Class, stock: Class) -> nn.Module:
-    return object.__new__(_accelerated(kind, stock))
+    module: nn.Module = object.__new__(_accelerated(kind, stock))
+    return module
