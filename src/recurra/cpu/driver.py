@@ -89,16 +89,17 @@ def emit_slice(address: Value, pass_: Value, number: Value, scratch: Value, crew
     order, lengths = (Pointer(call.slot(s).data, I64) for s in (Fixed.ORDER, Fixed.LENGTHS))
     ragged, span = lengths.differs(0), call.span_stop - call.span_start
     size, longer = call.batch // call.slices, call.batch % call.slices
-    count = size + (number < longer).convert("zext", I64)
-    first = number * size + at_most(number, longer)
+
+    def rows_of(slice_: Value) -> Value:
+        return size + (slice_ < longer).convert("zext", I64)
 
     def taped(length: Value) -> Value:
         return at_most(at_least(length - call.span_start, 0), span)
 
+    count, first = rows_of(number), number * size + at_most(number, longer)
     position = Variable(select(ragged, 0, first * span))
-    with when(ragged), loop(0, number) as earlier:
-        with loop(0, size + (earlier < longer).convert("zext", I64)) as k:
-            position.add(taped(lengths[order[k * call.slices + earlier]]))
+    with when(ragged), loop(0, number) as earlier, loop(0, rows_of(earlier)) as k:
+        position.add(taped(lengths[order[k * call.slices + earlier]]))
 
     group.rows, group.lengths = stack(I64, abi.GROUP_ROWS), stack(I64, abi.GROUP_ROWS)
     group.accumulator, group.scratch, group.packed = number, scratch, _packed(call, one)

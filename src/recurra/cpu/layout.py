@@ -47,7 +47,7 @@ class Panels(NamedTuple):
 
     offset: int
     width: int  # vectors
-    count: int
+    number: int
     depth: int
 
 

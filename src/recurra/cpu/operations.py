@@ -44,7 +44,7 @@ def phases(operations: Iterable[Operation]) -> list[list[Operation]]:
 
 
 class Operations:
-    """Builds the operations of one kernel. Each stage is a function with the registers to itself."""
+    """Builds a kernel's operations. Each stage is a function, with the registers to itself."""
 
     def __init__(self, module: Module, layout: Layout, context: transfer.Context) -> None:
         self._module, self._layout, self._context = module, layout, context

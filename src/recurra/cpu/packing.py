@@ -21,7 +21,7 @@ class BlockAddress(Record):
 
 def block_addresses(layout: Layout, stage: Products, start: Pointer, gate: Index) -> BlockAddress:
     panels = layout.panels[stage]
-    return BlockAddress(start + (gate + panels.count * panels.depth) * layout.lanes)
+    return BlockAddress(start + (gate + panels.number * panels.depth) * layout.lanes)
 
 
 def swap_blocks(a: Value, b: Value, size: int) -> tuple[Value, Value]:

@@ -49,7 +49,7 @@ def emit_products(
 
 
 def _fetch_operands(stage: Products, frame: Frame) -> None:
-    """Other cores wrote parts of them: asking for all lines at once waits for one trip, not many."""
+    """Other cores wrote parts of them: asking for all lines at once takes one trip, not many."""
     layout = frame.layout
     with loop(0, frame.rows) as row:
         for operand in stage.reads:
@@ -73,7 +73,7 @@ def _ahead(
         return following + tile % UNROLL * quarter, line
     if descending is None or not (stride := layout.strides["tape"]):
         return None
-    share = stride * plan.tile_height(panels.width, layout.isa) // panels.count
+    share = stride * plan.tile_height(panels.width, layout.isa) // panels.number
     pace = min(-(-share // panels.depth), 2 * layout.lanes // UNROLL) * UNROLL
     following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
     return following + (panel * tiles + tile) * share, pace

@@ -71,7 +71,7 @@ class Runtime:
             return
         pointer = ctypes.c_void_p
         start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        with self._lock:
+        with self.lock:
             while (index := self._threads) < count:
                 lock = _python("PyThread_allocate_lock", pointer)()
                 _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
@@ -85,7 +85,7 @@ class Runtime:
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""
         self._pool[:] = 0
-        self._threads, self._lock = 1, threading.Lock()
+        self._threads, self.lock = 1, threading.Lock()
 
 
 _instances: list[Runtime] = []

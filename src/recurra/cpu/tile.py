@@ -57,12 +57,14 @@ class Tile:
                 for variable, value in zip(variables, row, strict=True):
                     variable.set(value)
 
-        whole = count - count % UNROLL
+        # A tile of one row waits for its loads, so unrolling it would only cost compile time.
+        unroll = UNROLL if len(self._sums) > 1 else 1
+        whole = count - count % unroll
         if not isinstance(whole, int) or whole:
-            with loop(0, whole, UNROLL) as k:
-                add_terms(k, UNROLL)
+            with loop(0, whole, unroll) as k:
+                add_terms(k, unroll)
         if isinstance(count, Value):
             with loop(whole, count) as k:
                 add_terms(k, 1)
-        elif count % UNROLL:
-            add_terms(whole, count % UNROLL)
+        elif count % unroll:
+            add_terms(whole, count % unroll)

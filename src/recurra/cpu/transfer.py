@@ -12,7 +12,18 @@ from recurra.graph import noise
 from recurra.graph.nodes import Columns, Node
 from recurra.graph.step import Output
 from recurra.jit.flow import Variable, either, loop, when
-from recurra.jit.ir import I32, I64, Pointer, Value, at_most, coerce, const, lane_numbers, select
+from recurra.jit.ir import (
+    I32,
+    I64,
+    Pointer,
+    Value,
+    at_least,
+    at_most,
+    coerce,
+    const,
+    lane_numbers,
+    select,
+)
 from recurra.schedule import final_port, initial_port
 
 
@@ -70,36 +81,27 @@ class Mover:
         self.view = View(context.call, self.port.slot, self.port.offset + where.offset)
         self.rows, self.own = context.group.rows, frame.own_vectors(width)
 
-    def variants(self) -> Iterator[bool]:
-        """Writes the loop's body for arrays whose columns are adjacent, and for all others."""
-        if self.width == 1:
-            return iter([True])
-        return either(self.view.column_stride.equals(self.frame.layout.itemsize))
-
-    def pieces(
-        self, adjacent: bool, rows: Pointer, position: Value
-    ) -> Iterator[tuple[Pointer, Index, int]]:
-        """Writes a loop over a row: (the caller's address, column, lanes)."""
-        layout = self.frame.layout
+    def pieces(self, rows: Pointer, position: Value) -> Iterator[tuple[Pointer, Index, int]]:
+        """Writes loops over a row: (the caller's address, column, lanes; 0 for one element)."""
+        layout, stride = self.frame.layout, self.view.column_stride
         row = Pointer(rows + self.rows[position] * self.view.row_stride, layout.element)
-        if adjacent:
-            for vector, valid in vector_loop(self.width, layout.lanes, *self.own):
-                yield row + vector * layout.lanes, vector * layout.lanes, valid
-            return
-        start, stop = (coerce(I64, edge * layout.lanes) for edge in self.own)
-        with loop(start, at_most(stop, self.width)) as column:
-            yield row.bytes_on(column * self.view.column_stride), column, 1
+        for adjacent in either(stride.equals(layout.itemsize)):
+            if adjacent:
+                for vector, valid in vector_loop(self.width, layout.lanes, *self.own):
+                    yield row + vector * layout.lanes, vector * layout.lanes, valid
+                continue
+            start, stop = (coerce(I64, edge * layout.lanes) for edge in self.own)
+            with loop(start, at_most(stop, self.width)) as column:
+                yield row.bytes_on(column * stride), column, 0
 
-    def read(self, adjacent: bool, rows: Pointer, position: Value, *targets: Pointer) -> None:
-        for address, column, valid in self.pieces(adjacent, rows, position):
-            value = address.load(valid).padded(self.frame.layout.lanes if adjacent else 1)
+    def read(self, rows: Pointer, position: Value, *targets: Pointer) -> None:
+        for address, column, valid in self.pieces(rows, position):
+            value = address.load(valid)
             for target in targets:
-                (target + column).store(value)
+                (target + column).store(value.padded(self.frame.layout.lanes) if valid else value)
 
-    def write(
-        self, adjacent: bool, rows: Pointer, position: Value, source: Pointer, add: bool = False
-    ) -> None:
-        for address, column, valid in self.pieces(adjacent, rows, position):
+    def write(self, rows: Pointer, position: Value, source: Pointer, add: bool = False) -> None:
+        for address, column, valid in self.pieces(rows, position):
             value = (source + column).load(valid)
             address.store(value + address.load(valid) if add else value)
 
@@ -118,11 +120,10 @@ def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
         _draw(node, frame, context, chunk)
         return
     mover, home = Mover(frame, context, node.attr, node.width), frame.layout.home[node]
-    for adjacent in mover.variants():
-        for step, record, count in _steps(chunk):
-            rows = mover.view.at_step(step)
-            with loop(0, count) as position:
-                mover.read(adjacent, rows, position, frame.at(home, record + position))
+    for step, record, count in _steps(chunk):
+        rows = mover.view.at_step(step)
+        with loop(0, count) as position:
+            mover.read(rows, position, frame.at(home, record + position))
 
 
 def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
@@ -147,12 +148,12 @@ def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
 def scatter(output: Output, frame: Frame, context: Context, chunk: Chunk) -> None:
     mover = Mover(frame, context, output.target, output.value.width)
     home = frame.layout.home[output.value]
-    for adjacent in mover.variants():
-        for add in either(mover.port.add.differs(0)):
-            for step, record, count in _steps(chunk):
-                rows = mover.view.at_step(step)
-                with loop(0, count) as position:
-                    mover.write(adjacent, rows, position, frame.at(home, record + position), add)
+    adds = mover.port.add.differs(0)
+    for step, record, count in _steps(chunk):
+        rows = mover.view.at_step(step)
+        with loop(0, count) as position:
+            for add in either(adds):
+                mover.write(rows, position, frame.at(home, record + position), add)
 
 
 def pad(output: Output, frame: Frame, context: Context) -> None:
@@ -160,13 +161,11 @@ def pad(output: Output, frame: Frame, context: Context) -> None:
     mover, group = Mover(frame, context, output.target, output.value.width), context.group
     count, lengths = context.group.count, context.group.lengths
     with when(mover.port.pad.differs(0) & mover.view.offsets.equals(0)):
-        shortest = lengths[count - 1]
-        for adjacent in mover.variants():
-            with loop(select(shortest > group.start, shortest, group.start), group.stop) as step:
-                rows = mover.view.at_step(step)
-                with loop(context.live(step), count) as position:
-                    for address, _, valid in mover.pieces(adjacent, rows, position):
-                        address.store(const(frame.layout.element.times(valid), 0))
+        with loop(at_least(lengths[count - 1], group.start), group.stop) as step:
+            rows = mover.view.at_step(step)
+            with loop(context.live(step), count) as position:
+                for address, _, valid in mover.pieces(rows, position):
+                    address.store(const(frame.layout.element.times(valid), 0))
 
 
 def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:
@@ -186,25 +185,22 @@ def _state_mover(leaf: Node, port: str, frame: Frame, context: Context) -> tuple
 def load_state(leaf: Node, initial: float, frame: Frame, context: Context) -> None:
     mover, rows = _state_mover(leaf, initial_port(leaf.attr.name), frame, context)
     home = frame.layout.home[leaf]
-    for present in either(mover.view.present):
-        for adjacent in mover.variants() if present else [True]:
-            with loop(0, context.group.count) as position:
-                if not present:
-                    fill_state(leaf, initial, frame, position)
-                    continue
-                targets = (frame.at(p, position) for p in (home, home._replace(space="new")))
-                mover.read(adjacent, rows, position, *targets)
+    with loop(0, context.group.count) as position:
+        for present in either(mover.view.present):
+            if present:
+                both = (frame.at(p, position) for p in (home, home._replace(space="new")))
+                mover.read(rows, position, *both)
+            else:
+                fill_state(leaf, initial, frame, position)
 
 
 def store_state(leaf: Node, frame: Frame, context: Context) -> None:
     """Step `t` reads the buffer of `t`'s parity, or, descending, writes it."""
     mover, rows = _state_mover(leaf, final_port(leaf.attr.name), frame, context)
     group, home = context.group, frame.layout.home[leaf]
-    with when(mover.view.present):
-        for adjacent in mover.variants():
-            with loop(0, context.group.count) as position:
-                end = at_most(context.group.lengths[position], group.stop)
-                edge = select(context.one.descending.differs(0), group.start, end)
-                even, odd = (frame.at(p, position) for p in (home, home._replace(space="new")))
-                source = Pointer(select((edge & 1).equals(0), even, odd), frame.layout.element)
-                mover.write(adjacent, rows, position, source)
+    with when(mover.view.present), loop(0, group.count) as position:
+        end = at_most(group.lengths[position], group.stop)
+        edge = select(context.one.descending.differs(0), group.start, end)
+        even, odd = (frame.at(p, position) for p in (home, home._replace(space="new")))
+        source = Pointer(select((edge & 1).equals(0), even, odd), frame.layout.element)
+        mover.write(rows, position, source)

@@ -80,7 +80,9 @@ def coerce(type: Type, operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else const(type, operand)
 
 
-def _arithmetic(integer: str, real: str = "", swap: bool = False) -> Callable[..., Value]:
+def _arithmetic(
+    integer: str, real: str = "", swap: bool = False
+) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = self, coerce(self.type, other)
         a, b = (b, a) if swap else (a, b)
