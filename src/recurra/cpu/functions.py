@@ -98,7 +98,8 @@ def tanh(x: Value) -> Value:
     even, odd = _even_and_odd(r, 2)
     weight, total = half_power - 0.5, even + odd  # the weight is exactly 0 near x = 0
     result = fma(weight, total, odd) / fma(weight, total, even)
-    return (result.convert("bitcast", form.integer) | sign).convert("bitcast", x.type)
+    bits: Value = result.convert("bitcast", form.integer) | sign
+    return bits.convert("bitcast", x.type)
 
 
 def _exponential(x: Value) -> tuple[Value, Value]:

@@ -167,7 +167,7 @@ class Program:
         }
 
     def _carrying(self, buffers: Buffers, batch: int) -> tuple[Buffers, Buffers]:
-        """The buffers of a pass's first piece, and of the rest, which go on from its final state."""
+        """The buffers of a pass's first piece, and of those that go on from its final state."""
         passes, first, resumed = self._schedule.passes, dict(buffers), dict(buffers)
         leaves = [carry.leaf for carry in passes[0].step.carries]
         for name, width in {a.attr.name: a.attr.offset + a.width for a in leaves}.items():

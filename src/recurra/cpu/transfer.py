@@ -160,12 +160,12 @@ def pad(output: Output, frame: Frame, context: Context) -> None:
     """Zeroes the steps past each row's length, within the call's range."""
     mover, group = Mover(frame, context, output.target, output.value.width), context.group
     count, lengths = context.group.count, context.group.lengths
-    with when(mover.port.pad.differs(0) & mover.view.offsets.equals(0)):
-        with loop(at_least(lengths[count - 1], group.start), group.stop) as step:
-            rows = mover.view.at_step(step)
-            with loop(context.live(step), count) as position:
-                for address, _, valid in mover.pieces(rows, position):
-                    address.store(const(frame.layout.element.times(valid), 0))
+    padded = mover.port.pad.differs(0) & mover.view.offsets.equals(0)
+    with when(padded), loop(at_least(lengths[count - 1], group.start), group.stop) as step:
+        rows = mover.view.at_step(step)
+        with loop(context.live(step), count) as position:
+            for address, _, valid in mover.pieces(rows, position):
+                address.store(const(frame.layout.element.times(valid), 0))
 
 
 def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:

@@ -91,7 +91,7 @@ def _arithmetic(
     return method
 
 
-def _comparison(integer: str, real: str) -> Callable[..., Value]:
+def _comparison(integer: str, real: str) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         how = f"fcmp {real}" if self.type.is_float else f"icmp {integer}"
         text = f"{how} {self}, {coerce(self.type, other).name}"
@@ -225,7 +225,7 @@ class Pointer(Value):
         super().__init__(PTR, address.name)
         self.element = element
 
-    def __add__(self, count: Value | int) -> Pointer:
+    def __add__(self, count: Operand) -> Pointer:
         if isinstance(count, int) and not count:
             return self
         text = f"getelementptr {self.element}, {self}, {coerce(I64, count)}"
