@@ -39,8 +39,11 @@ SPEC = recurra.Spec(SHIPPED["lstm"], 11, 11)
     ],
 )
 def test_calls(arguments, error, message, backend):
-    with pytest.raises(error, match=message):
-        random_net(SPEC.cell, backend)(**{"x": X} | arguments)
+    net = random_net(SPEC.cell, backend)
+    for _ in "a first call", "a call after a good one of the same shape":
+        with pytest.raises(error, match=message):
+            net(**{"x": X} | arguments)
+        net(X, (H, H))
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,22 @@ def test_unbatched_input_is_one_row(cell, layout, backend):
     assert_close(result, (y[:, 0], tuple(a[:, 0] for a in final)))
 
 
+@pytest.mark.parametrize("layout", ["time_major", "batch_major"])
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
+def test_calls_of_one_shape_do_not_affect_each_other(cell, direction, layout, backend):
+    random, results, expected = np.random.default_rng(0), [], []
+    net = random_net(cell, backend, num_layers=2, direction=direction, layout=layout)
+    axes = (1, 0, 2) if layout == "batch_major" else (0, 1, 2)
+    for k in range(8):
+        x = random_input(net, 3, 2, seed=random)
+        state = random_state(net, 2, random) if k % 2 else ()
+        y, final = oracles.run(net.spec, net.weights, x, state or None)
+        expected.append((y.transpose(axes), final))
+        x, *state = (strided(a, random) if k & 2 else a.copy() for a in (x.transpose(axes), *state))
+        results.append(net(x, tuple(state) or None))
+    assert_close(tuple(results), tuple(expected))
+
+
 @pytest.mark.parametrize("shape", [(1, 4, WIDTH), (5, 1, WIDTH), (5, 4, 1), (1, 1, 1)])
 def test_zero_strides(shape, backend):
     net = random_net(SHIPPED["lstm"], backend, num_layers=2)
