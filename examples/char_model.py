@@ -75,7 +75,7 @@ def sample(model, alphabet, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=640, help="steps of the optimiser")
+    parser.add_argument("--updates", type=int, default=480, help="steps of the optimiser")
     parser.add_argument("--characters", type=int, default=600, help="length of the sample")
     options = parser.parse_args()
     if options.updates < 1:

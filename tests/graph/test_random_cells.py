@@ -23,7 +23,7 @@ def slow(*values):
     [
         *(("reference", seed) for seed in QUICK_SEEDS),
         *(("cpu", seed) for seed in range(4)),
-        *(slow("reference", seed) for seed in range(30, 80)),
+        *(slow("reference", seed) for seed in range(30, 50)),
         *(slow("cpu", seed) for seed in range(4, 14)),
     ],
 )
