@@ -118,7 +118,7 @@ def run(spec, weights, x, state=None, *, lengths=None, reset=None, inputs=None, 
             boundary = t + backward  # the one between the step before, in this order, and this one
             if boundary < len(frames) and reset[boundary, row]:
                 now = declared
-            further = {name: np.float64(array[t, row]) for name, array in (inputs or {}).items()}
+            further = {name: a[t, row].astype(np.float64) for name, a in (inputs or {}).items()}
             outputs[t], now = step(spec.cell, w, frames[t], *now, **further)
         for array, value in zip(state, now, strict=True):
             array[index, row] = value
