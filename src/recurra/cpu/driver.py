@@ -22,6 +22,8 @@ from recurra.jit.ir import (
 from recurra.jit.ir import call as invoke
 from recurra.jit.target import Target
 
+_USUAL_SLOTS = 16
+
 
 @contextmanager
 def _flushing_subnormals(target: Target) -> Iterator[None]:
@@ -42,6 +44,11 @@ def _flushing_subnormals(target: Target) -> Iterator[None]:
 
 def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, index: Value) -> None:
     call = abi.Call(address)
+    with when(index > 0):  # the caller's core has just written these: fetch them all at once
+        for word in range(0, len(abi.Call.fields), abi.LINE // 8):
+            (call.words + word).prefetch()
+        for number in range(0, _USUAL_SLOTS, 2):
+            call.slot(number).words.prefetch()
     everyone, alone = abi.Team.local(), abi.Team.local()
     team.join(everyone, index, call.threads)
     team.join(alone, 0, 1)

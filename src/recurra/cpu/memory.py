@@ -1,7 +1,5 @@
-"""Memory for kernels: aligned, and on huge pages when it is large."""
+"""Memory for kernels."""
 
-import contextlib
-import mmap
 import threading
 
 import numpy as np
@@ -10,22 +8,12 @@ from recurra.cpu.abi import LINE
 from recurra.limits import require_memory
 from recurra.schedule import Array
 
-_HUGE_PAGE = 2 << 20
-_WORTH_HUGE_PAGES = 256 << 10  # from here on, small pages miss the TLB and crowd the L2's sets
-
 
 def aligned(what: str, size: int) -> Array:
-    """`size` bytes that may hold anything."""
+    """`size` bytes that start on a cache line, and may hold anything."""
     require_memory(what, size)
-    if size >= _WORTH_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
-        boundary = _HUGE_PAGE
-        pages = mmap.mmap(-1, size + -size % boundary + boundary, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel may be built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        array = np.frombuffer(pages, np.uint8)
-    else:
-        boundary, array = LINE, np.empty(size + LINE, np.uint8)
-    start = -array.ctypes.data % boundary
+    array = np.empty(size + LINE, np.uint8)
+    start = -array.ctypes.data % LINE
     return array[start : start + size]
 
 

@@ -15,7 +15,7 @@ from recurra.cpu.maps import emit_map, splits_rows
 from recurra.cpu.products import emit_products
 from recurra.graph.stage import Map, Section, Stage
 from recurra.graph.step import Gradient
-from recurra.jit.flow import Module
+from recurra.jit.flow import Module, Variable
 from recurra.jit.ir import BOOL, VOID, Pointer, Value, call, const, select
 
 _BY_ROWS = "rows"
@@ -57,10 +57,10 @@ class Operations:
         ]
         return gathers + self._section(Section.BEFORE)
 
-    def loop(self, step: Value) -> list[Operation]:
+    def loop(self, step: Variable) -> list[Operation]:
         return self._section(Section.LOOP, step)
 
-    def _section(self, section: Section, step: Value | None = None) -> list[Operation]:
+    def _section(self, section: Section, step: Variable | None = None) -> list[Operation]:
         storing = {stage for (stage, _), places in self._layout.stores.items() if places}
         stages = self._layout.sections[section]
         return [self._stage(s, step) for s in stages if s in storing or not isinstance(s, Map)]
@@ -75,7 +75,7 @@ class Operations:
         gradients = map(self._gradient, step.gradients)
         return [*self._section(Section.AFTER), *scatters, *gradients]
 
-    def _stage(self, stage: Stage, step: Value | None) -> Operation:
+    def _stage(self, stage: Stage, step: Variable | None) -> Operation:
         if isinstance(stage, Map):
             emit = self._apart(lambda frame: emit_map(stage, frame))
             split = _BY_ROWS if splits_rows(stage) else stage.width
@@ -85,8 +85,11 @@ class Operations:
         elif step is None:
             emit = self._apart(lambda frame: emit_products(stage, frame, const(BOOL, 0), None))
         else:
-            order = (step & 1).differs(0), self._context.one.descending.differs(0)
-            emit = self._apart(lambda frame, *args: emit_products(stage, frame, *args), *order)
+
+            def emit(frame: Frame) -> None:
+                order = (step.value & 1).differs(0), self._context.one.descending.differs(0)
+                self._apart(lambda f, *args: emit_products(stage, f, *args), *order)(frame)
+
         return Operation(emit, stage.nodes[0].width, stage.nodes, reads_whole=stage.reads)
 
     def _gradient(self, gradient: Gradient) -> Operation:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
 
 from recurra.cpu import abi, transfer
 from recurra.cpu.frame import WHOLE, Frame
@@ -31,6 +33,12 @@ def generate(layout: Layout) -> Module:
     module.define([PTR, PTR, PTR, I64, I64], pack, export="pack")
     module.define([PTR] * 4, sweep, export="sweep")
     return module
+
+
+class _Task(NamedTuple):
+    frame: Frame
+    emitters: list[Callable[[Frame], None]]
+    condition: Value | None = None
 
 
 class _Sweep:
@@ -67,7 +75,7 @@ class _Sweep:
             for output in step.outputs:
                 transfer.pad(output, frame, context)
 
-        self._shared(self.frame, [begin])
+        self._shared(_Task(self.frame, [begin]))
         start, stop = context.group.start, at_most(context.group.lengths[0], context.group.stop)
         low, high = Variable(start), Variable(stop)  # the steps that are left
         tape = Variable(self._tape_position(select(self.descending, stop, start)))
@@ -77,7 +85,7 @@ class _Sweep:
             position = select(self.descending, tape.value - records, tape.value)
             tape.set(select(self.descending, position, position + records))
             self._chunk(chunk, self._moved(self.frame, records, tape=position))
-        self._shared(self.frame, [end])
+        self._shared(_Task(self.frame, [end]))
 
     def _tape_position(self, step: Value) -> Value:
         group, position = self.context.group, Variable(self.context.group.tape_position)
@@ -110,26 +118,46 @@ class _Sweep:
         return transfer.Chunk(start, start + taken.value, counts + (start - first)), records.value
 
     def _chunk(self, chunk: transfer.Chunk, frame: Frame) -> None:
-        self._run(frame, self.operations.before(chunk))
-        if self.layout.step.carries:
-            done = Variable(0)  # records
-            with loop(0, chunk.stop - chunk.start) as k:
-                step = select(self.descending, chunk.stop - 1 - k, chunk.start + k)
+        """Where it is safe, the phases next to the loop join its first and its last step.
+
+        That saves two barriers, which counts when a stream takes one step at a time.
+        """
+        operations, current = self.operations, Variable(0)
+        before, after = phases(operations.before(chunk)), phases(operations.after(chunk))
+        inner = phases(operations.loop(current))
+        lead: list[Operation] = []
+        trail: list[Operation] = []
+        if inner and len(before) > 1 and len(phases(before[-1] + inner[0])) == 1:
+            lead = before.pop()
+        if inner and after and len(phases(lead + inner[-1] + after[0])) == 1:
+            trail = after.pop(0)
+
+        for phase in before:
+            self._shared(_Task(frame, [operation.emit for operation in phase]))
+        if inner:
+            done, steps = Variable(0), chunk.stop - chunk.start  # `done` counts records
+            with loop(0, steps) as k:
+                current.set(step := select(self.descending, chunk.stop - 1 - k, chunk.start + k))
                 count = chunk.counts[step - chunk.start]
                 record = select(self.descending, frame.rows - done.value - count, done.value)
-                self._step(step, self._moved(frame, count, chunk=record, tape=record))
+                own = self._at_step(step, self._moved(frame, count, chunk=record, tape=record))
+                tasks = [[_Task(own, [operation.emit for operation in phase])] for phase in inner]
+                tasks[0].insert(0, _Task(frame, [o.emit for o in lead], k.equals(0)))
+                tasks[-1].append(_Task(frame, [o.emit for o in trail], k.equals(steps - 1)))
+                self._cross_boundary(step, own, ~self.descending)
+                for together in tasks:
+                    self._shared(*together)
+                self._cross_boundary(step, own, self.descending)
                 done.add(count)
-        self._run(frame, self.operations.after(chunk))
+        for phase in after:
+            self._shared(_Task(frame, [operation.emit for operation in phase]))
 
-    def _step(self, step: Value, frame: Frame) -> None:
+    def _at_step(self, step: Value, frame: Frame) -> Frame:
         swapped = ((step + self.context.one.descending) & 1).differs(0)
         even, odd = frame.bases["old"], frame.bases["new"]
         states = {"old": select(swapped, odd, even), "new": select(swapped, even, odd)}
         bases = {space: Pointer(base, self.layout.element) for space, base in states.items()}
-        frame = dataclasses.replace(frame, bases=frame.bases | bases)
-        self._cross_boundary(step, frame, ~self.descending)
-        self._run(frame, self.operations.loop(step))
-        self._cross_boundary(step, frame, self.descending)
+        return dataclasses.replace(frame, bases=frame.bases | bases)
 
     def _cross_boundary(self, step: Value, frame: Frame, now: Value) -> None:
         """Resets the rows that have a boundary between this step and the one before it."""
@@ -142,25 +170,19 @@ class _Sweep:
                     for leaf, initial, _ in self.layout.step.carries:
                         transfer.fill_state(leaf, initial, frame, k)
 
-            self._shared(frame, [reset])
+            self._shared(_Task(frame, [reset]))
 
     def _moved(self, frame: Frame, rows: Value, **records: Value) -> Frame:
         strides = self.layout.strides
         bases = {space: frame.bases[space] + n * strides[space] for space, n in records.items()}
         return dataclasses.replace(frame, bases=frame.bases | bases, rows=rows)
 
-    def _run(self, frame: Frame, operations: Iterable[Operation]) -> None:
-        for phase in phases(operations):
-            self._shared(frame, [operation.emit for operation in phase])
-
-    def _shared(self, frame: Frame, emitters: list[Callable[[Frame], None]]) -> None:
+    def _shared(self, *tasks: _Task) -> None:
         """One phase: all of its shares are done when it ends."""
-        if not self.layout.splittable:
-            for emit in emitters:
-                emit(frame)
-            return
         size = self.team.size
-        with claimed(self.team, size) as item:
-            share = item * WHOLE // size, (item + 1) * WHOLE // size
-            for emit in emitters:
-                emit(dataclasses.replace(frame, share=share))
+        with claimed(self.team, size) if self.layout.splittable else nullcontext() as item:
+            share = None if item is None else (item * WHOLE // size, (item + 1) * WHOLE // size)
+            for frame, emitters, condition in tasks:
+                with nullcontext() if condition is None else when(condition):
+                    for emit in emitters:
+                        emit(dataclasses.replace(frame, share=share))
