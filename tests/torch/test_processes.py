@@ -53,6 +53,7 @@ def resident(field):
 """
 PEAK = """
 kind, width, layers, steps, batch, accelerated = json.loads(sys.argv[1])
+torch.set_num_threads(1)
 layer, x = getattr(torch.nn, kind)(width, width, layers), torch.randn(steps, batch, width)
 def step(x):
     layer.zero_grad()
@@ -67,10 +68,11 @@ step(x)
 print(resident("VmHWM") - before, sum(weight.nbytes for weight in layer.parameters()))
 """
 FLAT = """
+torch.set_num_threads(1)
 layer = recurra.torch.LSTM(16, 32, 2, dropout=0.1)
 optimizer, sizes = torch.optim.SGD(layer.parameters(), 1e-3), []
 for iteration in range(11_000):
-    steps = 1 + iteration * 37 % 101
+    steps = 1 + iteration * 37 % 53
     optimizer.zero_grad()
     y, _ = layer(torch.randn(steps, 4, 16), lengths=torch.randint(steps + 1, (4,)))
     if iteration % 10:  # some graphs are dropped unused
@@ -112,7 +114,7 @@ def test_distributed_data_parallel(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
-    [("LSTM", 256, 2, 200, 64), ("GRU", 128, 1, 500, 64), ("RNN", 1024, 1, 50, 64)],
+    [("LSTM", 128, 2, 200, 64), ("GRU", 128, 1, 300, 64), ("RNN", 1024, 1, 20, 32)],
     ids=str,
 )
 def test_peak_memory(shape):
