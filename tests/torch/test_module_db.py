@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import recurra.torch
 from torch_models import assert_close, flat, with_gradients
@@ -30,11 +31,8 @@ def call(module, sample):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)]
-)
-def test_samples(name, dtype, entries):
-    entry = entries[getattr(torch.nn, name)]
+def test_samples(name, entries):
+    entry, dtype = entries[getattr(torch.nn, name)], torch.float64
     samples = entry.module_inputs_func(entry, "cpu", dtype, requires_grad=True, training=True)
     assert samples
     for sample in samples:
@@ -46,6 +44,26 @@ def test_samples(name, dtype, entries):
         with torch.no_grad():
             results = flat(call(copy.deepcopy(ours).eval(), sample))
         assert_close(results, expected[: len(results)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_float32_is_about_as_close_to_float64_as_pytorchs(name, entries):
+    """The samples' large inputs magnify rounding, so float32 cannot be judged by float32."""
+    entry, worst = entries[getattr(torch.nn, name)], [0.0, 0.0]
+    for sample in entry.module_inputs_func(entry, "cpu", torch.float32, True, training=True):
+        given, exact = sample.forward_input.args, build(entry.module_cls, sample).double()
+        doubled = tree_map(
+            lambda t: t.double() if t is not None and t.is_floating_point() else t, given
+        )
+        truth = with_gradients(exact(*doubled), given, exact)
+        for k, kind in enumerate([entry.module_cls, getattr(recurra.torch, name)]):
+            module = build(kind, sample)
+            for got, want in zip(with_gradients(module(*given), given, module), truth, strict=True):
+                assert got.isfinite().all()
+                error = (got - want).abs().max() / want.abs().max().clamp(min=1)
+                worst[k] = max(worst[k], error.item())
+    assert 0 < worst[1] <= 4 * worst[0]
 
 
 @pytest.mark.parametrize("name", NAMES)
