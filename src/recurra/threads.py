@@ -1,8 +1,11 @@
 """How many threads a call may use, and whose they are."""
 
+from __future__ import annotations
+
 import functools
 import math
 import os
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +43,16 @@ def default() -> Threads:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     cores = len(allowed) if allowed else os.cpu_count() or 1
     return Threads(max(1, int(min(cores, cpu_quota(Path("/sys/fs/cgroup")), MAX_THREADS))))
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that `fork` waits for, so that no child starts with it held by a vanished thread."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
 
 
 def cpu_quota(cgroup: Path) -> float:

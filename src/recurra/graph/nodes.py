@@ -25,6 +25,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recurra.threads import fork_safe_lock
+
 # What each element-wise operation means. A comparison gives 1 or 0.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -93,7 +95,8 @@ class Node:
     def __new__(cls, op: str, width: int, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
         fresh = super().__new__(cls)
         fresh.op, fresh.width, fresh.args, fresh.attr = op, width, args, attr
-        return _interned.setdefault((op, width, args, repr(attr)), fresh)  # repr keeps -0.0 apart
+        with _interning:
+            return _interned.setdefault((op, width, args, repr(attr)), fresh)  # repr: -0.0 is not 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Node, (self.op, self.width, self.args, self.attr)
@@ -121,6 +124,7 @@ class Node:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interning = fork_safe_lock()
 
 
 def constant(value: float, width: int = 1) -> Node:

@@ -1,19 +1,14 @@
 """LLVM: IR text to an object file, and an object file to callable code."""
 
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from recurra.jit.target import Target
+from recurra.threads import fork_safe_lock
 
-_lock = threading.RLock()  # a fork in the middle of a compile would leave LLVM locked in the child
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = fork_safe_lock()  # a fork in the middle of a compile would leave LLVM locked in the child
 
 
 def _machine(target: Target) -> Any:

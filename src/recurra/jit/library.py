@@ -1,6 +1,5 @@
 """Generated functions, ready to call: from the disk cache, or else generated and compiled."""
 
-import functools
 import hashlib
 import logging
 import time
@@ -16,14 +15,17 @@ from recurra.jit.target import Target
 logger = logging.getLogger("recurra")
 
 
-@functools.cache
-def _generator_digest() -> str:
+def _source_digest() -> str:
     """Covers all the source that has a say in generated code."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for folder in ("cpu", "graph", "jit"):
-        for path in sorted((package / folder).rglob("*.py")):
+    for folder in (".", "cpu", "graph", "jit"):
+        for path in sorted((package / folder).glob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+# Taken on import: after an upgrade, a running process must not file old code under new keys.
+_GENERATOR = _source_digest()
 
 
 class Library:
@@ -39,7 +41,7 @@ class Library:
     ) -> None:
         """`repr(identity)` must settle all that `generate` writes."""
         start = time.perf_counter()
-        parts = _generator_digest(), llvmlite.__version__, target, identity
+        parts = _GENERATOR, llvmlite.__version__, target, identity
         key = hashlib.sha256(repr(parts).encode()).hexdigest()
         data, how = cache.read(key), "loaded"
         if data is None or not elf.can_load(target):
