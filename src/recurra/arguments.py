@@ -16,19 +16,28 @@ State = tuple[Array, ...]
 _BOOL = np.dtype(bool)
 
 
-def checked_array(name: str, value: Any, dtype: np.dtype[Any], shape: Sequence[int] = ()) -> Array:
+def as_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{name} is a masked array; use lengths to leave steps out")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
+
+
+def checked_array(
+    name: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None
+) -> Array:
     """Lists are converted. Arrays are not, as a silent cast would cost time or precision."""
-    if isinstance(value, list | tuple):
-        try:
-            value = np.asarray(value, None if dtype == _BOOL else dtype)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
-    elif not hasattr(value, "__array__"):
+    is_list = isinstance(value, list | tuple)
+    if not is_list and not hasattr(value, "__array__"):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
-    array = np.asarray(value)
+    array = as_array(name, value)
+    if is_list and (not array.size or np.can_cast(array.dtype, dtype, "same_kind")):
+        array = array.astype(dtype)
     if array.dtype != dtype:
         raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}")
-    if shape and array.shape != shape:
+    if shape is not None and array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
     return array
 
@@ -39,9 +48,18 @@ def checked_out(name: str, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...
     array = checked_array(name, out, dtype, shape)
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
-    if array.size and any(n > 1 and not s for n, s in zip(shape, array.strides, strict=True)):
-        raise ValueError(f"{name} is a broadcast view: its elements share memory")
+    if not array.flags.forc and _overlaps_itself(array):
+        raise ValueError(f"{name} is a broadcast or overlapping view: its elements share memory")
     return array
+
+
+def _overlaps_itself(array: Array) -> bool:
+    covered = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < covered:
+            return True
+        covered += stride * (size - 1)
+    return False
 
 
 def checked_weights(spec: Spec, weights: Any, copy: bool) -> dict[str, Array]:
@@ -52,7 +70,7 @@ def checked_weights(spec: Spec, weights: Any, copy: bool) -> dict[str, Array]:
     extra = [name for name in weights if name not in spec.parameters]
     if missing or extra:
         raise ValueError(f"weights do not fit the spec: missing {missing}, unexpected {extra}")
-    arrays = {name: np.asarray(weights[name]) for name in spec.parameters}
+    arrays = {name: as_array(f"weights[{name!r}]", weights[name]) for name in spec.parameters}
     for name, array in arrays.items():
         if not np.can_cast(array.dtype, spec.dtype, "same_kind"):
             raise TypeError(f"weights[{name!r}] has dtype {array.dtype}; expected real numbers")
@@ -64,7 +82,7 @@ def checked_weights(spec: Spec, weights: Any, copy: bool) -> dict[str, Array]:
 
 
 def checked_lengths(lengths: Any, batch: int | None, steps: int) -> Array:
-    array = np.asarray(lengths)
+    array = as_array("lengths", lengths)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"lengths has dtype {array.dtype}; expected integers")
     if array.ndim != 1 or batch not in (None, len(array)):
@@ -178,7 +196,9 @@ class Signature:
         else:
             steps, batch = (shape[1], shape[0]) if self.batch_major else shape[:2]
         if lengths is not None:
-            lengths = checked_lengths(np.ravel(lengths) if unbatched else lengths, batch, steps)
+            lengths = checked_lengths(
+                as_array("lengths", lengths).ravel() if unbatched else lengths, batch, steps
+            )
         return Call(self, Extent(steps, batch, lengths), shape[:-1], unbatched)
 
     def _packed(self, x: Array, lengths: Any) -> Call:

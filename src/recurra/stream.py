@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State, checked_array, checked_out
+from recurra.arguments import Signature, State, as_array, checked_array, checked_out
 from recurra.backend import Program
 from recurra.graph.step import Y
 from recurra.limits import allocate, checked_size
@@ -56,10 +56,10 @@ class Stream:
             and inputs is None
         ):
             if out is None:
-                out = empty(self._output_shape, self._dtype)
-            elif np.may_share_memory(x, checked_out("out", out, self._dtype, self._output_shape)):
-                x = x.copy()
-            self._step(x, out)
+                self._step(x, out := empty(self._output_shape, self._dtype))
+                return out
+            y = checked_out("out", out, self._dtype, self._output_shape)
+            self._step(x.copy() if np.may_share_memory(x, y) else x, y)
             return out
         return self._run(checked_array("x", x, self._dtype), lengths, reset, inputs, out)
 
@@ -92,19 +92,28 @@ class Stream:
             self._allocate(len(chosen))
         self.state = state
 
+    def __deepcopy__(self, memo: object = None) -> Stream:
+        """A stream of the same net that goes on from the same state, on its own."""
+        twin = Stream(self._signature, self._program, self._packed, self.batch)
+        twin.state = self.state
+        return twin
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream cannot be pickled; pickle its net and its .state")
+
     def _allocate(self, batch: int) -> None:
         signature, spec = self._signature, self._signature.spec
         shapes = [(signature.passes, batch, width) for width in spec.state_sizes]
         self._state = [allocate("the state", shape, self._dtype) for shape in shapes]
-        ports = signature.initial_ports + signature.final_ports
-        self._buffers = dict(zip(ports, self._state * 2, strict=True))
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
-        self._step = functools.partial(run, *self._buffers.values())
+        self._step = functools.partial(run, *self._state, *self._state)
         self._plain_frame = None if signature.inputs else (batch, spec.input_size)
         self._output_shape = (batch, spec.output_size)
 
     def _rows(self, rows: ArrayLike) -> Array:
-        array = np.atleast_1d(rows)
+        array = np.atleast_1d(as_array("rows", rows))
         if array.dtype == bool:
             return np.flatnonzero(checked_array("rows", array, array.dtype, (self.batch,)))
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
@@ -134,7 +143,7 @@ class Stream:
 
         if frame and reset is not None:
             reset = as_chunk(
-                checked_array(RESET, np.asarray(reset), np.dtype(bool), leading)[..., None]
+                checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)[..., None]
             )[..., 0]
         if frame and isinstance(inputs, Mapping):
             inputs = {
@@ -144,5 +153,9 @@ class Stream:
         call, buffers = signature.check(as_chunk(x), None, lengths, reset, inputs)
         buffers = {k: a.copy() if np.may_share_memory(a, y) else a for k, a in buffers.items()}
         buffers[Y] = call.time_major(as_chunk(y))
-        self._program.run(call.extent, buffers | self._buffers, self._packed)
-        return y
+        # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
+        buffers |= dict(zip(signature.initial_ports, self._state, strict=True))
+        final = call.new_state(signature.final_ports, buffers)
+        self._program.run(call.extent, buffers, self._packed)
+        self.state = final
+        return out  # type: ignore[no-any-return]

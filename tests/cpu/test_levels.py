@@ -94,3 +94,21 @@ def test_every_split_and_long_calls_in_pieces(cell, merge, monkeypatch):
                 actual = train_step(Program, *problem, threads)
             assert_close(actual, expected, 1e-11)
             assert actual[0].tobytes() == alone[0].tobytes()
+
+
+@recurra.cell(states=("h", recurra.State("m", width=1)))
+def sums_around_the_loop(p, x, h, m):
+    u = p.linear("ih", x)
+    m = 0.9 * m + 0.1 * (u * u).mean()
+    h = recurra.math.tanh(p.linear("hh", h * m) + u)
+    return h * (h * m).sum(), h, m
+
+
+def test_threads_wait_between_sums_over_a_chunk_and_over_a_step():
+    spec = recurra.Spec(sums_around_the_loop, 256, 256, direction="reverse", dtype="float64")
+    rng = np.random.default_rng(2)
+    weights = {name: rng.normal(0, 0.05, p.shape) for name, p in spec.parameters.items()}
+    problem = spec, weights, *rng.normal(size=(2, 20, 4, 256)), None, None
+    expected = train_step(reference.Program, *problem)
+    for threads in (2, 3, 2, 3):
+        assert_close(train_step(Program, *problem, threads), expected, 1e-11)

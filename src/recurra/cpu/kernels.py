@@ -21,6 +21,7 @@ from recurra.jit.library import Library
 from recurra.schedule import Schedule, Window, plain_ports
 
 _FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-adds
+_LEAST_WORK = 1000  # the smallest step still waits for the latency of its operations
 
 
 class Kernel:
@@ -77,7 +78,7 @@ def problem(schedule: Schedule, layouts: list[Layout]) -> plan.Problem:
         passes=len(layouts),
         siblings=max(Counter(one.layer for one in schedule.passes).values()),
         independent=not adds,
-        work=max(work(largest), 1),
+        work=max(work(largest), _LEAST_WORK),
         recurrent_work=_work(largest, loop),
         weight_bytes=max(layout.weights for layout in layouts) * largest.itemsize,
         splittable=all(layout.splittable for layout in layouts),

@@ -18,8 +18,6 @@ from recurra.graph.step import Gradient
 from recurra.jit.flow import Module, Variable
 from recurra.jit.ir import BOOL, VOID, Pointer, Value, call, const, select
 
-_BY_ROWS = "rows"
-
 
 class Operation(NamedTuple):
     emit: Callable[[Frame], None]
@@ -78,7 +76,8 @@ class Operations:
     def _stage(self, stage: Stage, step: Variable | None) -> Operation:
         if isinstance(stage, Map):
             emit = self._apart(lambda frame: emit_map(stage, frame))
-            split = _BY_ROWS if splits_rows(stage) else stage.width
+            rows = "a chunk's records" if step is None else "a step's rows"
+            split = rows if splits_rows(stage) else stage.width
             return Operation(emit, split, stage.nodes, stage.reads)
         if self._layout.in_place:
             emit = self._apart(lambda frame: emit_in_place(stage, frame))

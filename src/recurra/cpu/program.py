@@ -136,8 +136,9 @@ class Program:
             chosen = launch(setting.current or setting.default())
             self._runtime.ensure_threads(chosen.own_threads)
             fixed = chosen.header, _scratch.take(chosen.scratch_bytes), weights, *unused
-            local.bound = setting.current, self._runtime.lock, functools.partial(run, *fixed)
-            return call(*arrays)
+            bound = functools.partial(run, *fixed)
+            local.bound = setting.current, self._runtime.lock, bound
+            return bound(*arrays)
 
         return call
 
