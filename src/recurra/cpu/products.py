@@ -1,6 +1,6 @@
 """Code for a matrix product of a range of records with packed weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from recurra.cpu import plan
 from recurra.cpu.abi import LINE
@@ -59,24 +59,24 @@ def _fetch_operands(stage: Products, frame: Frame) -> None:
 
 def _ahead(
     stage: Products, frame: Frame, descending: Value | None, panel: Value, tile: Value, tiles: Value
-) -> tuple[Pointer, int] | None:
+) -> list[tuple[Pointer, int]]:
     """What a tile prefetches, and at what pace: a product leaves the memory system time to spare.
 
-    Weights that outgrow the cache come first, a quarter of the next panel for each tile.
-    Otherwise a step's tiles share out the tape of the next step.
+    Of weights that outgrow the cache, each tile takes a quarter of the next panel. A step's
+    tiles also share out the tape of the next step.
     """
-    layout, panels = frame.layout, frame.layout.panels[stage]
+    layout, panels, result = frame.layout, frame.layout.panels[stage], []
     if layout.streams:
         line = panels.width * layout.lanes
         quarter = panels.depth * line // UNROLL
         following = frame.at(Place("packed", panels.offset)) + (panel + 1) * (panels.depth * line)
-        return following + tile % UNROLL * quarter, line
-    if descending is None or not (stride := layout.strides["tape"]):
-        return None
-    share = stride * plan.tile_height(panels.width, layout.isa) // panels.number
-    pace = min(-(-share // panels.depth), 2 * layout.lanes // UNROLL) * UNROLL
-    following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
-    return following + (panel * tiles + tile) * share, pace
+        result.append((following + tile % UNROLL * quarter, line))
+    if descending is not None and (stride := layout.strides["tape"]):
+        share = stride * plan.tile_height(panels.width, layout.isa) // panels.number
+        pace = min(-(-share // panels.depth), 2 * LINE // layout.itemsize // UNROLL) * UNROLL
+        following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
+        result.append((following + (panel * tiles + tile) * share, pace))
+    return result
 
 
 def _strips(panels: Index, most: int, sums_per_panel: int) -> Iterator[tuple[Index, int]]:
@@ -106,7 +106,7 @@ def _tile(
     height: int,
     panel: Value,
     count: int,
-    ahead: tuple[Pointer, int] | None = None,
+    ahead: Sequence[tuple[Pointer, int]] = (),
 ) -> None:
     layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
     lanes, line = layout.lanes, panels.width * layout.lanes
@@ -123,7 +123,7 @@ def _tile(
     with loop(0, len(homes)) as term:
         offset = table([home.offset for home in homes])[term] if homes[1:] else homes[0].offset
         scalars = record + offset, 1, layout.strides[homes[0].space]
-        later = ahead and (ahead[0] + term * (depth * ahead[1] // UNROLL), ahead[1])
+        later = [(address + term * (depth * pace // UNROLL), pace) for address, pace in ahead]
         tile.accumulate(depth, scalars, (weights + term * (depth * line), line, columns), later)
 
     home = layout.home[first]._replace(pitch=panels.width)

@@ -12,6 +12,7 @@ from recurra.jit.flow import Variable, loop
 from recurra.jit.ir import Pointer, Value, fma
 
 UNROLL = 4
+_TERMS_AHEAD = 8
 
 
 class Tile:
@@ -30,12 +31,12 @@ class Tile:
         count: Index,
         scalars: tuple[Pointer, int, int],
         vectors: tuple[Pointer, int, Sequence[int]],
-        ahead: tuple[Pointer, int] | None = None,
+        ahead: Sequence[tuple[Pointer, int]] = (),
     ) -> None:
         """Adds, for each `k` below `count`, every row's scalar times every column's vector.
 
         `scalars` is (address, stride of k, stride of rows), and `vectors` is (address, stride
-        of k, offset of each column). `ahead` is (address, elements): so many are prefetched into
+        of k, offset of each column). Each of `ahead` is (address, elements): so many are prefetched into
         the L2 cache for every `UNROLL` terms.
         """
         scalar_base, scalar_stride, row_stride = scalars
@@ -44,11 +45,12 @@ class Tile:
         def add_terms(first: Index, terms: int) -> None:
             sums = self.values
             left, right = scalar_base + first * scalar_stride, vector_base + first * vector_stride
-            if ahead is not None and terms == UNROLL:
-                address, pace = ahead
+            for address, pace in ahead if terms == UNROLL else ():
                 for offset in range(0, pace, LINE * 8 // address.element.bits):
                     (address + first * (pace // UNROLL) + offset).prefetch(2)
             for k in range(terms):
+                if scalar_stride > 1:  # each term's scalars lie on another cache line
+                    (left + (k + _TERMS_AHEAD) * scalar_stride).prefetch()
                 loaded = [(right + (k * vector_stride + c)).load(self._lanes) for c in columns]
                 for r, row in enumerate(sums):
                     scalar = left[k * scalar_stride + r * row_stride].splat(self._lanes)
