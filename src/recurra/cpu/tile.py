@@ -36,8 +36,8 @@ class Tile:
         """Adds, for each `k` below `count`, every row's scalar times every column's vector.
 
         `scalars` is (address, stride of k, stride of rows), and `vectors` is (address, stride
-        of k, offset of each column). Each of `ahead` is (address, elements): so many are prefetched into
-        the L2 cache for every `UNROLL` terms.
+        of k, offset of each column). Each of `ahead` is (address, elements): so many are
+        prefetched into the L2 cache for every `UNROLL` terms.
         """
         scalar_base, scalar_stride, row_stride = scalars
         vector_base, vector_stride, columns = vectors

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch import context, route, shortcut
+from recurra.torch import context, route, shortcut, unpacking
 from recurra.torch.checks import ArgumentError
 from recurra.torch.stack import stack_for
 
@@ -160,7 +160,8 @@ class _Packed:
     unbatched = False
 
     def __init__(self, input: PackedSequence) -> None:
-        self.x, self.batch_sizes, self.order, self.inverse = input
+        self.x, batch_sizes, self.order, self.inverse = input
+        self.batch_sizes = unpacking.plain(batch_sizes)
 
     def sequence(self, name: str, value: Any, features: bool = True) -> Tensor:
         if not isinstance(value, PackedSequence):
@@ -181,4 +182,5 @@ class _Packed:
         return states if self.inverse is None else [s.index_select(1, self.inverse) for s in states]
 
     def output(self, tensor: Tensor) -> PackedSequence:
-        return PackedSequence(tensor, self.batch_sizes, self.order, self.inverse)
+        batch_sizes = unpacking.marked(self.batch_sizes, tensor)
+        return PackedSequence(tensor, batch_sizes, self.order, self.inverse)
