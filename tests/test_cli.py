@@ -123,10 +123,10 @@ def test_a_wrong_result_is_never_timed(wrong, monkeypatch):
 
 def test_ratios_are_over_the_fastest_peer():
     results = [
-        Result(SMALL, 100, {OURS: 2.0, PLAIN: 1.0, "jax": 4.0, "pytorch": 9.0}),
+        Result(SMALL, 100, {OURS: 2.0, PLAIN: 1.0, "jax": 4.0, "pytorch": 9.0}, peak=200, rate=50),
         Result(SMALL, None, {OURS: 1.0, "jax": 10.0, "pytorch": 8.0}),
     ]
-    report = Report("suite", results, peak=200).as_json()
+    report = Report("suite", results).as_json()
     assert report["geometric_mean"] == pytest.approx(4)
     rows = [(r["fastest_peer"], r["ratio"], r["share_of_peak"]) for r in report["results"]]
     assert rows == [("jax", 2, 0.25), ("pytorch", 8, None)]

@@ -97,7 +97,7 @@ def _run(
 ) -> None:
     _confine(threads)
     facts, peak = machine(), measure_peak() * threads
-    reports = _reports(plan, peers, threads, seconds, peak)
+    reports = _reports(plan, peers, threads, seconds)
     if as_json:
         suites = [report.as_json() for report in reports]
         print(json.dumps({"machine": facts, "peak_flops": peak, "suites": suites}, indent=2))
@@ -112,11 +112,11 @@ def _run(
 
 
 def _reports(
-    plan: dict[str, list[Workload]], peers: list[str], threads: int, seconds: float, peak: float
+    plan: dict[str, list[Workload]], peers: list[str], threads: int, seconds: float
 ) -> Iterator[Report]:
     console = Console(stderr=True)
     for suite, workloads in plan.items():
-        report = Report(suite, [], peak)
+        report = Report(suite, [])
         # Drawn only between workloads: a thread that redrew it would disturb the timings.
         with Progress(
             console=console, auto_refresh=False, transient=True, disable=not console.is_terminal

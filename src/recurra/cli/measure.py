@@ -1,5 +1,6 @@
 """Checks every contender's result on one workload, and then times those that were right."""
 
+import math
 import statistics
 import time
 from collections.abc import Collection
@@ -10,13 +11,14 @@ import numpy as np
 from recurra.cli import contenders
 from recurra.cli.job import Job, Run
 from recurra.cli.workloads import LSTM, Workload
+from recurra.cpu.peak import measure_peak
 from recurra.schedule import Array
 
 OURS, PLAIN = "recurra", "plain"
 
 # The largest error allowed, as a share of the largest magnitude in the float64 result.
 _OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
-_ROUNDS = 5
+_ROUNDS, _PEAK_SPANS = 5, 9
 _REST = 0.06  # seconds for the last contender's workers to stop spinning
 _SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
 
@@ -28,11 +30,17 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)  # a call, by contender
     errors: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # why, by peer
+    peak: float = math.inf  # float32 operations a second on all threads, while ours was timed
+    rate: float = 0.0  # of our operations, at that time
 
     @property
     def ranked_peers(self) -> list[str]:
         peers = self.seconds.keys() & contenders.PEERS.keys()
         return sorted(peers, key=self.seconds.__getitem__)
+
+    @property
+    def share_of_peak(self) -> float | None:
+        return self.rate / self.peak or None
 
     @property
     def ratio(self) -> float | None:
@@ -66,7 +74,16 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
 
     rounds = [[_time(run, seconds / _ROUNDS) for run in runs.values()] for _ in range(_ROUNDS)]
     result.seconds = dict(zip(runs, np.median(rounds, axis=0).tolist(), strict=True))
+    if job.operations:
+        spans = [_against_peak(runs[OURS], job.operations, threads) for _ in range(_PEAK_SPANS)]
+        result.rate, result.peak = sorted(spans, key=lambda s: s[0] / s[1])[_PEAK_SPANS // 2]
     return result
+
+
+def _against_peak(run: Run, operations: int, threads: int) -> tuple[float, float]:
+    """Our rate and the peak, measured back to back, since a shared core's speed keeps changing."""
+    before, seconds = measure_peak(tries=2), _time(run, _SAMPLE, rest=0)
+    return operations / seconds, max(before, measure_peak(tries=2)) * threads
 
 
 def _expected(job: Job) -> list[Array]:
@@ -87,14 +104,14 @@ def _error(outcome: list[Array], expected: list[Array]) -> float:
     return float(np.max(shares))
 
 
-def _time(run: Run, seconds: float) -> float:
+def _time(run: Run, seconds: float, rest: float = _REST) -> float:
     def sample(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             run()
         return (time.perf_counter() - start) / calls
 
-    time.sleep(_REST)
+    time.sleep(rest)
     run()
     samples, deadline = [sample(1)], time.perf_counter() + seconds
     while time.perf_counter() < deadline:

@@ -14,14 +14,10 @@ from recurra.cli.measure import OURS, PLAIN, Result
 class Report:
     suite: str
     results: list[Result]
-    peak: float  # float32 operations a second, on all threads
 
     @property
     def ratios(self) -> list[float]:
         return [result.ratio for result in self.results if result.ratio]
-
-    def share_of_peak(self, result: Result) -> float | None:
-        return result.operations and result.operations / result.seconds[OURS] / self.peak
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -32,7 +28,7 @@ class Report:
                 | {
                     "fastest_peer": next(iter(result.ranked_peers), None),
                     "ratio": result.ratio,
-                    "share_of_peak": self.share_of_peak(result),
+                    "share_of_peak": result.share_of_peak,
                 }
                 for result in self.results
             ],
@@ -49,7 +45,7 @@ class Report:
             table.add_column(heading, justify="right", no_wrap=True)
         table.add_column("peers", overflow="fold")
         for result in self.results:
-            ratio, share = result.ratio, self.share_of_peak(result)
+            ratio, share = result.ratio, result.share_of_peak
             peers = [f"{name}={_duration(result.seconds[name])}" for name in result.ranked_peers]
             table.add_row(
                 f"{result.workload.name}\n[dim]{result.workload.shape}[/]".lstrip(),

@@ -10,10 +10,10 @@ from recurra.jit.flow import Module, Variable, loop
 from recurra.jit.ir import F32, I64, PTR, Pointer, Value, fma
 from recurra.jit.library import Library
 
-_ROUNDS, _TRIES = 500_000, 25
+_ROUNDS = 500_000  # about a millisecond
 
 
-def measure_peak() -> float:
+def measure_peak(tries: int = 25) -> float:
     """The best float32 FLOP/s of one core, on independent sums that never leave the registers."""
     machine = hardware.host()
     lanes, count = machine.isa.vector_bytes // 4, machine.isa.accumulators
@@ -34,7 +34,7 @@ def measure_peak() -> float:
     library = Library("the peak probe", ("peak", machine.isa), machine.target, generate, ["peak"])
     probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.addresses["peak"])
     data, seconds = np.zeros(count * lanes, np.float32), []
-    for _ in range(_TRIES):
+    for _ in range(tries):
         start = time.perf_counter()
         probe(data.ctypes.data, _ROUNDS)
         seconds.append(time.perf_counter() - start)
