@@ -33,8 +33,6 @@ class Format(NamedTuple):
 _SINGLE = Format(I32, 23, 127, 7, 5, (10.00215141, 1.0), (5.001075703, 0.08324409312))
 # float64: the Padé approximant of order 6.
 _DOUBLE = Format(I64, 52, 1023, 13, 11, (665280, 75600, 840, 1), (332640, 10080, 42))
-# 2**r is (r * r + k * r + c) / (r * r - k * r + c) to 5e-7, of which a sigmoid shows a quarter.
-_SIGMOID_K, _SIGMOID_C = 8.677797935, 25.03898776
 
 
 def _format(x: Value) -> Format:
@@ -79,13 +77,10 @@ def sigmoid(x: Value) -> Value:
     form = _format(x)
     x = at_least(at_most(x, form.bias * LN2), -(form.bias + 1) * LN2)
     n, power = _nearest(x, -LOG2E)
-    if form is _SINGLE:
-        r = fma(x, LOG2E, n)
-        above, below = fma(r + _SIGMOID_K, r, _SIGMOID_C), fma(r - _SIGMOID_K, r, _SIGMOID_C)
-    else:
-        even, odd = _even_and_odd(_remainder(x, -n), 1)
-        small = 2.0**-20  # near 1 / Q, so that the denominator overflows no sooner than e**-x
-        above, below = (even + odd) * small, (even - odd) * small
+    even, odd = _even_and_odd(fma(n, LN2, x) if form is _SINGLE else _remainder(x, -n), 1)
+    above, below = even + odd, even - odd
+    if form is _DOUBLE:  # Q is near 2**20: the denominator must overflow no sooner than e**-x
+        above, below = above * 2.0**-20, below * 2.0**-20
     return above / fma(power, below, above)
 
 
