@@ -62,6 +62,11 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
+def apart_from(out: Array, buffers: dict[str, Array]) -> dict[str, Array]:
+    """The buffers that a call reads, with copies of those that writing `out` could change."""
+    return {k: a.copy() if np.may_share_memory(a, out) else a for k, a in buffers.items()}
+
+
 def checked_weights(spec: Spec, weights: Any, copy: bool) -> dict[str, Array]:
     """The weights as C-contiguous arrays of the spec's dtype."""
     if not isinstance(weights, Mapping):

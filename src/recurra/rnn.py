@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recurra import dispatch, schedule
-from recurra.arguments import Call, Signature, State, checked_weights
+from recurra.arguments import Call, Signature, State, apart_from, checked_weights
 from recurra.graph.step import Y
 from recurra.schedule import Array
 from recurra.spec import Spec
@@ -74,7 +74,7 @@ class Net:
         call, buffers = signature.check(x, state, lengths, reset, inputs)
         y = call.result("the output", signature.spec.output_size, out)
         if out is not None:
-            buffers = {k: a.copy() if np.may_share_memory(a, y) else a for k, a in buffers.items()}
+            buffers = apart_from(y, buffers)
         buffers[Y] = call.time_major(y)
         final = call.new_state(signature.final_ports, buffers)
         self._program.run(call.extent, buffers, self._packed)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State, as_array, checked_array, checked_out
+from recurra.arguments import Signature, State, apart_from, as_array, checked_array, checked_out
 from recurra.backend import Program
 from recurra.graph.step import Y
 from recurra.limits import allocate, checked_size
@@ -151,7 +151,7 @@ class Stream:
                 for name, value in inputs.items()
             }
         call, buffers = signature.check(as_chunk(x), None, lengths, reset, inputs)
-        buffers = {k: a.copy() if np.may_share_memory(a, y) else a for k, a in buffers.items()}
+        buffers = apart_from(y, buffers)
         buffers[Y] = call.time_major(as_chunk(y))
         # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
         buffers |= dict(zip(signature.initial_ports, self._state, strict=True))
