@@ -7,6 +7,7 @@ from recurra.schedule import Array, Extent
 from recurra.threads import Threads
 
 Buffers = Mapping[str, Array | None]
+ALGORITHMS = ("auto", "standard", "persistent_static", "persistent_dynamic")
 
 
 class Program(Protocol):

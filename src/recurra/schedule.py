@@ -50,7 +50,11 @@ class Window(NamedTuple):
     buffer: str
     offset: int = 0
     add: bool = False  # a write adds to what is there
-    pad: bool = False  # a write also zeroes the steps past each row's length
+    pad: bool = False  # a write also sets the steps past each row's length to `fill`
+    fill: float = 0.0
+    # If not 0, the buffer has `min(keep, steps)` steps and holds only each row's last `keep`: step
+    # t of a row lies at `t - max(length - keep, 0)`. Earlier steps are not written, and read as 0.
+    keep: int = 0
 
 
 class Extent(NamedTuple):
@@ -90,6 +94,7 @@ class Schedule:
     dtype: str
     passes: tuple[Pass, ...]  # in an order in which they can run; a layer's are adjacent
     spares: Mapping[str, int] = field(default_factory=dict)  # widths of buffers of its own
+    weight_dtype: str | None = None  # of packed matrices, if narrower than `dtype`
 
 
 class Training(NamedTuple):
