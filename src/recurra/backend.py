@@ -1,13 +1,44 @@
 """What every back end provides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from recurra.schedule import Array, Extent
 from recurra.threads import Threads
 
 Buffers = Mapping[str, Array | None]
 ALGORITHMS = ("auto", "standard", "persistent_static", "persistent_dynamic")
+
+
+class CannotRun(ValueError, RuntimeError):
+    """A back end or an algorithm was asked for, and cannot run the call."""
+
+
+class Choice(NamedTuple):
+    """The algorithm that a back end uses for a call."""
+
+    algorithm: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What runs a call, and why. Printing it gives a short report."""
+
+    backend: str
+    backend_reason: str
+    algorithm: str
+    algorithm_reason: str
+    others: Mapping[str, str]  # for each other back end, why not
+
+    def __str__(self) -> str:
+        lines = [
+            f"back end {self.backend}: {self.backend_reason}",
+            f"algorithm {self.algorithm}: {self.algorithm_reason}",
+            *(f"not {name}: {reason}" for name, reason in self.others.items()),
+        ]
+        return "\n".join(lines)
 
 
 class Program(Protocol):
@@ -18,6 +49,9 @@ class Program(Protocol):
 
     def tape_size(self, total: int) -> int:
         """The elements of tape that `total` steps, summed over rows, need. Linear in `total`."""
+
+    def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
+        """The algorithm that `run` would use."""
 
     def run(
         self,
