@@ -1,0 +1,97 @@
+"""A spec as JSON. Options at their defaults are left out, so that older versions can read more.
+
+A shipped cell is `{"type": name, "options": {...}}`, and any other is `{"graph": {...}}`.
+"""
+
+import dataclasses
+import json
+import numbers
+import reprlib
+from typing import Any
+
+from recurra import cells
+from recurra.graph.cell import Cell
+from recurra.graph.trace import trace
+from recurra.spec import Spec
+from recurra.storage.graphs import StoredCell, recorded
+
+VERSION = 1
+MAX_TEXT = 4 << 20  # characters
+_SHIPPED = {name: getattr(cells, name) for name in cells.__all__}
+
+
+def describe(spec: Spec) -> str:
+    return json.dumps({"version": VERSION, "spec": _options(spec, spec)}, separators=(",", ":"))
+
+
+def parse(text: str) -> Spec:
+    """Runs no code of the text's choosing, and raises only ValueError."""
+    if len(text) > MAX_TEXT:
+        raise ValueError(f"the spec has {len(text):,} characters, and the limit is {MAX_TEXT:,}")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the spec is not valid JSON: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f"the spec has no valid format version: {reprlib.repr(version)}")
+    if version > VERSION:
+        raise ValueError(
+            f"the format version is {reprlib.repr(version)}, and this Recurra reads up to "
+            f"{VERSION}: upgrade Recurra"
+        )
+    try:
+        spec: Spec = _made(Spec, document.get("spec"))
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"the spec is invalid: {error}") from None
+    return spec
+
+
+def _options(instance: Any, spec: Spec) -> dict[str, Any]:
+    return {
+        field.name: _encoded(value, spec)
+        for field in dataclasses.fields(instance)
+        if (value := getattr(instance, field.name)) != field.default
+    }
+
+
+def _encoded(value: Any, spec: Spec) -> Any:
+    if _SHIPPED.get(name := type(value).__name__) is type(value):
+        return {"type": name, "options": _options(value, spec)}
+    if isinstance(value, Cell):
+        widths = [spec._plain_trace(k).input_size for k in (0, spec.num_layers - 1)]
+        settings = [(width, spec.hidden_size, spec.bias) for width in widths]
+        graph = recorded(value, {setting: trace(value, *setting) for setting in settings})
+        StoredCell(graph)  # what could not be read back is never written
+        return {"graph": graph}
+    if isinstance(value, tuple | list):
+        return [_encoded(item, spec) for item in value]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # perhaps NumPy's
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def _made(kind: Any, options: Any) -> Any:
+    if not isinstance(options, dict):
+        raise ValueError(f"expected the options of {kind.__name__}, got {reprlib.repr(options)}")
+    known = {field.name for field in dataclasses.fields(kind)}
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(
+            f"{kind.__name__} has no option {reprlib.repr(unknown[0])} in this version of Recurra"
+        )
+    return kind(**{name: _decoded(value) for name, value in options.items()})
+
+
+def _decoded(value: Any) -> Any:
+    match value:
+        case {"graph": graph}:
+            return StoredCell(graph)
+        case {"type": str(name), "options": options}:
+            if name not in _SHIPPED:
+                raise ValueError(f"this version of Recurra has no cell {reprlib.repr(name)}")
+            return _made(_SHIPPED[name], options)
+        case dict():
+            raise ValueError(f"a value is malformed: {reprlib.repr(value)}")
+        case list():
+            return tuple(map(_decoded, value))
+    return value

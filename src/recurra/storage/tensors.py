@@ -1,0 +1,68 @@
+"""A safetensors file as a mapping, from which an array is read only when it is asked for."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from recurra.limits import require_memory
+from recurra.storage.atomic import FilePath
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "I8": np.dtype(np.int8),
+    "I16": np.dtype(np.int16),
+}
+
+
+class Tensors(Mapping[str, NDArray[Any]]):
+    """The library has checked, on opening, that the declared arrays cover the file exactly."""
+
+    def __init__(self, path: FilePath) -> None:
+        try:
+            self._file: Any = safe_open(os.fspath(path), "numpy")
+        except SafetensorError as error:
+            raise ValueError(_diagnosis(path, error)) from None
+        self._names = dict.fromkeys(self._file.keys())
+        self.metadata: Mapping[str, str] = self._file.metadata() or {}
+
+    def declared(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        entry = self._file.get_slice(name)
+        if (code := entry.get_dtype()) not in _DTYPES:
+            raise ValueError(f"the array {name!r} has type {code}, which is no type for weights")
+        return tuple(entry.get_shape()), _DTYPES[code]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._names:
+            raise KeyError(name)
+        shape, dtype = self.declared(name)
+        require_memory(f"the array {name!r}", int(np.prod(shape, dtype=object)) * dtype.itemsize)
+        array: NDArray[Any] = self._file.get_tensor(name)
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _diagnosis(path: FilePath, error: SafetensorError) -> str:
+    size = os.path.getsize(path)
+    with open(path, "rb") as file:
+        header = 8 + int.from_bytes(file.read(8), "little")
+    if header > size:
+        return f"it is truncated: its header alone takes {header:,} bytes, and it has {size:,}"
+    if "incomplete" in str(error).lower():
+        return f"it is truncated, or has bytes added: its header does not declare {size:,} bytes"
+    return f"its safetensors header is damaged ({error})"
