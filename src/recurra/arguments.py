@@ -153,14 +153,17 @@ class Signature:
         self.initial_ports = [initial_port(name) for name in self.states]
         self.final_ports = [final_port(name) for name in self.states]
 
+    def measure(self, x: Any, lengths: Any) -> tuple[Call, Array]:
+        if type(x) is not np.ndarray or x.dtype is not self.dtype:
+            x = checked_array("x", x, self.dtype)
+        packed = self.spec.layout == "packed"
+        return self._packed(x, lengths) if packed else self._padded(x, lengths), x
+
     def check(
         self, x: Any, state: Any, lengths: Any, reset: Any, inputs: Any
     ) -> tuple[Call, dict[str, Any]]:
         """The call, and the buffers that it reads."""
-        if type(x) is not np.ndarray or x.dtype is not self.dtype:
-            x = checked_array("x", x, self.dtype)
-        packed = self.spec.layout == "packed"
-        call = self._packed(x, lengths) if packed else self._padded(x, lengths)
+        call, x = self.measure(x, lengths)
         buffers = {X: call.time_major(x)}
         if state is not None:
             call.read_state("state", state, self.initial_ports, buffers)

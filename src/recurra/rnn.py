@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra import dispatch, schedule
+from recurra import dispatch, narrow, schedule
 from recurra.arguments import Call, Signature, State, apart_from, checked_weights
+from recurra.backend import Explanation
 from recurra.graph.step import Y
 from recurra.schedule import Array
 from recurra.spec import Spec
@@ -25,6 +26,7 @@ class Net:
 
     __slots__ = (
         "__weakref__",
+        "_algorithm",
         "_backend",
         "_packed",
         "_program",
@@ -34,15 +36,20 @@ class Net:
     )
 
     def __init__(
-        self, spec: Spec, weights: Mapping[str, ArrayLike], *, backend: str = "auto"
+        self,
+        spec: Spec,
+        weights: Mapping[str, ArrayLike],
+        *,
+        backend: str = "auto",
+        algorithm: str = "auto",
     ) -> None:
         if not isinstance(spec, Spec):
             raise TypeError(f"spec must be a recurra.Spec, got {type(spec).__name__}")
-        self._signature, self._backend = Signature(spec), backend
-        self._weights = checked_weights(spec, weights, copy=True)
+        self._signature, self._backend, self._algorithm = Signature(spec), backend, algorithm
+        self._weights = narrow.rounded(spec, checked_weights(spec, weights, copy=True))
         for array in self._weights.values():
             array.flags.writeable = False
-        self._program = dispatch.program(schedule.inference(spec), backend)
+        self._program = dispatch.program(schedule.inference(spec), backend, algorithm)
         self._packed = self._program.pack(self._weights)
         self._shortcuts: dict[tuple[int, ...], Callable[..., tuple[Array, State] | None]] = {}
 
@@ -86,6 +93,12 @@ class Net:
         """A stream of `batch` rows that keeps its state from call to call."""
         return Stream(self._signature, self._program, self._packed, batch)
 
+    def explain(self, x: ArrayLike, *, lengths: ArrayLike | None = None) -> Explanation:
+        """Which back end and algorithm would run this call, and why. Nothing is run."""
+        extent = self._signature.measure(x, lengths)[0].extent
+        stack = schedule.inference(self.spec)
+        return dispatch.explain(stack, extent, self._backend, self._algorithm)
+
     def _remember(self, call: Call, y: Array, final: State) -> None:
         """Keeps what the checks of a small call found, for the next with the same shape of x."""
         shape = (*call.leading, self.spec.input_size)
@@ -117,11 +130,11 @@ class Net:
         self._shortcuts[shape] = shortcut
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self.spec, self._weights, self._backend)
+        return _rebuilt, (self.spec, self._weights, self._backend, self._algorithm)
 
     def __repr__(self) -> str:
         return f"Net({self.spec})"
 
 
-def _rebuilt(spec: Spec, weights: Mapping[str, Array], backend: str) -> Net:
-    return Net(spec, weights, backend=backend)
+def _rebuilt(spec: Spec, weights: Mapping[str, Array], backend: str, algorithm: str) -> Net:
+    return Net(spec, weights, backend=backend, algorithm=algorithm)

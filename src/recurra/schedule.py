@@ -112,11 +112,14 @@ def inference(spec: Spec, training: bool = False, history: bool = False) -> Sche
     """A forward run with no tape; `training` turns dropout on.
 
     A pass reads each step before it writes it, so a stack of one direction works in `y` alone.
-    Two directions take turns between `y` and one spare buffer.
+    Two directions take turns between `y` and one spare buffer. Where `y` is too short or too narrow
+    for the layers below the last, one more spare stands in for it.
     """
-    spare = between(0) if spec.directions == 2 else Y
-    results = [spare if (spec.num_layers - k) % 2 == 0 else Y for k in range(spec.num_layers)]
-    return _forward(spec, training, history, results)
+    fits = spec.output_len is None and spec._between_width == spec.output_size
+    own = Y if fits else between(spec.directions - 1)
+    other = between(0) if spec.directions == 2 else own
+    below = [own if (spec.num_layers - k) % 2 else other for k in range(spec.num_layers - 1)]
+    return _forward(spec, training, history, [*below, Y])
 
 
 @functools.lru_cache(maxsize=256)
@@ -134,6 +137,11 @@ def training(
     `frozen` holds the buffers and parameters whose gradients are not wanted. The gradients
     of further inputs are added to their buffers.
     """
+    if forward.weight_dtype:
+        raise ValueError(
+            f"weight_dtype={forward.weight_dtype!r} is for inference only: rounding to it would "
+            "swallow small updates. Train without it, then give it to the spec of the Net"
+        )
     last = forward.passes[-1].layer
     taping, backward, weights = [], [], []
     for one in forward.passes:
@@ -146,7 +154,7 @@ def training(
             weights.append(replace(one, step=_without(steps.weights, one, frozen), windows={}))
     backward.sort(key=lambda one: -one.layer)
     top = forward.passes[-1]
-    width = top.windows[Y].offset + sum(v.width for to, v in top.step.outputs if to.name == Y)
+    width = top.windows[X].offset + top.step.input_size
     spares = {gradient_port(between(k)): width for k in range(min(last, 2))}
     return Training(
         replace(forward, passes=tuple(taping)),
@@ -158,32 +166,48 @@ def training(
 def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) -> Schedule:
     passes: list[Pass] = []
     source, spares = X, {}
-    steps = [lower(spec._trace(k, training), history) for k in range(min(spec.num_layers, 2))]
+
+    @functools.cache
+    def lowered(layer: int, direction: int) -> Step:
+        return lower(spec._trace(layer, training, direction), history)
+
     for layer, result in enumerate(results):
         if result != Y:
-            spares[result] = spec.output_size
+            spares[result] = spec._between_width
         for direction in range(spec.directions):
-            add = direction == 1 and spec.merge == "sum"
-            offset = 0 if add else direction * spec._pass_width
-            pad = layer == spec.num_layers - 1 and not add
-            windows = {X: Window(source), Y: Window(result, offset, add, pad)}
+            apart = layer > 0 and spec.merge_at == "end"
+            windows = {
+                X: Window(source, direction * spec._pass_width if apart else 0),
+                Y: _output_window(spec, layer, direction, result),
+            }
             windows |= {port: Window(port) for port in map(input_port, spec.cell.inputs)}
             for state, width in zip(spec.cell.states, spec.state_sizes, strict=True):
                 port = history_port(state.name)
                 windows[port] = Window(port, len(passes) * width, pad=True)
             reverse = direction == 1 or spec.direction == "reverse"
-            step, suffix = steps[min(layer, 1)], spec._suffix(layer, direction)
+            step = lowered(min(layer, 1), direction if spec.reverse_cell else 0)
+            suffix = spec._suffix(layer, direction)
             passes.append(Pass(step, layer, len(passes), suffix, reverse, reverse, windows))
         source = result
-    return Schedule(spec.dtype, tuple(passes), spares)
+    return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype)
+
+
+def _output_window(spec: Spec, layer: int, direction: int, buffer: str) -> Window:
+    last = layer == spec.num_layers - 1
+    add = direction == 1 and spec.merge == "sum" and (last or spec.merge_at == "each_layer")
+    window = Window(buffer, 0 if add else direction * spec._pass_width, add)
+    return (
+        window._replace(pad=not add, fill=spec.fill, keep=spec.output_len or 0) if last else window
+    )
 
 
 def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[str, Window]:
-    second = any(other.layer == one.layer and other.index < one.index for other in passes)
+    x, y = one.windows[X], one.windows[Y]
+    second = any(p.layer == one.layer and p.index < one.index and p.windows[X] == x for p in passes)
     windows = {port: Window(w.buffer, w.offset, add=True) for port, w in one.windows.items()}
     source = between((one.layer - 1) % 2) if one.layer else X
-    windows[X] = Window(source, add=second, pad=not second and not one.layer)
-    windows[Y] = Window(Y if one.layer == last else between(one.layer % 2), one.windows[Y].offset)
+    windows[X] = Window(source, x.offset, add=second, pad=not second and not one.layer)
+    windows[Y] = Window(Y if one.layer == last else between(one.layer % 2), y.offset, keep=y.keep)
     return {
         gradient_port(port): window._replace(buffer=gradient_port(window.buffer))
         for port, window in windows.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -9,6 +10,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from recurra.graph.cell import Cell
@@ -22,8 +24,17 @@ CHOICES = {
     "layout": ("time_major", "batch_major", "packed"),
     "bias": ("both", "input", "recurrent", "none"),
     "merge": ("concat", "sum"),
-    "dtype": ("float32", "float64"),
+    "merge_at": ("each_layer", "end"),
+    "input_mode": ("linear", "skip"),
+    "dtype": ("float32", "float64", "float16", "bfloat16"),
+    "compute_dtype": ("float32", "float64"),
 }
+WEIGHT_DTYPES = ("float16", "bfloat16", "int8")
+_MAX_OUTPUT_LEN = 1 << 40
+
+
+class _Implied(str):
+    """A compute type that follows from `dtype`, and so follows it through `dataclasses.replace`."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +50,21 @@ class Spec:
     layout: str = "time_major"
     bias: str = "both"
     merge: str = "concat"
-    dtype: str = "float32"
+    merge_at: str = "each_layer"  # "end": two stacks, joined only after their last layers
+    reverse_cell: Cell | None = None  # the second direction's cell, if it differs
+    input_mode: str = "linear"  # "skip": the first layer adds x to every gate, with no matrix
+    fill: float = 0.0  # the output past each row's length
+    output_len: int | None = None  # the output holds only each row's last steps
+    dtype: str = "float32"  # of x, y and the state
+    compute_dtype: str = _Implied("float32")  # of weights and arithmetic; float64 if `dtype` is
+    weight_dtype: str | None = None  # of the matrices, if narrower; for inference only
     dropout: float = 0.0  # between layers, drawn at every step
     input_dropout: float = 0.0  # on each layer's input, drawn once a sequence
     recurrent_dropout: float = 0.0  # on the first state as products read it, drawn once a sequence
     zoneout: float | tuple[float, ...] = 0.0  # for all states, or for each
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cell, Cell):
-            raise TypeError(
-                "cell must be a cell such as recurra.cells.LSTM(), or a function decorated "
-                f"with @recurra.cell(...); got {self.cell!r}"
-            )
+        _check_cell("cell", self.cell)
         tidy: dict[str, Any] = {
             "input_size": checked_size("input_size", self.input_size),
             "hidden_size": checked_size("hidden_size", self.hidden_size),
@@ -59,21 +73,35 @@ class Spec:
         }
         for name in ("dropout", "input_dropout", "recurrent_dropout"):
             tidy[name] = _checked_rate(name, getattr(self, name))
-        given: Any = self.dtype
-        if isinstance(given, np.dtype) or given in (np.float32, np.float64):
-            tidy["dtype"] = np.dtype(self.dtype).name
-        self.__dict__.update(tidy)
+        if self.output_len is not None:
+            tidy["output_len"] = checked_size("output_len", self.output_len, _MAX_OUTPUT_LEN)
+        self.__dict__.update(tidy | self._checked_dtypes())
         for name, choices in CHOICES.items():
             checked_choice(name, getattr(self, name), choices)
-        if self.merge != "concat" and self.directions == 1:
-            raise ValueError(f"merge={self.merge!r} needs direction='bidirectional'")
+        self.__dict__["fill"] = checked_fill(self.fill, self.dtype)
+        self._check_directions()
+        if self.input_mode == "skip" and self.input_size != self.hidden_size:
+            raise ValueError(
+                "input_mode='skip' needs input_size equal to hidden_size; "
+                f"got {self.input_size} and {self.hidden_size}"
+            )
         for layer in range(min(self.num_layers, 2)):  # a cell that cannot be run is refused here
-            lower(self._trace(layer, training=True))
-        if self._plain_trace(self.num_layers - 1).output.width != self._pass_width:
-            raise ValueError("layers of a cell whose output width follows its input cannot stack")
+            for direction in range(1 if self.reverse_cell is None else 2):
+                lower(traced := self._trace(layer, True, direction))
+                if traced.output.width != self._pass_width:
+                    raise ValueError(
+                        f"reverse_cell has outputs of width {traced.output.width}; "
+                        f"expected {self._pass_width}, as cell has"
+                        if direction
+                        else "layers of a cell whose output width follows its input cannot stack"
+                    )
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.__dict__["fill"] = checked_fill(self.fill, self.dtype)
 
     @property
     def directions(self) -> int:
@@ -97,7 +125,7 @@ class Spec:
                 )
                 for layer in range(self.num_layers)
                 for direction in range(self.directions)
-                for parameter in self._plain_trace(layer).parameters
+                for parameter in self._plain_trace(layer, direction).parameters
             }
         )
 
@@ -105,21 +133,62 @@ class Spec:
     def _pass_width(self) -> int:
         return self._plain_trace(0).output.width
 
+    @cached_property
+    def _between_width(self) -> int:
+        """What each layer but the last writes."""
+        return 2 * self._pass_width if self.merge_at == "end" else self.output_size
+
     def _suffix(self, layer: int, direction: int) -> str:
         return f"_l{layer}_reverse" if direction else f"_l{layer}"
 
-    def _plain_trace(self, layer: int) -> Trace:
-        width = self.output_size if layer else self.input_size
-        return trace(self.cell, width, self.hidden_size, self.bias)
+    def _plain_trace(self, layer: int, direction: int = 0) -> Trace:
+        cell = self.reverse_cell if direction and self.reverse_cell else self.cell
+        if not layer:
+            return trace(cell, self.input_size, self.hidden_size, self.bias, self.input_mode)
+        width = self._pass_width if self.merge_at == "end" else self.output_size
+        return trace(cell, width, self.hidden_size, self.bias, "linear")
 
-    def _trace(self, layer: int, training: bool) -> Trace:
-        result = self._plain_trace(layer)
+    def _trace(self, layer: int, training: bool, direction: int = 0) -> Trace:
+        result = self._plain_trace(layer, direction)
         if training:
+            between, shared = self.dropout if layer else 0, self.merge_at != "end"
             result = with_recurrent_dropout(result, self.recurrent_dropout)
-            result = with_input_dropout(result, self.dropout if layer else 0, self.input_dropout)
+            result = with_input_dropout(result, between, self.input_dropout, shared)
         rates = self.zoneout
         each = rates if isinstance(rates, tuple) else (rates,) * len(result.carries)
         return with_zoneout(result, each, training)
+
+    def _checked_dtypes(self) -> dict[str, Any]:
+        data, compute, weight = map(_named, (self.dtype, self.compute_dtype, self.weight_dtype))
+        implied = _Implied("float64" if data == "float64" else "float32")
+        if compute is None or isinstance(compute, _Implied) or compute == implied:
+            compute = implied
+        elif compute == "float32":
+            raise ValueError("compute_dtype='float32' is narrower than dtype='float64'")
+        if weight is not None:
+            checked_choice("weight_dtype", weight, WEIGHT_DTYPES)
+            if compute == "float64":
+                raise ValueError(f"weight_dtype={weight!r} needs float32 arithmetic, not float64")
+        return {"dtype": data, "compute_dtype": compute, "weight_dtype": weight}
+
+    def _check_directions(self) -> None:
+        for name, usual in (
+            ("merge", "concat"),
+            ("merge_at", "each_layer"),
+            ("reverse_cell", None),
+        ):
+            if self.directions == 1 and (value := getattr(self, name)) != usual:
+                raise ValueError(f"{name}={value!r} needs direction='bidirectional'")
+        if (other := self.reverse_cell) is None:
+            return
+        _check_cell("reverse_cell", other)
+        if (other.states, dict(other.inputs)) != (self.cell.states, dict(self.cell.inputs)):
+            raise ValueError(
+                "reverse_cell must declare the same states and inputs as cell; "
+                f"got {other!r} and {self.cell!r}"
+            )
+        if other == self.cell:
+            self.__dict__["reverse_cell"] = None
 
     def _checked_zoneout(self) -> float | tuple[float, ...]:
         if not isinstance(self.zoneout, tuple | list):
@@ -127,6 +196,28 @@ class Spec:
         if len(self.zoneout) != (count := len(self.cell.states)):
             raise ValueError(f"zoneout has {len(self.zoneout)} rates; expected 1 or {count}")
         return tuple(_checked_rate("zoneout", rate) for rate in self.zoneout)
+
+
+def checked_fill(fill: Any, dtype: str) -> float:
+    """There is one NaN and one zero, so that specs with the same fill are equal."""
+    if isinstance(fill, bool) or not isinstance(fill, numbers.Real | ml_dtypes.bfloat16):
+        raise TypeError(f"fill must be a number, got {fill!r}")
+    if float(ml_dtypes.finfo(dtype).max) < abs(value := float(fill)) < math.inf:
+        raise ValueError(f"fill is {fill!r}, which is beyond the range of {dtype}")
+    return math.nan if math.isnan(value) else value + 0.0
+
+
+def _named(dtype: Any) -> Any:
+    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.generic)
+    return np.dtype(dtype).name if is_numpy or isinstance(dtype, np.dtype) else dtype
+
+
+def _check_cell(name: str, cell: Any) -> None:
+    if not isinstance(cell, Cell):
+        raise TypeError(
+            f"{name} must be a cell such as recurra.cells.LSTM(), or a function decorated "
+            f"with @recurra.cell(...); got {cell!r}"
+        )
 
 
 def _checked_rate(name: str, rate: Any) -> float:

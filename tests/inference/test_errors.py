@@ -70,7 +70,7 @@ def test_packed_calls(x, lengths, message, backend):
         ({"num_layers": 10**6}, ValueError, "num_layers must be between 1 and 1024"),
         ({"direction": "both"}, ValueError, "direction must be one of 'forward', .* got 'both'"),
         ({"bias": False}, ValueError, "bias must be one of 'both', .* got False"),
-        ({"dtype": "float16"}, ValueError, "dtype must be one of 'float32', 'float64'"),
+        ({"dtype": "int8"}, ValueError, "dtype must be one of 'float32', 'float64'"),
         ({"merge": "sum"}, ValueError, "merge='sum' needs direction='bidirectional'"),
         ({"dropout": float("nan")}, ValueError, "dropout must be a number from 0 to 1"),
         ({"batch_first": True}, TypeError, "batch_first"),

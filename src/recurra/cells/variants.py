@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from recurra.cells.classic import ACTIVATIONS
+from recurra.cells.activations import Activation, activated
+from recurra.cells.classic import Configurable
 from recurra.graph.cell import Cell, State
 from recurra.graph.trace import Parameters
-from recurra.limits import checked_choice
 from recurra.math import Value, exp, maximum, normalize, sigmoid, tanh
 
 
@@ -77,14 +77,11 @@ class MinGRU(Cell):
         return h + sigmoid(z) * (candidate - h)
 
 
-@dataclass(frozen=True)
-class IndRNN(Cell):
+@dataclass(frozen=True, repr=False)
+class IndRNN(Configurable):
     """Li et al. 2018: each unit sees only its own past, through the vector `weight_hh`."""
 
-    activation: str = "relu"
-
-    def __post_init__(self) -> None:
-        checked_choice("activation", self.activation, tuple(ACTIVATIONS))
+    activation: Activation | str = "relu"
 
     def step(self, p: Parameters, x: Value, h: Value) -> Value:
-        return ACTIVATIONS[self.activation](p.linear("ih", x) + p.vector("weight_hh") * h)
+        return activated(self.activation, p.linear("ih", x) + p.vector("weight_hh") * h)

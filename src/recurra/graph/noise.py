@@ -51,11 +51,14 @@ def _rewritten(trace: Trace, new: dict[Node, Node]) -> Trace:
     return replace(trace, carries=carries, output=new[trace.output])
 
 
-def with_input_dropout(trace: Trace, per_step: float, per_sequence: float) -> Trace:
+def with_input_dropout(
+    trace: Trace, per_step: float, per_sequence: float, shared: bool = True
+) -> Trace:
+    """`shared` says that both directions read the same x, and so see the same per-step mask."""
     masked = {}
     for node in ordered(trace.roots):
         if node.op == "input" and node.attr.name == X:
-            value = _dropped(node, Noise(_BETWEEN_LAYERS, True, False), per_step)
+            value = _dropped(node, Noise(_BETWEEN_LAYERS, True, not shared), per_step)
             masked[node] = _dropped(value, Noise(_INPUT, False, True), per_sequence)
     return _rewritten(trace, substitute(trace.roots, masked))
 

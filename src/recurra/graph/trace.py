@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,19 +66,39 @@ def input_port(name: str) -> str:
 class Parameters:
     """The `p` that a cell receives. Naming a parameter declares it; naming it again shares it."""
 
-    def __init__(self, input_size: int, hidden_size: int, bias: str) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: str, skipped: Node | None = None
+    ) -> None:
         self.input_size, self.hidden_size, self._bias = input_size, hidden_size, bias
+        self._skipped, self._has_skipped = skipped, False
         self._declared: dict[str, Parameter] = {}
 
     def linear(
-        self, name: str, x: Value, gates: int = 1, *, width: int | None = None, bias: bool = True
+        self,
+        name: str,
+        x: Value,
+        gates: int = 1,
+        *,
+        width: int | None = None,
+        bias: bool | Sequence[bool] = True,
     ) -> Value:
-        """`x @ weight_<name>.T + bias_<name>`, of `gates` times the hidden size or `width`."""
+        """`x @ weight_<name>.T + bias_<name>`, of `gates` times the hidden size or `width`.
+
+        `bias` may hold a flag for each gate; the vector then has only the gates that are flagged.
+        """
         operand, rows = as_node(x), self._width(name, gates, width)
-        block, offset = Block(self._declare(f"weight_{name}", (rows, operand.width))), None
-        if bias and self._has_bias(operand):
-            offset = Columns(self._declare(f"bias_{name}", (rows,)))
-        return Value(Node("product", rows, (operand,), Product((block,), offset)))
+        flags = list(map(bool, bias)) if isinstance(bias, Sequence) else [bool(bias)] * gates
+        if len(flags) != gates:
+            raise ValueError(f"bias has {len(flags)} flags; expected {gates}, one for each gate")
+        biased = any(flags) and self._has_bias(operand)
+        if operand is self._skipped:
+            result = self._repeated_input(name, operand, rows)
+        else:
+            block, offset = Block(self._declare(f"weight_{name}", (rows, operand.width))), None
+            if biased and all(flags):
+                offset, biased = Columns(self._declare(f"bias_{name}", (rows,))), False
+            result = Value(Node("product", rows, (operand,), Product((block,), offset)))
+        return result + self._gate_biases(name, flags, rows // gates) if biased else result
 
     def vector(
         self, name: str, gates: int = 1, *, width: int | None = None, initial: float | None = None
@@ -93,6 +114,20 @@ class Parameters:
         if self._bias == "none":
             return Value(constant(0, self._width(name, gates, width)))
         return self.vector(f"bias_{name}", gates, width=width, initial=0.0)
+
+    def _repeated_input(self, name: str, x: Node, rows: int) -> Value:
+        if rows % x.width:
+            raise ValueError(
+                f"input_mode='skip' cannot fill the {rows} rows of {name!r} "
+                f"with copies of an input of width {x.width}"
+            )
+        self._has_skipped = True
+        return Value(Node("concat", rows, (x,) * (rows // x.width)))
+
+    def _gate_biases(self, name: str, flags: list[bool], width: int) -> Value:
+        held = iter(self.vector(f"bias_{name}", sum(flags), width=width).split(sum(flags)))
+        parts = tuple(next(held).node if flag else constant(0, width) for flag in flags)
+        return Value(Node("concat", width * len(flags), parts))
 
     def _has_bias(self, operand: Node) -> bool:
         if self._bias in ("both", "none"):
@@ -114,7 +149,10 @@ class Parameters:
 
 
 @functools.lru_cache(maxsize=256)
-def trace(cell: Cell, input_size: int, hidden_size: int, bias: str = "both") -> Trace:
+def trace(
+    cell: Cell, input_size: int, hidden_size: int, bias: str = "both", input_mode: str = "linear"
+) -> Trace:
+    """With `input_mode="skip"`, a product of x itself has no matrix: x goes to every gate."""
     names = [state.name for state in cell.states]
     if not names or len(set(names)) != len(names):
         raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")
@@ -124,7 +162,7 @@ def trace(cell: Cell, input_size: int, hidden_size: int, bias: str = "both") -> 
         name: Value(Node("input", width, attr=Columns(input_port(name))))
         for name, width in cell.inputs.items()
     }
-    p = Parameters(input_size, hidden_size, bias)
+    p = Parameters(input_size, hidden_size, bias, x if input_mode == "skip" else None)
     try:
         result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
         if result is None:
@@ -133,6 +171,8 @@ def trace(cell: Cell, input_size: int, hidden_size: int, bias: str = "both") -> 
         new = _new_states(values, leaves)
     except Exception as error:
         raise TraceError(f"cannot trace {cell!r}: {error}{_culprit(cell, error)}") from error
+    if input_mode == "skip" and not p._has_skipped:
+        raise TraceError(f"input_mode='skip' needs a cell that applies p.linear to x; got {cell!r}")
     carries = tuple(
         Carry(leaf, float(state.initial), value)
         for leaf, state, value in zip(leaves, cell.states, new, strict=True)

@@ -7,12 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from recurra.backend import Buffers
+from recurra.backend import Buffers, Choice
 from recurra.graph import noise
 from recurra.graph.nodes import Node
 from recurra.limits import allocate
 from recurra.reference.evaluate import columns, evaluate
-from recurra.schedule import RESET, TAPE, Array, Extent, Pass, Schedule, final_port, initial_port
+from recurra.schedule import (
+    RESET,
+    TAPE,
+    Array,
+    Extent,
+    Pass,
+    Schedule,
+    Window,
+    final_port,
+    initial_port,
+)
 from recurra.threads import Threads
 
 
@@ -29,6 +39,12 @@ class Program:
 
     def tape_size(self, total: int) -> int:
         return total * self._tape_width
+
+    def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
+        return Choice("standard", "it has no other")
+
+    def workspace_size(self, extent: Extent, threads: Threads | None = None) -> int:
+        return 0  # NumPy allocates as it goes
 
     def run(
         self,
@@ -106,6 +122,15 @@ class _Sweep:
         offsets = self.extent.offsets
         return self.arrays[buffer][t] if offsets is None else self.arrays[buffer][offsets[t] :]
 
+    def _place(self, window: Window, t: int, rows: Array) -> tuple[Array, Any]:
+        """Which of `rows` have step `t` in the window's buffer, and the index of those there."""
+        steps = np.full(len(rows), t)
+        if window.keep:
+            steps -= np.maximum(self.lengths[rows] - window.keep, 0)
+        held, offsets = steps >= 0, self.extent.offsets
+        steps, rows = steps[held], rows[held]
+        return held, (steps, rows) if offsets is None else offsets[steps] + rows
+
     def _slot(self, t: int, slot: int) -> Array:
         k = t - self.steps.start
         return self.tape[slice(*self.tape_row[k : k + 2]), slice(*self.tape_column[slot:][:2])]
@@ -122,8 +147,13 @@ class _Sweep:
             return self._slot(t, node.attr)
         if node.op == "input":
             window = self.one.windows[node.attr.name]
-            frame = self._at(window.buffer, t)
-            return columns(frame, window.offset + node.attr.offset, node.width)[rows]
+            source = columns(
+                self.arrays[window.buffer], window.offset + node.attr.offset, node.width
+            )
+            held, where = self._place(window, t, rows)
+            value = np.zeros((len(rows), node.width), self.dtype)
+            value[held] = source[where]
+            return value
         seed = np.array([[self.extent.seed & 0xFFFFFFFF], [self.extent.seed >> 32]], np.uint32)
         row = rows.astype(np.uint32)[:, None]
         key = noise.row_key(node.attr, list(seed), self.one.layer, self.one.index, row, t)
@@ -133,9 +163,12 @@ class _Sweep:
     def _write(self, t: int, rows: Array, values: dict[Node, Array]) -> None:
         for (port, offset), value in self.one.step.outputs:
             window = self.one.windows[port]
-            target = columns(self._at(window.buffer, t), window.offset + offset, value.width)
-            target[rows] = values[value] + target[rows] if window.add else values[value]
-            if window.pad and self.extent.offsets is None:
-                target[self.lengths <= t] = 0
+            target = columns(self.arrays[window.buffer], window.offset + offset, value.width)
+            held, where = self._place(window, t, rows)
+            target[where] = (
+                values[value][held] + target[where] if window.add else values[value][held]
+            )
+            if window.pad and self.extent.offsets is None and t < len(target):
+                target[t, self.lengths <= t] = window.fill
         for leaf, _, new in self.one.step.carries:
             self.state[leaf][rows] = values[new]
