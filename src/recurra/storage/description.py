@@ -59,8 +59,9 @@ def _encoded(value: Any, spec: Spec) -> Any:
     if _SHIPPED.get(name := type(value).__name__) is type(value):
         return {"type": name, "options": _options(value, spec)}
     if isinstance(value, Cell):
-        widths = [spec._plain_trace(k).input_size for k in (0, spec.num_layers - 1)]
-        settings = [(width, spec.hidden_size, spec.bias) for width in widths]
+        settings = [(spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)]
+        if spec.num_layers > 1:
+            settings.append((spec._plain_trace(1).input_size, *settings[0][1:3], "linear"))
         graph = recorded(value, {setting: trace(value, *setting) for setting in settings})
         StoredCell(graph)  # what could not be read back is never written
         return {"graph": graph}

@@ -14,8 +14,8 @@ from recurra.graph.value import Value
 from recurra.limits import MAX_NODES, checked_size
 from recurra.storage.verifier import Graph, verified
 
-Setting = tuple[int, int, str]  # the input size, hidden size and bias option of a trace
-_MOST_SETTINGS = 4
+Setting = tuple[int, int, str, str]  # a trace's input size, hidden size, bias and input mode
+_MOST_SETTINGS = 2  # the first layer, and the others
 
 
 def recorded(cell: Cell, traces: Mapping[Setting, Trace]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class StoredCell(Cell):
     def _verified_step(self, step: Any) -> tuple[Setting, Graph]:
         match step:
             case {
-                "setting": [int(input_size), int(hidden_size), str(bias)],
+                "setting": [int(input_size), int(hidden_size), str(), str()] as setting,
                 "parameters": list(parameters),
                 "nodes": list(nodes),
                 "results": list(results),
@@ -77,7 +77,7 @@ class StoredCell(Cell):
                 leaves = {("input", X): input_size}
                 leaves |= {("input", input_port(n)): width for n, width in self._inputs.items()}
                 leaves |= {("state", s.name): s.width or hidden_size for s in self._states}
-                return (input_size, hidden_size, bias), verified(parameters, nodes, results, leaves)
+                return tuple(setting), verified(parameters, nodes, results, leaves)
         raise ValueError(f"a step is malformed: {reprlib.repr(step)}")
 
     @property
@@ -90,10 +90,11 @@ class StoredCell(Cell):
 
     def step(self, p: Parameters, /, *_: Value, **__: Value) -> tuple[Value, ...]:
         """Nodes are interned, so the stored leaves are the very values that are passed in."""
-        setting = p.input_size, p.hidden_size, p._bias
+        p._has_skipped = p._skipped is not None
+        setting = p.input_size, p.hidden_size, p._bias, "skip" if p._has_skipped else "linear"
         if setting not in self._graphs:
             raise ValueError(
-                f"it was stored as a graph for (input size, hidden size, bias) = "
+                "it was stored as a graph for (input size, hidden size, bias, input mode) = "
                 f"{' and '.join(map(str, self._graphs))}, not {setting}"
             )
         graph = self._graphs[setting]
