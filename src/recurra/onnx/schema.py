@@ -1,0 +1,45 @@
+"""The numbers that onnx.proto gives to the fields and types that are used here."""
+
+
+class Model:
+    IR_VERSION, GRAPH, OPSET, FUNCTION = 1, 7, 8, 25
+
+
+class Opset:
+    DOMAIN, VERSION = 1, 2
+
+
+class Function:
+    NODE = 7
+
+
+class Graph:
+    NODE, NAME, INITIALIZER, INPUT, OUTPUT = 1, 2, 5, 11, 12
+
+
+class Node:
+    INPUT, OUTPUT, NAME, OP_TYPE, ATTRIBUTE, DOMAIN = 1, 2, 3, 4, 5, 7
+
+
+class Attribute:
+    NAME, FLOAT, INTEGER, TEXT, TENSOR, GRAPH, FLOATS, INTEGERS, TEXTS = range(1, 10)
+    TYPE = 20  # its values are one less than the numbers of the fields above
+
+
+class Tensor:
+    TYPE, NAME, LOCATION = 2, 8, 14
+
+
+class ValueInfo:
+    NAME = 1
+
+
+ELEMENT_TYPES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "int32": 6,
+    "float16": 10,
+    "float64": 11,
+    "bfloat16": 16,
+}
