@@ -1,45 +1,15 @@
 """Code that runs a whole call on one of its threads: layers, passes, slices and groups of rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from recurra.cpu import abi, team
 from recurra.cpu.abi import Fixed, Split
 from recurra.cpu.frame import WHOLE
 from recurra.jit.flow import Variable, either, loop, when, while_
-from recurra.jit.ir import (
-    I32,
-    I64,
-    VOID,
-    Pointer,
-    Value,
-    at_least,
-    at_most,
-    intrinsic,
-    select,
-    stack,
-)
+from recurra.jit.ir import I64, VOID, Pointer, Value, at_least, at_most, select, stack
 from recurra.jit.ir import call as invoke
+from recurra.jit.mode import flushing_subnormals
 from recurra.jit.target import Target
 
 _USUAL_SLOTS = 16
-
-
-@contextmanager
-def _flushing_subnormals(target: Target) -> Iterator[None]:
-    """Rounds to nearest, traps nothing and flushes subnormals; then puts the mode back."""
-    if target.architecture == "x86_64":
-        saved, ours = stack(I32, 1), stack(I32, 1)
-        intrinsic(VOID, "x86.sse.stmxcsr", saved)
-        ours.store(0x9FC0)
-        intrinsic(VOID, "x86.sse.ldmxcsr", ours)
-        yield
-        intrinsic(VOID, "x86.sse.ldmxcsr", saved)
-    else:
-        mode = intrinsic(I64, "aarch64.get.fpcr")
-        intrinsic(VOID, "aarch64.set.fpcr", (mode & 0) | (1 << 24))
-        yield
-        intrinsic(VOID, "aarch64.set.fpcr", mode)
 
 
 def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, index: Value) -> None:
@@ -57,7 +27,7 @@ def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, in
     scratch += team.COUNTER_BYTES
 
     first = Variable(0)
-    with _flushing_subnormals(target), while_(lambda: first.value < call.pass_count):
+    with flushing_subnormals(target), while_(lambda: first.value < call.pass_count):
         layer = abi.Pass.at(call.passes, first.value)
         siblings = at_most(layer.siblings, call.pass_count)
         first.add(siblings)

@@ -9,6 +9,7 @@ from recurra.jit.target import Target
 from recurra.threads import fork_safe_lock
 
 _lock = fork_safe_lock()  # a fork in the middle of a compile would leave LLVM locked in the child
+_FOLDING_ROUNDS = 4  # each sees through one more level of records that point to records
 
 
 def _machine(target: Target) -> Any:
@@ -19,8 +20,11 @@ def _machine(target: Target) -> Any:
     )
 
 
-def compile_object(text: str, target: Target) -> bytes:
-    """The generators write their loops as they should run, so the IR needs only tidying."""
+def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
+    """The generators write their loops as they should run, so the IR needs only tidying.
+
+    `fold` takes longer, and specialises general code for the constants that it is given.
+    """
     with _lock:
         machine = _machine(target)
         module = llvm.parse_assembly(text, llvm.create_context())
@@ -30,6 +34,11 @@ def compile_object(text: str, target: Target) -> bytes:
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+        for _ in range(_FOLDING_ROUNDS if fold else 0):
+            passes.add_ipsccp_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_sroa_pass()
         passes.run(module, builder)
         return bytes(machine.emit_object(module))
 

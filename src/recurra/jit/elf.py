@@ -43,22 +43,27 @@ def can_load(target: Target) -> bool:
     return target.architecture == "x86_64" and "linux" in target.triple
 
 
+def _is_wide(data: bytes) -> bool:
+    return data[4] == 2  # ELFCLASS64
+
+
 def _sections(data: bytes) -> list[_Section]:
-    (start,), (size, count) = (
-        struct.unpack_from("<Q", data, 40),
-        struct.unpack_from("<HH", data, 58),
-    )
-    headers = data[start : start + size * count]
-    return [_Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", headers)]
+    word = "Q" if _is_wide(data) else "I"
+    start, size, count = struct.unpack_from(f"<24x3{word}10x2H", data)[2:]
+    headers = struct.iter_unpack(f"<2I4{word}2I2{word}", data[start : start + size * count])
+    return [_Section(*fields) for fields in headers]
 
 
 def symbols(data: bytes) -> list[Symbol]:
+    """Of a little-endian object for any target."""
     sections = _sections(data)
     table = next(section for section in sections if section.type == _SYMBOL_TABLE)
     strings = sections[table.link].content(data)
+    wide = _is_wide(data)
+    entries = struct.iter_unpack("<I2xHQ8x" if wide else "<II6xH", table.content(data))
     return [
-        Symbol(strings[name : strings.index(0, name)].decode(), section, value)
-        for name, _, _, section, value, _ in struct.iter_unpack("<IBBHQQ", table.content(data))
+        Symbol(strings[name : strings.index(0, name)].decode(), *(rest if wide else rest[::-1]))
+        for name, *rest in entries
     ]
 
 

@@ -31,8 +31,16 @@ class Module:
         self._functions.append(f"define {'' if export else 'internal '}{head} #0 {{\n{lines}\n}}")
         return Value(PTR, f"@{name}")
 
+    def data(self, content: bytes, alignment: int) -> Pointer:
+        """Read-only bytes in the object file."""
+        name = f"@data{len(self._declarations)}"
+        escaped = "\\" + content.hex("\\") if content else ""
+        text = f'[{len(content)} x i8] c"{escaped}", align {alignment}'
+        self._declarations[f"{name} = internal constant {text}"] = None
+        return Pointer(Value(PTR, name))
+
     def __str__(self) -> str:
-        attributes = 'attributes #0 = { nounwind "no-builtins" "no-jump-tables"="true" }'
+        attributes = 'attributes #0 = { noinline nounwind "no-builtins" "no-jump-tables"="true" }'
         return "\n".join([*self._declarations, *self._functions, attributes])
 
 

@@ -1,8 +1,12 @@
-"""Structures that Python and generated code share. Every field takes eight bytes."""
+"""Structures that Python and generated code share. Every field takes eight bytes.
+
+Where an address is shorter than that, it lies at the start of its field.
+"""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from recurra.jit.ir import I8, I64, PTR, Pointer, Type, Value, stack
@@ -27,10 +31,10 @@ class Address(Integer):
         self.element = element
 
     def __get__(self, record: Record, owner: object = None) -> Pointer:
-        return Pointer(Pointer(record.words, PTR)[self.index], self.element)
+        return Pointer(Pointer(record.words + self.index, PTR).load(), self.element)
 
     def __set__(self, record: Record, value: Value | int) -> None:
-        Pointer(record.words, PTR)[self.index] = value
+        Pointer(record.words + self.index, PTR).store(value)
 
 
 class Record:
@@ -44,6 +48,17 @@ class Record:
     @classmethod
     def local(cls) -> Self:
         return cls(stack(I64, len(cls.fields)))
+
+    @classmethod
+    def table(cls, rows: Sequence[Mapping[str, Value | int]]) -> Self:
+        """The first of some adjacent records on the stack. Fields that are not given are zero."""
+        first = cls(stack(I64, len(cls.fields) * len(rows)))
+        for index, values in enumerate(rows):
+            record = cls.at(first.words, index)
+            assert values.keys() <= set(cls.fields), values
+            for name in cls.fields:
+                setattr(record, name, values.get(name, 0))
+        return first
 
     @classmethod
     def at(cls, array: Value, index: Value | int) -> Self:
