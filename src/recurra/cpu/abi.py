@@ -92,6 +92,8 @@ class Port(Record):
     offset = Integer()  # columns
     add = Integer()
     pad = Integer()
+    fill = Integer()  # the bits of a float64
+    keep = Integer()
 
 
 class Parameter(Record):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import platform
 import sys
@@ -19,25 +20,53 @@ class Isa(NamedTuple):
     architecture: str
     cpu: str  # LLVM's name for the level
     features: str
-    needs: tuple[str, ...]  # NumPy's names for the features
+    needs: tuple[str, ...]  # NumPy's names for the features, or else Linux's
     vector_bytes: int
     accumulators: int  # the registers that a product's tile may fill
     panel_widths: tuple[int, ...]  # vectors in a packed panel, best first
     map_vectors: int  # vectors that a map interleaves, to hide the latency of gate maths
+    converts_half: bool = False
+    byte_dot: str = ""  # its instruction for products of bytes: "pairs", "vnni" or "sdot"
 
     def target(self, system: str = sys.platform) -> Target:
         vendor = "apple-darwin" if system == "darwin" else "unknown-linux-gnu"
         return Target(f"{self.architecture}-{vendor}", self.cpu, self.features)
 
 
-_AVX512 = ("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")
+_SSE2 = Isa("sse2", "x86_64", "x86-64", "", (), 16, 10, (2, 1), 2)
+_AVX2 = Isa(
+    "avx2", "x86_64", "x86-64-v3", "", ("AVX2", "FMA3", "F16C"), 32, 12, (2, 3, 1), 2, True, "pairs"
+)
+_AVX512 = _AVX2._replace(
+    name="avx512",
+    cpu="x86-64-v4",
+    features="-prefer-256-bit",
+    needs=("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ"),
+    vector_bytes=64,
+    accumulators=24,
+    panel_widths=(4, 3, 2, 1),
+    map_vectors=4,
+)
+_NEON = Isa(
+    "neon", "aarch64", "generic", "+neon,-outline-atomics", (), 16, 20, (4, 3, 2, 1), 4, True
+)
+
+
+def _with_dot(isa: Isa, name: str, feature: str, need: str, byte_dot: str) -> Isa:
+    features = ",".join(filter(None, [isa.features, f"+{feature}"]))
+    return isa._replace(name=name, features=features, needs=(*isa.needs, need), byte_dot=byte_dot)
+
+
 ISAS = {  # best first
     isa.name: isa
     for isa in (
-        Isa("avx512", "x86_64", "x86-64-v4", "-prefer-256-bit", _AVX512, 64, 24, (4, 3, 2, 1), 4),
-        Isa("avx2", "x86_64", "x86-64-v3", "", ("AVX2", "FMA3"), 32, 12, (2, 3, 1), 2),
-        Isa("sse2", "x86_64", "x86-64", "", (), 16, 10, (2, 1), 2),
-        Isa("neon", "aarch64", "generic", "+neon,-outline-atomics", (), 16, 20, (4, 3, 2, 1), 4),
+        _with_dot(_AVX512, "avx512-vnni", "avx512vnni", "AVX512VNNI", "vnni"),
+        _AVX512,
+        _with_dot(_AVX2, "avx2-vnni", "avxvnni", "avx_vnni", "vnni"),
+        _AVX2,
+        _SSE2,
+        _with_dot(_NEON, "neon-dot", "dotprod", "ASIMDDP", "sdot"),
+        _NEON,
     )
 }
 
@@ -48,15 +77,28 @@ class Hardware(NamedTuple):
     l2_bytes: int = 1 << 20
     name: str = ""
 
+    @property
+    def level(self) -> Isa:
+        """The level whose instructions the target has."""
+        system = "darwin" if "darwin" in self.target.triple else "linux"
+        return next((isa for isa in ISAS.values() if isa.target(system) == self.target), self.isa)
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    """What Linux says of the first core."""
+    if not (path := Path("/proc/cpuinfo")).exists():
+        return {}
+    with path.open() as lines:
+        pairs = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
 
 def runnable() -> list[Isa]:
     """The levels that this machine can run, best first."""
     machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-    return [
-        isa
-        for isa in ISAS.values()
-        if isa.architecture == machine and all(__cpu_features__[name] for name in isa.needs)
-    ]
+    has = {*filter(__cpu_features__.get, __cpu_features__), *_cpu_info().get("flags", "").split()}
+    return [isa for isa in ISAS.values() if isa.architecture == machine and has >= {*isa.needs}]
 
 
 def obstacle() -> str | None:
@@ -75,8 +117,4 @@ def host() -> Hardware:
     found = Hardware(levels[name], levels[name].target(), name=platform.machine())
     if (size := Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).exists():
         found = found._replace(l2_bytes=int(size.read_text().strip().removesuffix("K")) << 10)
-    if (info := Path("/proc/cpuinfo")).exists():
-        with info.open() as lines:
-            models = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-            found = found._replace(name=next(models, found.name))
-    return found
+    return found._replace(name=_cpu_info().get("model name", found.name))

@@ -13,21 +13,21 @@ import numpy as np
 
 from recurra.cpu import abi, plan, sweep
 from recurra.cpu.hardware import Hardware
-from recurra.cpu.layout import Layout
+from recurra.cpu.layout import Layout, Variant
 from recurra.graph.nodes import CHEAP, Node
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
 from recurra.jit.library import Library
-from recurra.schedule import Schedule, Window, plain_ports
+from recurra.schedule import Pass, Schedule, Window, plain_ports
 
 _FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-adds
 _LEAST_WORK = 1000  # the smallest step still waits for the latency of its operations
 
 
 class Kernel:
-    def __init__(self, step: Step, dtype: str, hardware: Hardware, in_place: bool) -> None:
-        self.layout, self._target = Layout(step, dtype, hardware, in_place), hardware.target
-        self._identity = step.digest, dtype, hardware.isa, hardware.l2_bytes, in_place
+    def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
+        self.layout, self._target = Layout(step, dtype, hardware, variant), hardware.target
+        self._identity = step.digest, dtype, hardware.isa, hardware.l2_bytes, variant
         self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
         self._library: Library | None = None
 
@@ -42,14 +42,15 @@ class Kernel:
 _kernels: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
 
 
-def _kernel(step: Step, dtype: str, hardware: Hardware, in_place: bool) -> Kernel:
-    key = step.digest, dtype, hardware, in_place
-    return _kernels.get(key) or _kernels.setdefault(key, Kernel(step, dtype, hardware, in_place))
+def _kernel(schedule: Schedule, one: Pass, hardware: Hardware, **choices: Any) -> Kernel:
+    rest = schedule.dtype, hardware, Variant.of(schedule, one)._replace(**choices)
+    key = one.step.digest, *rest
+    return _kernels.get(key) or _kernels.setdefault(key, Kernel(one.step, *rest))
 
 
 def tape_width(schedule: Schedule, hardware: Hardware) -> int:
     """Elements for each step of each row. Nothing is compiled to tell."""
-    kernels = [_kernel(one.step, schedule.dtype, hardware, False) for one in schedule.passes]
+    kernels = [_kernel(schedule, one, hardware) for one in schedule.passes]
     return sum(kernel.layout.strides["tape"] for kernel in kernels)
 
 
@@ -80,18 +81,22 @@ def problem(schedule: Schedule, layouts: list[Layout]) -> plan.Problem:
         independent=not adds,
         work=max(work(largest), _LEAST_WORK),
         recurrent_work=_work(largest, loop),
-        weight_bytes=max(layout.weights for layout in layouts) * largest.itemsize,
+        weight_bytes=max(layout.weight_bytes for layout in layouts),
+        recurrent_bytes=max(layout.recurrent_bytes for layout in layouts),
         splittable=all(layout.splittable for layout in layouts),
     )
 
 
 class Tables:
-    """A schedule in native form. A call's slots are the fixed ones, buffers, weights, gradients."""
+    """A schedule in native form. A call's slots are the fixed ones, buffers, weights, gradients.
 
-    def __init__(self, schedule: Schedule, hardware: Hardware, in_place: bool) -> None:
+    `choices` are fields of `Variant`.
+    """
+
+    def __init__(self, schedule: Schedule, hardware: Hardware, **choices: Any) -> None:
         passes = schedule.passes
-        self._kernels = [_kernel(one.step, schedule.dtype, hardware, in_place) for one in passes]
-        layouts = [kernel.layout for kernel in self._kernels]
+        self._kernels = [_kernel(schedule, one, hardware, **choices) for one in passes]
+        self.layouts = layouts = [kernel.layout for kernel in self._kernels]
         windows = [
             [one.windows.get(port) or Window(port) for port in layout.ports]
             for one, layout in zip(passes, layouts, strict=True)
@@ -120,11 +125,9 @@ class Tables:
         libraries = [kernel.library() for kernel in self._kernels]
         self._memory: list[object] = [libraries]  # all that the tables point to
         self.packed_bytes, in_layer, records = 0, Counter[int](), []
+        self.packed_offsets: list[int] = []
         for one, layout, library, own in zip(passes, layouts, libraries, windows, strict=True):
-            ports = [
-                abi.Port.encode(slot=slot[w.buffer], offset=w.offset, add=w.add, pad=w.pad)
-                for w in own
-            ]
+            ports = [encoded_port(window, slot[window.buffer]) for window in own]
             parameters = [
                 abi.Parameter.encode(
                     slot=slot["weight", name],
@@ -148,6 +151,7 @@ class Tables:
                     parameters=self._keep(parameters),
                 )
             )
+            self.packed_offsets.append(self.packed_bytes)
             self.packed_bytes += layout.packed_bytes
             in_layer[one.layer] += layout.packed_bytes
         self.transient_bytes = max(in_layer.values())
@@ -156,6 +160,12 @@ class Tables:
     def _keep(self, records: list[bytes]) -> int:
         self._memory.append(array := np.frombuffer(b"".join(records), np.uint64))
         return array.ctypes.data
+
+
+def encoded_port(window: Window, slot: int) -> bytes:
+    _, offset, add, pad, fill, keep = window
+    bits = int(np.float64(fill).view(np.uint64))
+    return abi.Port.encode(slot=slot, offset=offset, add=add, pad=pad, fill=bits, keep=keep)
 
 
 def _starts(sizes: dict[Any, int]) -> dict[Any, int]:

@@ -27,10 +27,13 @@ class Launch:
         threads: Threads,
         packs: bool,
         slices: int,
+        algorithm: str = "auto",
     ) -> None:
         (steps, batch, total), (start, stop) = shape, span
         self.tables = tables
-        self.plan = plan.plan(tables.problem, hardware, stop - start, batch, threads.count, slices)
+        self.plan = plan.plan(
+            tables.problem, hardware, stop - start, batch, threads.count, slices, algorithm
+        )
         logger.debug("%d steps of %d rows: %s", stop - start, batch, self.plan)
         parallel, thread_number = threads.host or (0, 0)
         self._fields = {

@@ -19,14 +19,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recurra import narrow
 from recurra.cpu import plan
 from recurra.cpu.abi import GROUP_ROWS, LINE
+from recurra.cpu.formats import FORMATS, Format
 from recurra.cpu.hardware import Hardware
 from recurra.graph.nodes import Node
 from recurra.graph.stage import Map, Products, Section, stage
 from recurra.graph.step import Step
-from recurra.jit.ir import F32, F64
-from recurra.schedule import final_port, initial_port
+from recurra.schedule import Pass, Schedule, final_port, initial_port
 
 SPACES = ("chunk", "tape", "step", "old", "new", "packed")
 
@@ -43,19 +44,38 @@ class Panels(NamedTuple):
     Column vector `u * gates + g` is vector `u` of the product `g`, in the result as well. So a
     range of units is one range of panels, and a gate of three vectors wastes no half panel.
     Weights that are read in place leave only the biases here, and each block's address.
+    Integer weights have their scales after the bias, and bytes then the sum that an unsigned
+    operand starts from.
     """
 
     offset: int
     width: int  # vectors
     number: int
-    depth: int
+    depth: int  # whole vectors
+    format: Format
+
+
+class Variant(NamedTuple):
+    """What else a kernel is compiled for. Only the first two change how weights are packed."""
+
+    in_place: bool = False  # products read the caller's weights where they lie
+    formats: tuple[tuple[str, str], ...] = ()  # of the matrices that are narrow, by name
+    kept: tuple[str, ...] = ()  # the ports whose windows keep only the last steps
+    splits: bool | None = None  # threads can divide its units; None: if it is large enough
+    rows: int = GROUP_ROWS  # the most in a group
+    records: int = GROUP_ROWS  # the most in a chunk; no fewer than `rows`
+
+    @classmethod
+    def of(cls, schedule: Schedule, one: Pass) -> Variant:
+        formats = tuple(narrow.formats(one, schedule.weight_dtype).items())
+        return cls(formats=formats, kept=tuple(p for p, w in one.windows.items() if w.keep))
 
 
 class Layout:
-    def __init__(self, step: Step, dtype: str, hardware: Hardware, in_place: bool) -> None:
+    def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
         self.step, self.sections = stage(step)
-        self.isa, self.in_place = hardware.isa, in_place
-        self.element = F32 if dtype == "float32" else F64
+        self.isa, self.variant, self.in_place = hardware.isa, variant, variant.in_place
+        self.level, self._dtype, self.element = hardware.level, dtype, FORMATS[dtype].lane
         self.itemsize = np.dtype(dtype).itemsize
         self.lanes = self.isa.vector_bytes // self.itemsize
         self.home: dict[Node, Place] = {}
@@ -64,9 +84,12 @@ class Layout:
         self._sizes = dict.fromkeys(SPACES, 0)
         self._place_values()
 
-        self.weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
-        self.streams = self.weights * self.itemsize > hardware.l2_bytes  # from beyond the L2
-        self.splittable = plan.splittable(self.weights)
+        weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
+        looped = [s for s in self.sections[Section.LOOP] if isinstance(s, Products)]
+        self.weight_bytes = sum(map(self._bytes, self.panels))
+        self.recurrent_bytes = sum(map(self._bytes, looped))
+        self.streams = self.weight_bytes > hardware.l2_bytes  # from beyond the L2
+        self.splittable = plan.splittable(weights) if variant.splits is None else variant.splits
         self.strides = {space: self._stride(size) for space, size in self._sizes.items()}
         self.strides |= {"new": self.strides["old"], "packed": 0}
         self.packed_bytes = -(-self._sizes["packed"] * self.itemsize // LINE) * LINE
@@ -89,8 +112,14 @@ class Layout:
         """Where the spaces start in a thread's scratch memory, and its size, in elements."""
         starts, end = {}, 0
         for space in ("old", "new", "step", "chunk"):
-            starts[space], end = end, end + (GROUP_ROWS + 1) * self.strides[space]
+            count = self.variant.records if space == "chunk" else self.variant.rows
+            starts[space], end = end, end + count * self.strides[space]
         return starts, end
+
+    def _bytes(self, stage: Products) -> int:
+        form = self.panels[stage].format
+        terms = sum(node.width * form.terms(a.width) for node in stage.nodes for a in node.args)
+        return terms * form.lane.bits // 8
 
     def _stride(self, size: int) -> int:
         """An odd number of cache lines, so that the rows of a tile fall into different sets."""
@@ -163,12 +192,16 @@ class Layout:
         vectors = self.vectors(first.width) * gates
         width = 1 if self.in_place else plan.panel_width(vectors, self.isa)
         count, depth = -(-vectors // width), int(first.attr.bias is not None)
+        formats = dict(self.variant.formats)
+        names = {formats.get(node.attr.blocks[0].name, self._dtype) for node in one.nodes}
+        form = next(form for form in FORMATS.values() if form.name in names)
         if self.in_place:
             offset = self._reserve("packed", count * depth + gates).offset
         else:
-            depth += sum(operand.width for operand in first.args)
+            terms = sum(form.terms(operand.width) for operand in first.args)
+            depth += -(-terms * form.lane.bits // self.element.bits) + form.header
             offset = self._reserve("packed", count * depth * width).offset
-        self.panels[one] = Panels(offset, width, count, depth)
+        self.panels[one] = Panels(offset, width, count, depth, form)
 
         states = [place for place in results[first] if place.space == "new"]
         if gates == 1 and space == "step" and states and count * width == vectors:

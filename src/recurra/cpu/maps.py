@@ -96,12 +96,5 @@ def _rows(
         evaluate(full, 1, rest)
     for node, accumulators in sums.items():
         for row, parts in zip(rows, accumulators, strict=True):
-            result = _total(joined([part.value for part in parts]))
+            result = joined([part.value for part in parts]).reduced(Value.__add__)
             frame.at(layout.home[node], row).store(result.splat(lanes))
-
-
-def _total(vector: Value) -> Value:
-    """The sum of the lanes, in a fixed order."""
-    while (half := vector.type.lanes // 2) > 0:
-        vector = vector.part(0, half) + vector.part(half, half)
-    return vector.lane(0)

@@ -17,6 +17,20 @@ def aligned(what: str, size: int) -> Array:
     return array[start : start + size]
 
 
+class Arena:
+    """Hands out the caller's memory piece by piece, each at most a cache line after the last."""
+
+    def __init__(self, memory: Array) -> None:
+        self._rest = memory
+
+    def take(self, size: int) -> Array:
+        rest = self._rest[-self._rest.ctypes.data % LINE :]
+        if len(rest) < size:
+            raise ValueError("the workspace is too small; its size depends on the thread count")
+        self._rest = rest[size:]
+        return rest[:size]
+
+
 class Workspace(threading.local):
     """Memory that a thread keeps from call to call. It grows to the largest size asked of it."""
 

@@ -46,7 +46,7 @@ def emit_pack(frame: Frame, call: abi.Call, one: abi.Pass) -> None:
             for vector, valid in vector_loop(node.width, lanes, *frame.own_vectors(node.width)):
                 value = (source + vector * lanes).load(valid).padded(lanes)
                 frame.at(layout.home[node], 0, vector).store(value)
-    for stage in layout.panels:
+    for stage in () if layout.variant.formats else layout.panels:  # see `narrowing`
         _pack_product(frame, stage, weights)
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from recurra.backend import CannotRun, Choice
 from recurra.cpu.abi import GROUP_ROWS, Split
 from recurra.cpu.hardware import Hardware, Isa
 
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     recurrent_work: int  # the part of it inside the time loop
     weight_bytes: int
     splittable: bool
+    recurrent_bytes: int = 0  # of the weights that the time loop reads
 
 
 class Plan(NamedTuple):
@@ -47,14 +49,54 @@ def panel_width(vectors: int, isa: Isa) -> int:
     return next(w for w in isa.panel_widths if 12 * (-vectors % w) <= vectors)
 
 
-def tile_height(width: int, isa: Isa) -> int:
-    return min(isa.accumulators // width, 8)
+def tile_height(width: int, accumulators: int) -> int:
+    return min(accumulators // width, 8)
 
 
 def plan(
-    problem: Problem, hardware: Hardware, steps: int, batch: int, threads: int, slices: int = 0
+    problem: Problem,
+    hardware: Hardware,
+    steps: int,
+    batch: int,
+    threads: int,
+    slices: int = 0,
+    algorithm: str = "auto",
 ) -> Plan:
     """A backward run gives the `slices` that its forward run chose."""
+    if algorithm.startswith("persistent"):
+        if reason := persistence_obstacle(problem, hardware, threads, slices):
+            raise CannotRun(f"algorithm={algorithm!r} cannot run on the cpu back end: {reason}")
+        division = threads, Split.UNITS, 1
+    else:
+        problem = problem._replace(splittable=problem.splittable and algorithm == "auto")
+        division = _division(problem, hardware, steps, batch, threads, slices)
+    rows = max(batch, _ROWS_AT_FULL_RATE)
+    work = steps * rows * problem.work * problem.passes
+    steps_per_return, turns = 0, 1
+    if work > _WORK_PER_RETURN:
+        steps_per_return = max(1, _WORK_PER_RETURN // (rows * problem.work * problem.siblings))
+        turns = -(-rows * problem.work * problem.siblings // _WORK_PER_RETURN)
+    return Plan(*division, work > _WORK_WITH_GIL, steps_per_return, turns)
+
+
+def persistence_obstacle(
+    problem: Problem, hardware: Hardware, threads: int, slices: int = 0
+) -> str | None:
+    """Why the cores cannot each keep their own units' weights in cache, if they cannot."""
+    if slices > 1:
+        return "the forward run divided the rows among its threads"
+    if problem.recurrent_bytes > threads * hardware.l2_bytes:
+        return (
+            f"the recurrent weights take {problem.recurrent_bytes >> 10:,} KiB, and the L2 caches "
+            f"of {threads} thread(s) hold {threads * hardware.l2_bytes >> 10:,} KiB"
+        )
+    return None
+
+
+def _division(
+    problem: Problem, hardware: Hardware, steps: int, batch: int, threads: int, slices: int
+) -> tuple[int, Split, int]:
+    """The threads, what they divide, and the slices of the batch."""
     rows = max(batch, _ROWS_AT_FULL_RATE)
     layer_work = steps * rows * problem.work * problem.siblings
     threads = max(1, min(threads, layer_work // _WORK_PER_THREAD))
@@ -70,15 +112,21 @@ def plan(
         4 if cached else 8 if in_l3 else GROUP_ROWS // 2
     )
     if problem.splittable and team > 1 and not (slices > 1 or (rows_suffice and not slices)):
-        split, threads, slices = Split.UNITS, team, 1
-    else:
-        slices = slices or max(1, min(wanted, batch if cached else batch // 2))
-        split = Split.PASSES if siblings > 1 else Split.ROWS
-        threads = min(threads, slices * siblings)
+        return team, Split.UNITS, 1
+    slices = slices or max(1, min(wanted, batch if cached else batch // 2))
+    return min(threads, slices * siblings), Split.PASSES if siblings > 1 else Split.ROWS, slices
 
-    work = steps * rows * problem.work * problem.passes
-    steps_per_return, turns = 0, 1
-    if work > _WORK_PER_RETURN:
-        steps_per_return = max(1, _WORK_PER_RETURN // (rows * problem.work * problem.siblings))
-        turns = -(-rows * problem.work * problem.siblings // _WORK_PER_RETURN)
-    return Plan(threads, split, slices, work > _WORK_WITH_GIL, steps_per_return, turns)
+
+def explained(chosen: Plan, problem: Problem, hardware: Hardware, algorithm: str) -> Choice:
+    if chosen.split == Split.UNITS:
+        too_large = persistence_obstacle(problem, hardware, chosen.threads)
+        reason = f"each of {chosen.threads} thread(s) keeps the same hidden units at every step"
+        if too_large:
+            return Choice("standard", f"{reason}, but {too_large}")
+        return Choice("persistent_static" if algorithm == "auto" else algorithm, reason)
+    if chosen.threads == 1:
+        return Choice("standard", "one thread does it all: it is small, or only one is allowed")
+    shared = "directions and rows" if chosen.split == Split.PASSES else "rows"
+    return Choice(
+        "standard", f"{chosen.threads} threads divide the {shared}, which needs no barrier"
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,16 +12,19 @@ from typing import Any
 import numpy as np
 
 from recurra import threads as setting
-from recurra.backend import Buffers
+from recurra.backend import Buffers, Choice
 from recurra.cpu import abi, memory, plan
 from recurra.cpu.hardware import Hardware, host
 from recurra.cpu.kernels import Tables, tape_width
 from recurra.cpu.launch import Launch, packing_header
+from recurra.cpu.narrowing import pack_narrow
 from recurra.cpu.runtime import runtime
+from recurra.cpu.team import COUNTER_BYTES
 from recurra.limits import MAX_THREADS, allocate
 from recurra.schedule import RESET, TAPE, Array, Extent, Schedule, final_port, initial_port
 from recurra.threads import Threads
 
+WORKSPACE = "workspace"
 _UNBOUND: Any = (None, None, None)
 _HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
 _scratch_under_gil = memory.Workspace("the scratch memory")  # calls that hold it never overlap
@@ -32,10 +36,12 @@ _partials = memory.Workspace("the threads' gradients")
 class Program:
     """Kernels are compiled when a call first needs them."""
 
-    def __init__(self, schedule: Schedule, hardware: Hardware | None = None) -> None:
-        self._schedule, self._hardware = schedule, hardware or host()
+    def __init__(
+        self, schedule: Schedule, hardware: Hardware | None = None, algorithm: str = "auto"
+    ) -> None:
+        self._schedule, self._hardware, self._algorithm = schedule, hardware or host(), algorithm
         self._runtime = runtime()
-        self._variants: dict[bool, Tables] = {}
+        self._variants: dict[tuple[bool, int], Tables] = {}
         self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
         steps = [one.step for one in schedule.passes]
         products = [node for step in steps for node in step.nodes if node.op == "product"]
@@ -46,15 +52,41 @@ class Program:
         self._starts_tape, self._follows_tape = taped and forward, taped and not forward
 
     def pack(self, weights: Mapping[str, Array]) -> Array:
-        tables = self._tables(False)
+        tables = self.tables()
         packed = memory.aligned("the packed weights", tables.packed_bytes)
+        packed.fill(0)  # its padding may be exported
         unused = [None] * (len(abi.Fixed) - 2 + len(tables.buffers))
         parameters = [weights[name] for name in tables.weights]
         self._runtime.run(packing_header(tables), None, packed, *unused, *parameters)
+        for one, layout, start in zip(
+            self._schedule.passes, tables.layouts, tables.packed_offsets, strict=True
+        ):
+            own = {name: weights[name + one.suffix] for name in layout.parameters}
+            pack_narrow(layout, own, packed[start:])
         return packed
 
     def tape_size(self, total: int) -> int:
         return abi.TAPE_HEADER + total * self._tape_width
+
+    def workspace_size(
+        self, extent: Extent, threads: Threads | None = None, packed: bool = True
+    ) -> int:
+        count = (threads or setting.current or setting.default()).count
+        itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
+        sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
+        tables = self.tables()  # kernels that read weights in place need no more
+        sizes += [
+            COUNTER_BYTES + count * tables.scratch_stride,
+            0 if packed else tables.transient_bytes,
+        ]
+        sizes += [(count - 1) * tables.partial_size * itemsize]
+        return sum(size + abi.LINE for size in sizes)
+
+    def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
+        count = (threads or setting.current or setting.default()).count
+        task, size = self.tables().problem, (extent.steps, extent.batch, count)
+        chosen = plan.plan(task, self._hardware, *size, algorithm=self._algorithm)
+        return plan.explained(chosen, task, self._hardware, self._algorithm)
 
     def run(
         self,
@@ -74,24 +106,28 @@ class Program:
         if lengths is not None:
             order = np.argsort(-lengths, kind="stable")
             total = int((lengths.clip(first, last) - first).sum()) if tape is not None else total
+        if self._schedule.weight_dtype and not isinstance(weights, np.ndarray):
+            weights = self.pack(weights)
         live = not isinstance(weights, np.ndarray)
+        given = buffers.get(WORKSPACE)
+        arena = None if given is None else memory.Arena(given)
         threads = threads or setting.current or setting.default()
         chosen = self._launch((steps, batch, total), (first, last), seed, threads, live, slices)
         tables, slices = chosen.tables, chosen.plan.slices
         if self._starts_tape:
             tape[0] = slices
         if self._schedule.spares:
-            buffers = self._spares(extent, buffers) | dict(buffers)
+            buffers = self._spares(extent, buffers, arena) | dict(buffers)
 
         partials = None
         if tables.gradients and slices > 1:
             dtype = np.dtype(self._schedule.dtype)
             size = (slices - 1) * tables.partial_size * dtype.itemsize
-            partials = _partials.take(size)[:size].view(dtype).reshape(slices - 1, -1)
+            partials = (arena or _partials).take(size)[:size].view(dtype).reshape(slices - 1, -1)
             partials.fill(0)
         fixed = (
-            _scratch.take(chosen.scratch_bytes),
-            _transient.take(tables.transient_bytes) if live else weights,
+            (arena or _scratch).take(chosen.scratch_bytes),
+            (arena or _transient).take(tables.transient_bytes) if live else weights,
             *(order, lengths, offsets, buffers.get(RESET), tape, partials),
         )
         parameters = [weights[name] if live else None for name in tables.weights]
@@ -112,7 +148,7 @@ class Program:
 
     def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
         """Python's share of a call can be larger than the arithmetic; these shortcuts trim it."""
-        tables, (steps, batch) = self._tables(False), extent[:2]
+        steps, batch = extent[:2]
 
         def launch(threads: Threads) -> Launch:
             return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
@@ -120,8 +156,11 @@ class Program:
         def general(*arrays: Array | None) -> None:
             self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
 
+        if not batch:
+            return general
+        launch(setting.current or setting.default())  # a forced algorithm is refused here
         chosen = launch(Threads(MAX_THREADS))
-        if list(ports) != tables.buffers or chosen.plan.steps_per_return:
+        if list(ports) != chosen.tables.buffers or chosen.plan.steps_per_return:
             return general
         run, unused = self._runtime.run, [None] * (len(abi.Fixed) - 2)
         if chosen.plan.threads == 1 and not chosen.plan.releases_gil and _HAS_GIL:
@@ -142,10 +181,18 @@ class Program:
 
         return call
 
-    def _tables(self, in_place: bool) -> Tables:
-        if in_place not in self._variants:
-            self._variants.setdefault(in_place, Tables(self._schedule, self._hardware, in_place))
-        return self._variants[in_place]
+    def launch(self, steps: int, batch: int, threads: Threads) -> Launch:
+        """The plan of a call with packed weights. It also holds for more steps and rows."""
+        return self._new_launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
+
+    def tables(self, in_place: bool = False, batch: int = abi.GROUP_ROWS) -> Tables:
+        dynamic = self._algorithm == "persistent_dynamic"
+        key = in_place, min(batch, abi.GROUP_ROWS) if dynamic else abi.GROUP_ROWS
+        if key not in self._variants:
+            splits = self._algorithm.startswith("persistent") or None
+            choices = {"in_place": in_place, "rows": key[1], "splits": splits}
+            self._variants.setdefault(key, Tables(self._schedule, self._hardware, **choices))
+        return self._variants[key]
 
     def _new_launch(
         self,
@@ -157,15 +204,22 @@ class Program:
         slices: int,
     ) -> Launch:
         """`shape` is the steps, the rows, and the steps of all rows together."""
-        tables = self._tables(live and self._may_read_in_place and shape[2] <= plan.IN_PLACE_STEPS)
-        return Launch(tables, self._hardware, shape, span, seed, threads, live, slices)
+        in_place = live and self._may_read_in_place and shape[2] <= plan.IN_PLACE_STEPS
+        rest = shape, span, seed, threads, live, slices, self._algorithm
+        return Launch(self.tables(in_place, shape[1]), self._hardware, *rest)
 
-    def _spares(self, extent: Extent, buffers: Buffers) -> dict[str, Array | None]:
-        return {
-            name: allocate("a layer's output", extent.shape(width), self._schedule.dtype)
-            for name, width in self._schedule.spares.items()
-            if name not in buffers
-        }
+    def _spares(
+        self, extent: Extent, buffers: Buffers, arena: memory.Arena | None
+    ) -> dict[str, Array | None]:
+        dtype = np.dtype(self._schedule.dtype)
+
+        def new(shape: tuple[int, ...]) -> Array:
+            if arena is None:
+                return allocate("a layer's output", shape, dtype)
+            return arena.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+        spares = self._schedule.spares.items()
+        return {name: new(extent.shape(width)) for name, width in spares if name not in buffers}
 
     def _carrying(self, buffers: Buffers, batch: int) -> tuple[Buffers, Buffers]:
         """The buffers of a pass's first piece, and of those that go on from its final state."""

@@ -28,7 +28,7 @@ def generate(layout: Layout) -> Module:
 
     def sweep(call: Value, one: Value, group: Value, team: Value) -> None:
         context = transfer.Context(abi.Call(call), abi.Pass(one), abi.Group(group))
-        _Sweep(module, layout, context, abi.Team(team)).emit()
+        Sweep(module, layout, context, abi.Team(team)).emit()
 
     module.define([PTR, PTR, PTR, I64, I64], pack, export="pack")
     module.define([PTR] * 4, sweep, export="sweep")
@@ -41,16 +41,22 @@ class _Task(NamedTuple):
     condition: Value | None = None
 
 
-class _Sweep:
+class Sweep:
     """Every thread of a team runs all of this code, and does the shares that it claims.
 
     So the control flow may depend only on what no thread writes: the call's sizes, its lengths
-    and its resets.
+    and its resets. `steps`, if given, promises one row that ascends through exactly that many.
     """
 
     def __init__(
-        self, module: Module, layout: Layout, context: transfer.Context, team: abi.Team
+        self,
+        module: Module,
+        layout: Layout,
+        context: transfer.Context,
+        team: abi.Team,
+        steps: int = 0,
     ) -> None:
+        self.steps = steps
         self.layout, self.context, self.team = layout, context, team
         self.operations = Operations(module, layout, context)
         self.descending = context.one.descending.differs(0)
@@ -99,12 +105,17 @@ class _Sweep:
         self, low: Variable, high: Variable, counts: Pointer
     ) -> tuple[transfer.Chunk, Value]:
         """Takes as many steps as fit. `counts` has room on both sides."""
+        if self.steps:
+            for k in range(self.steps):
+                counts[k] = 1
+            low.set(stop := const(I64, self.steps))
+            return transfer.Chunk(const(I64, 0), stop, counts), stop
         first = select(self.descending, high.value - 1, low.value)
         sign = select(self.descending, -1, 1)
         taken, records, count = Variable(0), Variable(0), Variable(self.context.live(first))
 
         def fits() -> Value:
-            room = records.value + count.value <= abi.GROUP_ROWS
+            room = records.value + count.value <= self.layout.variant.records
             return room & (taken.value < high.value - low.value)
 
         with while_(fits):

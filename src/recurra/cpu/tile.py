@@ -4,7 +4,7 @@ Each accumulator adds its terms in the order of their index, whatever the tile's
 result has the same bits in any tile, and with any number of threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from recurra.cpu.abi import LINE
 from recurra.cpu.frame import Index
@@ -18,7 +18,14 @@ _TERMS_AHEAD = 8
 class Tile:
     """`[row][column]` vectors, which start from the same `initial` in every row."""
 
-    def __init__(self, height: int, initial: Sequence[Value]) -> None:
+    def __init__(
+        self,
+        height: int,
+        initial: Sequence[Value],
+        widen: Callable[[Value], Value] = lambda vector: vector,
+        multiply_add: Callable[[Value, Value, Value], Value] = fma,
+    ) -> None:
+        self._widen, self._multiply_add = widen, multiply_add
         self._sums = [[Variable(value) for value in initial] for _ in range(height)]
         self._lanes = initial[0].type.lanes
 
@@ -52,9 +59,10 @@ class Tile:
                 if scalar_stride > 1:  # each term's scalars lie on another cache line
                     (left + (k + _TERMS_AHEAD) * scalar_stride).prefetch()
                 loaded = [(right + (k * vector_stride + c)).load(self._lanes) for c in columns]
+                loaded = list(map(self._widen, loaded))
                 for r, row in enumerate(sums):
                     scalar = left[k * scalar_stride + r * row_stride].splat(self._lanes)
-                    row[:] = [fma(scalar, v, old) for v, old in zip(loaded, row, strict=True)]
+                    row[:] = map(self._multiply_add, [scalar] * len(row), loaded, list(row))
             for variables, row in zip(self._sums, sums, strict=True):
                 for variable, value in zip(variables, row, strict=True):
                     variable.set(value)

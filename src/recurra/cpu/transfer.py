@@ -8,11 +8,13 @@ from typing import Any
 
 from recurra.cpu import abi
 from recurra.cpu.frame import Frame, Index, vector_loop
+from recurra.cpu.layout import Place
 from recurra.graph import noise
 from recurra.graph.nodes import Columns, Node
 from recurra.graph.step import Output
 from recurra.jit.flow import Variable, either, loop, when
 from recurra.jit.ir import (
+    F64,
     I32,
     I64,
     Pointer,
@@ -80,6 +82,16 @@ class Mover:
         self.port = abi.Port.at(context.one.ports, frame.layout.ports.index(where.name))
         self.view = View(context.call, self.port.slot, self.port.offset + where.offset)
         self.rows, self.own = context.group.rows, frame.own_vectors(width)
+        self.kept = where.name in frame.layout.variant.kept
+
+    def located(self, rows: Pointer, step: Value, position: Value) -> Iterator[Pointer | None]:
+        """Writes code for where a row's step lies, and for None if the array may not keep it."""
+        if not self.kept:
+            yield rows
+            return
+        dropped = at_least(self.context.group.lengths[position] - self.port.keep, 0)
+        for held in either(step >= dropped):
+            yield self.view.at_step(step - dropped) if held else None
 
     def pieces(self, rows: Pointer, position: Value) -> Iterator[tuple[Pointer, Index, int]]:
         """Writes loops over a row: (the caller's address, column, lanes; 0 for one element)."""
@@ -123,7 +135,11 @@ def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
     for step, record, count in _steps(chunk):
         rows = mover.view.at_step(step)
         with loop(0, count) as position:
-            mover.read(rows, position, frame.at(home, record + position))
+            for source in mover.located(rows, step, position):
+                if source is None:
+                    _fill(frame, home, record + position, node.width, 0)
+                else:
+                    mover.read(source, position, frame.at(home, record + position))
 
 
 def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
@@ -152,29 +168,39 @@ def scatter(output: Output, frame: Frame, context: Context, chunk: Chunk) -> Non
     for step, record, count in _steps(chunk):
         rows = mover.view.at_step(step)
         with loop(0, count) as position:
-            for add in either(adds):
-                mover.write(rows, position, frame.at(home, record + position), add)
+            for target in mover.located(rows, step, position):
+                if target is not None:
+                    for add in either(adds):
+                        mover.write(target, position, frame.at(home, record + position), add)
 
 
 def pad(output: Output, frame: Frame, context: Context) -> None:
-    """Zeroes the steps past each row's length, within the call's range."""
+    """Fills the steps past each row's length, within the call's range."""
     mover, group = Mover(frame, context, output.target, output.value.width), context.group
     count, lengths = context.group.count, context.group.lengths
     padded = mover.port.pad.differs(0) & mover.view.offsets.equals(0)
-    with when(padded), loop(at_least(lengths[count - 1], group.start), group.stop) as step:
+    stop = at_most(group.stop, mover.port.keep) if mover.kept else group.stop
+    with when(padded), loop(at_least(lengths[count - 1], group.start), stop) as step:
+        fill = mover.port.fill.convert("bitcast", F64)
+        if frame.layout.element != F64:
+            fill = fill.convert("fptrunc", frame.layout.element)
         rows = mover.view.at_step(step)
         with loop(context.live(step), count) as position:
             for address, _, valid in mover.pieces(rows, position):
-                address.store(const(frame.layout.element.times(valid), 0))
+                address.store(fill.splat(valid) if valid else fill)
 
 
 def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:
     """Both buffers get a state that is set, as a row may sit out an odd number of steps."""
-    layout, home = frame.layout, frame.layout.home[leaf]
-    with loop(*frame.own_vectors(leaf.width)) as vector:
-        for place in (home, home._replace(space="new")):
-            value = const(layout.element.times(layout.lanes), initial)
-            frame.at(place, position, vector).store(value)
+    home = frame.layout.home[leaf]
+    for place in (home, home._replace(space="new")):
+        _fill(frame, place, position, leaf.width, initial)
+
+
+def _fill(frame: Frame, place: Place, record: Value, width: int, number: float) -> None:
+    value = const(frame.layout.element.times(frame.layout.lanes), number)
+    with loop(*frame.own_vectors(width)) as vector:
+        frame.at(place, record, vector).store(value)
 
 
 def _state_mover(leaf: Node, port: str, frame: Frame, context: Context) -> tuple[Mover, Pointer]:

@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+
+
 class Type(NamedTuple):
     scalar: str
     lanes: int = 0  # 0: not a vector
@@ -24,11 +27,11 @@ class Type(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.scalar in ("float", "double")
+        return self.scalar in ("half", "float", "double")
 
     @property
     def bits(self) -> int:
-        return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
+        return _BITS.get(self.scalar) or int(self.scalar[1:])
 
     @property
     def mangled(self) -> str:
@@ -38,8 +41,8 @@ class Type(NamedTuple):
         return Type(self.scalar, lanes)
 
 
-BOOL, I8, I32, I64 = Type("i1"), Type("i8"), Type("i32"), Type("i64")
-F32, F64, PTR, VOID = Type("float"), Type("double"), Type("ptr"), Type("void")
+BOOL, I8, I16, I32, I64 = map(Type, ("i1", "i8", "i16", "i32", "i64"))
+F16, F32, F64, PTR, VOID = map(Type, ("half", "float", "double", "ptr", "void"))
 
 
 class Body:
@@ -135,6 +138,18 @@ class Value:
         """`how` is LLVM's name for the conversion, such as "trunc" or "bitcast"."""
         type = scalar.times(self.type.lanes)
         return instruction(type, f"{how} {self} to {type}")
+
+    def viewed(self, scalar: Type) -> Value:
+        """The same bits as a vector of other elements."""
+        type = scalar.times(self.type.lanes * self.type.bits // scalar.bits)
+        return instruction(type, f"bitcast {self} to {type}")
+
+    def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """The lanes combined into one scalar, in a fixed order."""
+        half = self.type.lanes // 2
+        if not half:
+            return self.lane(0)
+        return combine(self.part(0, half), self.part(half, half)).reduced(combine)
 
     def splat(self, lanes: int) -> Value:
         one = self.type.times(1)
