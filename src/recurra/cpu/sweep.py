@@ -106,10 +106,8 @@ class Sweep:
     ) -> tuple[transfer.Chunk, Value]:
         """Takes as many steps as fit. `counts` has room on both sides."""
         if self.steps:
-            for k in range(self.steps):
-                counts[k] = 1
             low.set(stop := const(I64, self.steps))
-            return transfer.Chunk(const(I64, 0), stop, counts), stop
+            return transfer.Chunk(const(I64, 0), stop, None), stop
         first = select(self.descending, high.value - 1, low.value)
         sign = select(self.descending, -1, 1)
         taken, records, count = Variable(0), Variable(0), Variable(self.context.live(first))
@@ -149,7 +147,7 @@ class Sweep:
             done, steps = Variable(0), chunk.stop - chunk.start  # `done` counts records
             with loop(0, steps) as k:
                 current.set(step := select(self.descending, chunk.stop - 1 - k, chunk.start + k))
-                count = chunk.counts[step - chunk.start]
+                count = chunk.count(step)
                 record = select(self.descending, frame.rows - done.value - count, done.value)
                 own = self._at_step(step, self._moved(frame, count, chunk=record, tape=record))
                 tasks = [[_Task(own, [operation.emit for operation in phase])] for phase in inner]

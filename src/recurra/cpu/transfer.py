@@ -53,7 +53,10 @@ class Chunk:
 
     start: Value
     stop: Value
-    counts: Pointer  # the live rows of each step, from `start` on
+    counts: Pointer | None  # the live rows of each step, from `start` on; None: one row
+
+    def count(self, step: Value) -> Value:
+        return const(I64, 1) if self.counts is None else self.counts[step - self.start]
 
 
 class View:
@@ -122,7 +125,7 @@ def _steps(chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
     """Writes a loop over a chunk's steps: (step, first record, live rows)."""
     record = Variable(0)
     with loop(chunk.start, chunk.stop) as step:
-        count = chunk.counts[step - chunk.start]
+        count = chunk.count(step)
         yield step, record.value, count
         record.add(count)
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-
 _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 
 
