@@ -11,3 +11,7 @@ class Target(NamedTuple):
     @property
     def architecture(self) -> str:
         return self.triple.split("-")[0]
+
+    @property
+    def address_bits(self) -> int:
+        return 32 if self.architecture == "armv7" else 64

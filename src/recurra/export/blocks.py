@@ -1,0 +1,52 @@
+"""The JIT's kernel, called so that it takes one row through a constant number of steps.
+
+Every record that the kernel reads is written just ahead of it, on the stack. So LLVM folds away
+the records, and with them all the code for other batches, lengths, strides and threads.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from recurra.cpu import abi, transfer
+from recurra.cpu.layout import Layout
+from recurra.cpu.sweep import Sweep
+from recurra.jit.flow import Module, table
+from recurra.jit.ir import I64, PTR, VOID, Value, call
+
+
+class Cursor(NamedTuple):
+    """Where one of a kernel's ports has the block's first step."""
+
+    address: Value
+    stride: Value | int = 0  # bytes to the next step; negative for a reverse pass
+    add: int = 0
+
+
+class Block:
+    """A function that runs as many steps as the layout has records."""
+
+    def __init__(self, module: Module, layout: Layout) -> None:
+        self._module, self._layout, self.steps = module, layout, layout.variant.records
+        self.scratch_bytes = layout.scratch()[1] * layout.itemsize
+        self._function = module.define([PTR, PTR, *[PTR, I64, I64] * len(layout.ports)], self._emit)
+
+    def run(self, packed: Value, scratch: Value, cursors: Mapping[str, Cursor]) -> None:
+        ports = [field for port in self._layout.ports for field in cursors[port]]
+        call(VOID, self._function, packed, scratch, *ports)
+
+    def _emit(self, packed: Value, scratch: Value, *ports: Value) -> None:
+        steps, fixed = self.steps, len(abi.Fixed)
+        arrays: list[dict[str, Value | int]] = [
+            {"data": address, "step_stride": stride, "column_stride": self._layout.itemsize}
+            for address, stride in zip(ports[::3], ports[1::3], strict=True)
+        ]
+        slots = abi.Slot.table([{}] * fixed + arrays)
+        windows = abi.Port.table([{"slot": fixed + k, "add": a} for k, a in enumerate(ports[2::3])])
+        extent = dict.fromkeys(("steps", "total", "span_stop", "stop"), steps)
+        rows: dict[str, Value | int] = {"count": 1, "rows": table([0]), "lengths": table([steps])}
+        context = transfer.Context(
+            abi.Call.table([{**extent, "batch": 1, "slots": slots.words}]),
+            abi.Pass.table([{"ports": windows.words}]),
+            abi.Group.table([{**rows, "stop": steps, "scratch": scratch, "packed": packed}]),
+        )
+        Sweep(self._module, self._layout, context, abi.Team.table([{"size": 1}]), steps).emit()

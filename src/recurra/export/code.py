@@ -1,0 +1,154 @@
+"""The functions of an exported net: they take each pass through time, in blocks of steps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from recurra.cpu.abi import LINE
+from recurra.cpu.formats import FORMATS
+from recurra.cpu.hardware import Hardware
+from recurra.cpu.layout import Layout, Variant
+from recurra.export.blocks import Block, Cursor
+from recurra.export.interface import Interface, Scratch
+from recurra.graph.step import Step
+from recurra.jit.flow import Module, loop
+from recurra.jit.ir import I64, PTR, Pointer, Type, Value, at_least
+from recurra.jit.mode import flushing_subnormals
+from recurra.schedule import Pass, final_port, initial_port
+
+# A sequence reads the input weights once for so many steps. More would only take more scratch.
+BLOCK_STEPS = 8
+
+
+class Packed(NamedTuple):
+    content: bytes
+    starts: Sequence[int]  # of each pass's weights
+
+
+class Code:
+    """Scratch holds the kernels' records, one output that is not kept, and the spare buffers."""
+
+    def __init__(self, interface: Interface, machine: Hardware, weights: Packed) -> None:
+        self.module = module = Module()
+        self._interface, self._target = interface, machine.target
+        self._schedule = schedule = interface.schedule
+        self._element = FORMATS[schedule.dtype].lane
+        self._itemsize = self._element.bits // 8
+        self._packed = module.data(weights.content, LINE)
+        self._packed_starts = dict(zip(schedule.passes, weights.starts, strict=True))
+
+        @functools.cache
+        def block(step: Step, variant: Variant) -> Block:
+            return Block(module, Layout(step, schedule.dtype, machine, variant))
+
+        def blocks(one: Pass) -> dict[int, Block]:
+            variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)
+            return {n: block(one.step, variant._replace(records=n)) for n in (BLOCK_STEPS, 1)}
+
+        self._blocks = {one: blocks(one) for one in schedule.passes}
+        arrays = [*interface.inputs, interface.output]
+        self._arguments = [item.key for item in arrays]
+        self._widths = {item.key: item.width for item in arrays} | dict(schedule.spares)
+
+        spare = sum(schedule.spares.values()) * self._itemsize
+        step, sequence = (LINE + self._spares_start(steps) for steps in (1, BLOCK_STEPS))
+        self.scratch = Scratch(step + spare, sequence, spare)
+
+        pointers, size = [PTR] * (2 + len(arrays)), Type(f"i{machine.target.address_bits}")
+        module.define([PTR], self._emit_reset, export=f"{interface.name}_reset")
+        module.define([*pointers, size], self._emit_sequence, export=f"{interface.name}_sequence")
+        if interface.has_step:
+            module.define(pointers, self._emit_step, export=f"{interface.name}_step")
+
+    def _records_bytes(self, steps: int) -> int:
+        return max(blocks[steps].scratch_bytes for blocks in self._blocks.values())
+
+    def _spares_start(self, steps: int) -> int:
+        drops = any(w.keep for one in self._schedule.passes for w in one.windows.values())
+        return self._records_bytes(steps) + drops * self._interface.output.width * self._itemsize
+
+    def _emit_reset(self, state: Value) -> None:
+        edges = itertools.pairwise(self._interface.state_starts())
+        for declared, (start, stop) in zip(self._interface.spec.cell.states, edges, strict=True):
+            with loop(start, stop) as index:
+                Pointer(state, self._element)[index] = float(declared.initial)
+
+    def _emit_step(self, state: Value, scratch: Value, *arrays: Value) -> None:
+        scratch = _aligned(scratch)
+        buffers = self._buffers(arrays, scratch + self._spares_start(1), 1)
+        with flushing_subnormals(self._target):
+            for one, blocks in self._blocks.items():
+                self._run(one, blocks[1], state, scratch, self._cursors(one, buffers))
+
+    def _emit_sequence(self, state: Value, scratch: Value, *rest: Value) -> None:
+        *arrays, count = rest
+        steps = count if count.type == I64 else count.convert("zext", I64)
+        scratch = _aligned(scratch)
+        buffers = self._buffers(arrays, scratch + self._spares_start(BLOCK_STEPS), steps)
+        unwanted = Cursor(scratch + self._records_bytes(BLOCK_STEPS))
+        with flushing_subnormals(self._target):
+            for one in self._schedule.passes:
+                cursors = self._cursors(one, buffers)
+                ranges = [(cursors, steps)]
+                if kept := {port: w.keep for port, w in one.windows.items() if w.keep}:
+                    early = at_least(steps - max(kept.values()), 0)
+                    later = _moved(cursors, early) | {port: cursors[port] for port in kept}
+                    ranges = [(cursors | dict.fromkeys(kept, unwanted), early)]
+                    ranges.append((later, steps - early))
+                for own, length in ranges[:: -1 if one.reverse else 1]:
+                    self._walk(one, state, scratch, own, length)
+
+    def _buffers(
+        self, arrays: Sequence[Value], spare: Pointer, steps: Value | int
+    ) -> dict[str, Pointer]:
+        buffers = dict(zip(self._arguments, map(Pointer, arrays), strict=True))
+        for name, width in self._schedule.spares.items():
+            buffers[name], spare = spare, spare + steps * (width * self._itemsize)
+        return buffers
+
+    def _cursors(self, one: Pass, buffers: Mapping[str, Pointer]) -> dict[str, Cursor]:
+        """Of the ports that have a value at each step."""
+        size = self._itemsize
+        return {
+            port: Cursor(buffers[w.buffer] + w.offset * size, self._widths[w.buffer] * size, w.add)
+            for port, w in one.windows.items()
+            if w.buffer in buffers
+        }
+
+    def _walk(
+        self, one: Pass, state: Value, scratch: Value, cursors: dict[str, Cursor], steps: Value
+    ) -> None:
+        if one.reverse:
+            cursors = {
+                p: c._replace(stride=-c.stride) for p, c in _moved(cursors, steps - 1).items()
+            }
+        done: Value | int = 0
+        for block in self._blocks[one].values():
+            stop = steps - steps % block.steps
+            with loop(done, stop, block.steps) as step:
+                self._run(one, block, state, scratch, _moved(cursors, step))
+            done = stop
+
+    def _run(
+        self, one: Pass, block: Block, state: Value, scratch: Value, cursors: dict[str, Cursor]
+    ) -> None:
+        states, interface = {}, self._interface
+        for item, start in zip(interface.states, interface.state_starts(), strict=False):
+            row = Cursor(Pointer(state, self._element) + (start + one.index * item.width))
+            states |= {initial_port(item.key): row, final_port(item.key): row}
+        block.run(self._packed + self._packed_starts[one], scratch, cursors | states)
+
+
+def _moved(cursors: Mapping[str, Cursor], steps: Value) -> dict[str, Cursor]:
+    return {
+        port: cursor._replace(address=Pointer(cursor.address) + steps * cursor.stride)
+        for port, cursor in cursors.items()
+    }
+
+
+def _aligned(address: Value) -> Pointer:
+    """The next cache line, so that the caller's scratch may start anywhere."""
+    return Pointer(address) + (-address.convert("ptrtoint", I64) & (LINE - 1))

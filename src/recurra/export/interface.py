@@ -1,0 +1,73 @@
+"""What an exported net shows to C. Its code and its header both follow this description."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recurra.graph.step import Y
+from recurra.graph.trace import X, input_port
+from recurra.schedule import inference
+from recurra.spec import Spec
+
+_MAX_NAME = 200  # characters; it is part of file names
+
+
+class Item(NamedTuple):
+    """A member of the state, or a per-step argument."""
+
+    key: str  # the state's name, or the schedule's buffer
+    name: str  # in C
+    width: int
+
+
+class Scratch(NamedTuple):
+    """In bytes."""
+
+    step: int
+    sequence: int
+    sequence_per_step: int  # what layers hand to each other, where `y` cannot hold it
+
+
+def identifier(text: str) -> str:
+    """A C name that looks like the text."""
+    name = "_".join(re.findall("[A-Za-z0-9]+", text))[: _MAX_NAME - 4]
+    return name if name[:1].isalpha() else f"net_{name}".rstrip("_")
+
+
+def _names(prefix: str, texts: Sequence[str]) -> list[str]:
+    """The prefix keeps a cell's own names apart from C's keywords and macros."""
+    names = [identifier(f"{prefix}_{text}") for text in texts]
+    return names if len(set(names)) == len(names) else [f"{prefix}_{k}" for k in range(len(names))]
+
+
+class Interface:
+    def __init__(self, spec: Spec, name: str) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            raise ValueError(
+                f"name must be an ASCII letter followed by letters, digits or _; got {name!r}"
+            )
+        if len(name) > _MAX_NAME:
+            raise ValueError(f"name has {len(name)} characters; the limit is {_MAX_NAME}")
+        if spec.dtype != spec.compute_dtype:
+            raise ValueError(
+                f"cannot export dtype={spec.dtype!r} with compute_dtype={spec.compute_dtype!r}: "
+                f"exported code converts no data, so use dtype={spec.compute_dtype!r}. "
+                "weight_dtype can still narrow the weights"
+            )
+        self.spec, self.schedule, self.name = spec, inference(spec), name
+        self.number = {"float32": "float", "float64": "double"}[spec.dtype]
+        self.passes = spec.num_layers * spec.directions
+        self.has_step = spec.direction == "forward"
+
+        states, inputs = [state.name for state in spec.cell.states], spec.cell.inputs
+        self.states = list(map(Item, states, _names("state", states), spec.state_sizes))
+        further = map(Item, map(input_port, inputs), _names("input", [*inputs]), inputs.values())
+        self.inputs = [Item(X, "x", spec.input_size), *further]
+        self.output = Item(Y, "y", spec.output_size)
+
+    def state_starts(self) -> list[int]:
+        """The element at which each member of the state starts, and then the state's size."""
+        return list(itertools.accumulate((self.passes * s.width for s in self.states), initial=0))
