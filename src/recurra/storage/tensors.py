@@ -1,5 +1,7 @@
 """A safetensors file as a mapping, from which an array is read only when it is asked for."""
 
+import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -43,7 +45,7 @@ class Tensors(Mapping[str, NDArray[Any]]):
         if name not in self._names:
             raise KeyError(name)
         shape, dtype = self.declared(name)
-        require_memory(f"the array {name!r}", int(np.prod(shape, dtype=object)) * dtype.itemsize)
+        require_memory(f"the array {name!r}", math.prod(shape) * dtype.itemsize)
         array: NDArray[Any] = self._file.get_tensor(name)
         return array
 
@@ -55,6 +57,12 @@ class Tensors(Mapping[str, NDArray[Any]]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+@contextlib.contextmanager
+def opened(path: FilePath) -> Iterator[Tensors]:
+    with (tensors := Tensors(path))._file:
+        yield tensors
 
 
 def _diagnosis(path: FilePath, error: SafetensorError) -> str:

@@ -1,0 +1,90 @@
+"""NumPy's files, read with no pickle, and only once their declared sizes are seen to be true."""
+
+import contextlib
+import math
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from recurra.limits import require_memory
+from recurra.schedule import Array
+from recurra.storage.atomic import FilePath, replacing
+
+_MOST_INFLATION = 1032  # deflate's own limit
+
+
+def read_npy(path: FilePath) -> Array:
+    with open(path, "rb") as file, _blaming(f"cannot read {os.fspath(path)} as a .npy file"):
+        return _array(file, os.fstat(file.fileno()).st_size)
+
+
+def is_checkpoint(path: FilePath) -> bool:
+    """Whether a zip file is PyTorch's."""
+    with _zip(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())
+
+
+@contextlib.contextmanager
+def opened(path: FilePath) -> Iterator[Mapping[str, Array]]:
+    with _zip(path) as archive:
+        yield _Members(archive)
+
+
+def write(path: FilePath, arrays: Mapping[str, Array]) -> None:
+    """As `numpy.savez`, but atomic, and for any names: there, "file" is taken."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+
+
+class _Members(Mapping[str, Array]):
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not members:
+            raise ValueError(f"it is a zip file with no arrays: it holds {archive.namelist()[:4]}")
+        self._archive, self._members = archive, {m.filename[:-4]: m for m in members}
+        self._room = _MOST_INFLATION * os.path.getsize(archive.filename or "")
+
+    def __getitem__(self, name: str) -> Array:
+        member = self._members[name]
+        with _blaming(f"its array {name!r} cannot be read"), self._archive.open(member) as file:
+            return _array(file, min(member.file_size, self._room))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+def _zip(path: FilePath) -> zipfile.ZipFile:
+    with open(path, "rb"), _blaming("it is a truncated or damaged zip file"):
+        return zipfile.ZipFile(path)
+
+
+def _array(file: IO[bytes], size: int) -> Array:
+    first = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    if dtype.kind not in "biuf":
+        raise ValueError(f"it has dtype {dtype}; expected real numbers")
+    if (declared := math.prod(shape) * dtype.itemsize) > (held := size - file.tell()):
+        raise ValueError(f"it is truncated: shape {shape} takes {declared:,} bytes, not {held:,}")
+    require_memory(f"an array of shape {shape}", declared)
+    file.seek(0)
+    return np.asarray(npy.read_array(file, allow_pickle=False), dtype.newbyteorder("="))
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """On damaged data, zipfile, zlib and NumPy's header parser raise errors of a dozen types."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{what}: {error}") from None

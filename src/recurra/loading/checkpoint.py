@@ -1,0 +1,74 @@
+"""The tensors of a PyTorch file, at any depth of its dicts and lists, under dotted names."""
+
+import contextlib
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from recurra.limits import require_memory
+
+MAX_ENTRIES = 1 << 20
+MAX_DEPTH = 16
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Mapping[str, Any]]:
+    yield _Tensors(_loaded(path))
+
+
+def _loaded(path: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            mapped = zipfile.is_zipfile(path)  # the format from before PyTorch 1.6 cannot be
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # whatever a damaged pickle leads to
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        if needed and isinstance(error, pickle.UnpicklingError):
+            cause = f"it holds more than weights, and would have to run {needed[1]!r}"
+        elif "TorchScript" in str(error):
+            cause = "it is a TorchScript program"
+        else:
+            detail = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+            raise ValueError(f"it is a truncated or damaged PyTorch file: {detail}") from None
+        raise ValueError(f"{cause}; save the model's state_dict() instead") from None
+
+
+class _Tensors(Mapping[str, Any]):
+    def __init__(self, root: Any) -> None:
+        self._tensors: dict[str, torch.Tensor] = {}
+        pending = [("", root, 0)]
+        for name, value, depth in pending:  # it grows meanwhile
+            if isinstance(value, torch.Tensor):
+                self._tensors[name[:-1]] = value
+            elif isinstance(value, dict | list | tuple) and depth < MAX_DEPTH:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += (
+                    (f"{name}{key}.", item, depth + 1)
+                    for key, item in items
+                    if isinstance(key, str | int)
+                    and isinstance(item, torch.Tensor | dict | list | tuple)
+                )
+            if len(pending) > MAX_ENTRIES:
+                raise ValueError(f"it has over {MAX_ENTRIES:,} tensors, dicts and lists")
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor = self._tensors[name]
+        if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
+            raise ValueError(
+                f"{name!r} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}; "
+                "expected dense floating-point data"
+            )
+        # A tensor with a stride of 0 can declare any size.
+        require_memory(f"{name!r}, of shape {tuple(tensor.shape)},", 4 * tensor.numel())
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

@@ -1,0 +1,133 @@
+"""What narrower weights cost and gain, measured on the caller's own data."""
+
+import math
+import numbers
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from recurra import narrow
+from recurra.arguments import State
+from recurra.limits import checked_choice
+from recurra.rnn import Net
+from recurra.schedule import Array
+from recurra.spec import WEIGHT_DTYPES
+
+__all__ = ["Comparison", "Result", "compare"]
+_HEADS = ["weights", "largest error", "relative error", "least cosine", "size", "time", "speed-up"]
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    """One precision. Errors are those of the output, against the same call in float32."""
+
+    largest_error: float
+    relative_error: float  # the norm of all errors over the norm of all outputs
+    least_cosine: float  # of one step's output in one row
+    bytes: int  # of the weights, as they are saved
+    seconds: float  # for one call
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`print` gives a table."""
+
+    results: Mapping[str, Result]  # by weight_dtype, after "float32"
+    refused: Mapping[str, str]  # why each that is absent cannot hold these weights
+
+    def __str__(self) -> str:
+        base = self.results["float32"]
+        rows = [_HEADS]
+        for name, result in self.results.items():
+            errors = f"{result.largest_error:.1e}", f"{result.relative_error:.1e}"
+            costs = f"{result.bytes / 1e3:,.1f} kB", f"{result.seconds * 1e3:,.3f} ms"
+            gain = f"{base.seconds / result.seconds:.2f}x"
+            rows.append([name, *errors, f"{result.least_cosine:.6f}", *costs, gain])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows]
+        return "\n".join([*lines, *(f"{n} is left out: {why}" for n, why in self.refused.items())])
+
+
+def compare(
+    net: Net,
+    x: ArrayLike,
+    state: State | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    weight_dtypes: Sequence[str] = WEIGHT_DTYPES,
+    seconds: float = 0.2,
+) -> Comparison:
+    """Runs the call `net(x, ...)` in float32 and with each `weight_dtype`, for `seconds` each."""
+    _check(net, weight_dtypes, seconds)
+    spec = replace(net.spec, fill=0.0)  # so that padding counts in no error
+    nets, refused = {"float32": Net(spec, net.weights)}, {}
+    for name in weight_dtypes:
+        try:
+            nets[name] = Net(replace(spec, weight_dtype=name), net.weights)
+        except ValueError as error:
+            refused[name] = str(error)
+    arguments = {"lengths": lengths, "reset": reset, "inputs": inputs}
+    calls = {name: partial(one, x, state, **arguments) for name, one in nets.items()}
+    expected = np.asarray(calls["float32"]()[0], np.float64)
+    if not expected.size:
+        raise ValueError(f"there is no output to compare: it has shape {expected.shape}")
+    if not np.isfinite(expected).all():
+        raise ValueError("the float32 output holds NaN or infinity, so errors cannot be measured")
+    errors = {name: _errors(call()[0], expected) for name, call in calls.items()}
+    times = _times(calls, seconds)
+    return Comparison({n: Result(*errors[n], _size(nets[n]), times[n]) for n in nets}, refused)
+
+
+def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
+    if not isinstance(net, Net):
+        raise TypeError(f"net must be a recurra.Net, got {type(net).__name__}")
+    if net.spec.weight_dtype is not None:
+        raise ValueError(
+            f"the net's weights are rounded to {net.spec.weight_dtype} already; "
+            "compare needs the float32 net"
+        )
+    if net.spec.compute_dtype != "float32":
+        raise ValueError("narrow weights need float32 arithmetic: give the net dtype='float32'")
+    if isinstance(weight_dtypes, str):
+        raise TypeError(f"weight_dtypes must be a sequence, such as [{weight_dtypes!r}]")
+    for name in weight_dtypes:
+        checked_choice("each of weight_dtypes", name, WEIGHT_DTYPES)
+    if not isinstance(seconds, numbers.Real) or not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a finite number, at least 0; got {seconds!r}")
+
+
+def _errors(output: Array, expected: Array) -> tuple[float, float, float]:
+    found = np.asarray(output, np.float64)
+    difference = found - expected
+    norms, found_norms = np.linalg.norm(expected, axis=-1), np.linalg.norm(found, axis=-1)
+    with np.errstate(all="ignore"):
+        cosines = np.vecdot(found, expected) / np.maximum(norms * found_norms, 1e-300)
+    relative = np.linalg.norm(difference) / (np.linalg.norm(norms) or 1)
+    return float(abs(difference).max()), float(relative), float(cosines[norms > 0].min(initial=1))
+
+
+def _size(net: Net) -> int:
+    return sum(
+        math.prod(s) * dtype.itemsize for s, dtype in narrow.stored_shapes(net.spec).values()
+    )
+
+
+def _times(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Medians of rounds in which the calls take turns, so that a busy moment is fair to all."""
+    rounds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            start, count, elapsed = time.perf_counter(), 0, 0.0
+            while not count or elapsed < seconds / _ROUNDS:
+                call()
+                count, elapsed = count + 1, time.perf_counter() - start
+            rounds[name].append(elapsed / count)
+    return {name: statistics.median(times) for name, times in rounds.items()}
