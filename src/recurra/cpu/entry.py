@@ -6,14 +6,14 @@ an address or None. It reads the fields that both NumPy's and CPython's ABIs kee
 
 from functools import partial
 
-from recurra.cpu import abi, driver, pool, team
+from recurra.cpu import abi, driver, guest_entry, pool, team
 from recurra.jit.flow import Module, Variable, either, loop, when
 from recurra.jit.ir import I32, I64, PTR, VOID, Pointer, Value, const, instruction
 from recurra.jit.ir import call as invoke
 from recurra.jit.record import Address, Integer, Record
 from recurra.jit.target import Target
 
-ENTRIES = ("run", "worker")
+ENTRIES = ("run", "worker", "job")
 
 
 class _Array(Record):
@@ -34,6 +34,7 @@ def generate(target: Target) -> Module:
     launch = module.define([PTR], partial(pool.emit_launch, target, work, task))
     module.define([PTR], partial(pool.emit_worker, target, work), export="worker")
     module.define([PTR, PTR, I64], partial(_emit_run, launch), export="run")
+    module.define([PTR], partial(guest_entry.emit_job, work), export="job")
     return module
 
 

@@ -50,14 +50,19 @@ def emit_openmp_task(work: Value, address: Value) -> None:
     invoke(VOID, work, address, invoke(I32, abi.Call(address).thread_number).convert("zext", I64))
 
 
+def emit_reset(call: abi.Call) -> None:
+    """Readies what a call's threads share, before any of them starts."""
+    counters = Pointer(call.slot(abi.Fixed.SCRATCH).data, I64)
+    team.clear(counters, at_most(2 * (call.threads + call.slices), team.MAX_ITEMS))
+
+
 def emit_launch(target: Target, work: Value, openmp_task: Value, address: Value) -> None:
     call = abi.Call(address)
     for alone in either(call.threads.equals(1)):
         if alone:
             invoke(VOID, work, address, 0)
             continue
-        counters = Pointer(call.slot(abi.Fixed.SCRATCH).data, I64)
-        team.clear(counters, at_most(2 * (call.threads + call.slices), team.MAX_ITEMS))
+        emit_reset(call)
         for borrowed in either(call.parallel.differs(0)):
             if borrowed:
                 count = call.threads.convert("trunc", I32)

@@ -29,7 +29,7 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _address(function: Any) -> int | None:
+def address_of(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
@@ -45,19 +45,20 @@ class Runtime:
         self._pool = lines.view(np.uint64).reshape(-1, pool.WORDS)
         self._forget_workers()
         host = abi.Host.encode(
-            relax=_address(ctypes.CDLL(None).sched_yield),
-            acquire_lock=_address(api.PyThread_acquire_lock),
-            release_lock=_address(api.PyThread_release_lock),
-            save_thread=_address(api.PyEval_SaveThread),
-            restore_thread=_address(api.PyEval_RestoreThread),
-            bytes_data=_address(api.PyBytes_AsString),
-            integer_value=_address(api.PyLong_AsVoidPtr),
-            retain=_address(api.Py_IncRef),
+            relax=address_of(ctypes.CDLL(None).sched_yield),
+            acquire_lock=address_of(api.PyThread_acquire_lock),
+            release_lock=address_of(api.PyThread_release_lock),
+            save_thread=address_of(api.PyEval_SaveThread),
+            restore_thread=address_of(api.PyEval_RestoreThread),
+            bytes_data=address_of(api.PyBytes_AsString),
+            integer_value=address_of(api.PyLong_AsVoidPtr),
+            retain=address_of(api.Py_IncRef),
             integer_type=id(int),
             none=id(None),
             pool=self._pool.ctypes.data,
         )
         self._host = np.frombuffer(host, np.uint64)
+        self.host_address, self.job_address = self._host.ctypes.data, self._library.addresses["job"]
         self._method = _MethodDefinition(b"run", self._library.addresses["run"], _FASTCALL)
         pointer, item = ctypes.c_void_p, ctypes.py_object
         new_function = _python("PyCFunction_NewEx", item, pointer, item, pointer)
@@ -75,7 +76,7 @@ class Runtime:
             while (index := self._threads) < count:
                 lock = _python("PyThread_allocate_lock", pointer)()
                 _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
-                worker = pool.Worker.encode(index=index, lock=lock, host=self._host.ctypes.data)
+                worker = pool.Worker.encode(index=index, lock=lock, host=self.host_address)
                 self._pool[index, : len(pool.Worker.fields)] = np.frombuffer(worker, np.uint64)
                 if start(self._library.addresses["worker"], self._pool[index].ctypes.data) == -1:
                     return

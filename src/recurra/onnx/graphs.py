@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recurra.onnx import schema
+from recurra import ops
+from recurra.onnx import quantized, schema
 from recurra.onnx.schema import Attribute
 from recurra.onnx.wire import Message
 
-RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM"), ("com.microsoft", "DynamicQuantizeLSTM")}
+RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM"), ("com.microsoft", quantized.OP_TYPE)}
 Source = str | bytes | os.PathLike[str]
 _MAX_DEPTH = 64  # protobuf itself refuses graphs that are nested half as deep
 _FIRST_OVERRIDABLE = 4  # the IR version from which an input can stand in for an initializer
@@ -156,6 +157,23 @@ class Node:
         return {a.text(Attribute.NAME): _value(a) for a in self.attribute_messages}
 
     @cached_property
+    def operator(self) -> ops.Node:
+        """What a recurrent node means. A quantised LSTM has the attributes of a plain one."""
+        op_type = "LSTM" if self.op_type == quantized.OP_TYPE else self.op_type
+        return ops.find("", op_type, self.graph.model.opset or None).node(**self.attributes)
+
+    def named_inputs(self) -> dict[str, str]:
+        """Those that a recurrent node has, by the operator's names for them."""
+        further = quantized.INPUTS if self.op_type == quantized.OP_TYPE else ()
+        named = _named("inputs", self.operator.inputs, self.inputs, further)
+        if missing := [port for port in ("X", "W", "R", *further) if port not in named]:
+            raise ValueError(f"the node lacks its input {missing[0]}")
+        return named
+
+    def named_outputs(self) -> dict[str, str]:
+        return _named("outputs", self.operator.outputs, self.outputs)
+
+    @cached_property
     def subgraphs(self) -> list[Graph]:
         outer = self.graph
         return [
@@ -164,6 +182,14 @@ class Node:
             for body in attribute.messages(Attribute.GRAPH)
             for name in [attribute.text(Attribute.NAME)]
         ]
+
+
+def _named(
+    kind: str, ports: Sequence[ops.Port], values: list[str], further: Sequence[str] = ()
+) -> dict[str, str]:
+    if len(values) > len(names := [*(port.name for port in ports), *further]):
+        raise ValueError(f"the node has {len(values)} {kind}; expected at most {len(names)}")
+    return {name: value for name, value in zip(names, values, strict=False) if value}
 
 
 def _value(attribute: Message) -> Any:

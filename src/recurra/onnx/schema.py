@@ -43,3 +43,4 @@ ELEMENT_TYPES = {
     "float64": 11,
     "bfloat16": 16,
 }
+DTYPES = {number: name for name, number in ELEMENT_TYPES.items()}

@@ -1,0 +1,105 @@
+"""The part of ONNX Runtime's C interface that is used here. Its tables only ever grow."""
+
+import ctypes
+import enum
+from typing import Any
+
+VERSION = 17  # the first with KernelContext_ParallelFor
+INVALID_ARGUMENT, RUNTIME_EXCEPTION = 2, 6  # error codes
+REQUIRED, VARIADIC = 0, 2  # kinds of inputs and outputs
+
+
+class Function(enum.IntEnum):
+    """Places in `OrtApi`. Every argument takes a word, and all but `Release...` give a status."""
+
+    CreateStatus = 0
+    GetErrorMessage = 2
+    CreateCustomOpDomain = 26
+    CustomOpDomain_Add = 27
+    AddCustomOpDomain = 28
+    GetTensorMutableData = 51
+    CreateTensorTypeAndShapeInfo = 57
+    SetTensorElementType = 58
+    SetDimensions = 59
+    GetTensorElementType = 60
+    GetDimensionsCount = 61
+    GetDimensions = 62
+    GetSymbolicDimensions = 63
+    GetTensorTypeAndShape = 65
+    KernelInfoGetAttribute_int64 = 86
+    KernelContext_GetInput = 90
+    KernelContext_GetOutput = 91
+    ReleaseStatus = 93
+    ReleaseTensorTypeAndShapeInfo = 99
+    KernelInfoGetConstantInput_tensor = 249
+    ShapeInferContext_GetInputTypeShape = 268
+    ShapeInferContext_GetAttribute = 269
+    ShapeInferContext_SetOutputTypeShape = 270
+    SetSymbolicDimensions = 271
+    ReadOpAttr = 272
+    KernelContext_ParallelFor = 274
+
+
+class CustomOp(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32),
+        *(
+            (name, ctypes.c_void_p)
+            for name in (
+                "CreateKernel",
+                "GetName",
+                "GetExecutionProviderType",
+                "GetInputType",
+                "GetInputTypeCount",
+                "GetOutputType",
+                "GetOutputTypeCount",
+                "KernelCompute",
+                "KernelDestroy",
+                "GetInputCharacteristic",
+                "GetOutputCharacteristic",
+                "GetInputMemoryType",
+                "GetVariadicInputMinArity",
+                "GetVariadicInputHomogeneity",
+                "GetVariadicOutputMinArity",
+                "GetVariadicOutputHomogeneity",
+                "CreateKernelV2",
+                "KernelComputeV2",
+                "InferOutputShapeFn",
+                "GetStartVersion",
+                "GetEndVersion",
+            )
+        ),
+    )
+
+
+def prototype(arguments: int) -> Any:
+    """The type of a C function that takes so many words, and gives one."""
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)
+
+
+class Api:
+    def __init__(self, base: int) -> None:
+        """`base` is the address of an `OrtApiBase`."""
+        self.address: int = prototype(1)(ctypes.c_size_t.from_address(base).value)(VERSION)
+        if not self.address:
+            raise RuntimeError(f"this ONNX Runtime lacks version {VERSION} of the C interface")
+        self._table = ctypes.cast(self.address, ctypes.POINTER(ctypes.c_size_t))
+
+    def raw(self, function: Function, *arguments: Any) -> Any:
+        return prototype(len(arguments))(self._table[function])(*arguments)
+
+    def call(self, function: Function, *arguments: Any) -> None:
+        if status := self.raw(function, *arguments):
+            message = ctypes.string_at(self.raw(Function.GetErrorMessage, status))
+            self.raw(Function.ReleaseStatus, status)
+            raise RuntimeError(f"{function.name}: {message.decode(errors='replace')}")
+
+    def get(self, function: Function, *arguments: Any) -> int:
+        """For a function whose last argument is the place of its result."""
+        self.call(function, *arguments, ctypes.byref(result := ctypes.c_size_t()))
+        return result.value
+
+    def dimensions(self, info: int) -> list[int]:
+        sizes = (ctypes.c_int64 * self.get(Function.GetDimensionsCount, info))()
+        self.call(Function.GetDimensions, info, sizes, len(sizes))
+        return list(sizes)

@@ -1,0 +1,162 @@
+"""Our custom operators. ONNX Runtime calls this Python only while it makes a session."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
+import numpy as np
+
+from recurra.onnx import capi, compute, shared_object
+from recurra.onnx.capi import Function
+from recurra.onnx.replacement import DOMAIN, OPERATORS, TICKET, Replacement
+from recurra.onnx.schema import DTYPES, ELEMENT_TYPES
+from recurra.schedule import Array
+from recurra.threads import fork_safe_lock
+
+_INTEGER_ATTRIBUTE, _LAST_VERSION = 1, 2**31 - 1
+_lock = fork_safe_lock()
+_tickets = itertools.count(1)
+_pending: dict[int, Replacement] = {}  # by the ticket that its node carries
+
+
+def register(options: Any) -> None:
+    """Makes the operators known to sessions with these `SessionOptions`."""
+    with _lock:
+        if options not in (operators := _operators()).options:
+            options.register_custom_ops_library(operators.path)
+            operators.options.add(options)
+
+
+@contextmanager
+def expecting(replacements: Sequence[Replacement]) -> Iterator[list[int]]:
+    """Tickets for their nodes, good while the session is made."""
+    tickets = [next(_tickets) for _ in replacements]
+    _pending.update(zip(tickets, replacements, strict=True))
+    try:
+        yield tickets
+    finally:
+        for ticket in tickets:
+            del _pending[ticket]
+
+
+class _Operators:
+    def __init__(self) -> None:
+        self.options: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._library, self._domain = compute.library(), 0
+        self._kept: list[Any] = []
+        self.path = shared_object.exporting("RegisterCustomOps", self._callback(2, self._register))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # sessions may die after the modules do
+
+    def _callback(self, arguments: int, function: Callable[..., int | None]) -> Any:
+        self._kept.append(callback := capi.prototype(arguments)(function))
+        return ctypes.cast(callback, ctypes.c_void_p).value
+
+    def _register(self, options: int, base: int) -> Any:
+        if not self._domain:
+            self._api = capi.Api(base)
+            domain = self._api.get(Function.CreateCustomOpDomain, DOMAIN.encode())
+            for dtype, name in OPERATORS.items():
+                self._api.call(Function.CustomOpDomain_Add, domain, self._operator(name, dtype))
+            self._domain = domain
+        return self._api.raw(Function.AddCustomOpDomain, options, self._domain)
+
+    def _operator(self, name: str, dtype: str) -> int:
+        """It takes X and then any tensors, and gives one or more of X's type."""
+        text, type = ctypes.create_string_buffer(name.encode()), ELEMENT_TYPES[dtype]
+        answers = {
+            "GetName": ctypes.addressof(text),
+            "GetExecutionProviderType": 0,  # the CPU
+            "GetInputTypeCount": 2,
+            "GetInputMemoryType": 0,
+            "GetVariadicInputMinArity": 1,
+            "GetVariadicInputHomogeneity": 0,
+            "GetOutputTypeCount": 1,
+            "GetOutputType": type,
+            "GetOutputCharacteristic": capi.VARIADIC,
+            "GetVariadicOutputMinArity": 1,
+            "GetVariadicOutputHomogeneity": 1,
+            "GetStartVersion": 1,
+            "GetEndVersion": _LAST_VERSION,
+        }
+        operator = capi.CustomOp(
+            version=capi.VERSION,
+            **{key: self._callback(0, functools.partial(int, n)) for key, n in answers.items()},
+            GetInputType=self._callback(2, lambda _, k: 0 if k else type),
+            GetInputCharacteristic=self._callback(
+                2, lambda _, k: capi.VARIADIC if k else capi.REQUIRED
+            ),
+            InferOutputShapeFn=self._callback(2, self._infer_shapes),
+            CreateKernelV2=self._callback(4, self._create_kernel),
+            KernelComputeV2=self._library.addresses["compute"],
+            KernelDestroy=self._library.addresses["destroy"],
+        )
+        self._kept += text, operator
+        return ctypes.addressof(operator)
+
+    def _infer_shapes(self, _: int, context: int) -> None:
+        """Without shapes, ONNX Runtime would optimise the nodes downstream less well."""
+        api, ticket = self._api, ctypes.c_int64()
+        attribute = api.get(Function.ShapeInferContext_GetAttribute, context, TICKET.encode())
+        api.get(Function.ReadOpAttr, attribute, _INTEGER_ATTRIBUTE, ctypes.byref(ticket), 8)
+        if not (replacement := _pending.get(ticket.value)):
+            return
+        x = api.get(Function.ShapeInferContext_GetInputTypeShape, context, 0)
+        names = (ctypes.c_char_p * len(sizes := api.dimensions(x)))()
+        api.call(Function.GetSymbolicDimensions, x, names, len(sizes))
+        given = [
+            n if n >= 0 else os.fsdecode(name or b"") for n, name in zip(sizes, names, strict=True)
+        ]
+        for index, shape in enumerate(replacement.output_shapes(given, ticket.value)):
+            numbers = (ctypes.c_int64 * len(shape))(*(n if type(n) is int else -1 for n in shape))
+            names = (ctypes.c_char_p * len(shape))(
+                *(os.fsencode(n) if type(n) is str else b"" for n in shape)
+            )
+            info = api.get(Function.CreateTensorTypeAndShapeInfo)
+            api.call(Function.SetTensorElementType, info, ELEMENT_TYPES[replacement.compute_dtype])
+            api.call(Function.SetDimensions, info, numbers, len(shape))
+            api.call(Function.SetSymbolicDimensions, info, names, len(shape))
+            api.call(Function.ShapeInferContext_SetOutputTypeShape, context, index, info)
+            api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
+
+    def _create_kernel(self, _: int, __: int, info: int, result: int) -> Any:
+        """No exception may pass through ONNX Runtime, so the replacement keeps it."""
+        replacement = None
+        try:
+            ticket = self._api.get(Function.KernelInfoGetAttribute_int64, info, TICKET.encode())
+            replacement = _pending[ticket]
+            kernel = replacement.kernel(functools.partial(self._constant, info), self._api.address)
+            ctypes.c_size_t.from_address(result).value = kernel
+        except BaseException as error:
+            if replacement:
+                replacement.failure = error
+            message = f"Recurra cannot run this node: {error!r}".encode(errors="replace")
+            return self._api.raw(Function.CreateStatus, capi.RUNTIME_EXCEPTION, message)
+        return None
+
+    def _constant(self, kernel_info: int, index: int) -> Array | None:
+        """A view of an input, if ONNX Runtime has its value already."""
+        api, known = self._api, ctypes.c_int()
+        getter = Function.KernelInfoGetConstantInput_tensor
+        value = api.get(getter, kernel_info, index, ctypes.byref(known))
+        if not known.value:
+            return None
+        info = api.get(Function.GetTensorTypeAndShape, value)
+        shape, type = api.dimensions(info), api.get(Function.GetTensorElementType, info)
+        api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
+        if type not in DTYPES:
+            raise TypeError(f"a weight has the ONNX type {type}")
+        dtype, data = np.dtype(DTYPES[type]), api.get(Function.GetTensorMutableData, value)
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(data)
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+
+_operators = functools.cache(_Operators)

@@ -1,0 +1,172 @@
+"""A recurrent node that Recurra takes: the node that stands in for it, and its kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra import narrow, schedule
+from recurra.cpu.guest import Guest
+from recurra.cpu.runtime import address_of, runtime
+from recurra.graph.step import Y
+from recurra.graph.trace import X
+from recurra.onnx import compute, constants, quantized, schema
+from recurra.onnx.graphs import Node
+from recurra.onnx.schema import Attribute
+from recurra.onnx.wire import field
+from recurra.schedule import Array, Schedule, final_port, initial_port
+from recurra.spec import Spec
+
+DOMAIN, TICKET = "ai.recurra", "ticket"
+OPERATORS = {"float32": "Recurrent", "float64": "Recurrent64"}
+_HALVES = ("float16", "bfloat16")
+_STATES = ("initial_h", "initial_c")
+_DATA = ("X", "sequence_lens", *_STATES)
+
+
+class PrecisionError(ValueError):
+    """The node cannot have the `weight_dtype` that was asked for."""
+
+
+class Replacement:
+    """Raises ValueError or TypeError, with the reason, for a node that must stay as it is."""
+
+    def __init__(self, node: Node, threads: int, weight_dtype: str | None) -> None:
+        self.node, self._threads, self._weight_dtype = node, threads, weight_dtype
+        self.spec: Spec | None = None  # once ONNX Runtime has asked for the kernel
+        self.failure: BaseException | None = None
+        self.memory: list[Any] = []  # all that the kernel points to
+        self._quantized = node.op_type == quantized.OP_TYPE
+        self._inputs, self._outputs = node.named_inputs(), node.named_outputs()
+        self._weights = [port for port in self._inputs if port not in _DATA]
+        for port in self._weights:
+            try:
+                constants.recipe(node.graph, self._inputs[port])
+            except constants.NotConstant as error:
+                raise ValueError(f"its {port} is not constant: it {error}") from None
+        type = constants.element_type(node.graph, self._inputs["W"])
+        self._dtype = "float32" if self._quantized else schema.DTYPES.get(type, "")
+        self.compute_dtype = "float32" if self._dtype in _HALVES else self._dtype
+        if self.compute_dtype not in OPERATORS:
+            raise ValueError(f"its W has the ONNX type {type}")
+
+    def nodes(self, ticket: int) -> bytes:
+        """The graph's fields that take the node's place. Kernels see no 16-bit data."""
+        before, after = [], []
+        inputs, outputs = dict(self._inputs), []
+        for port in ("X", *_STATES) if self._dtype in _HALVES else ():
+            if port in inputs:
+                inputs[port] = f"{DOMAIN}/{ticket}/{port}"
+                before.append(_cast(self._inputs[port], inputs[port], "float32"))
+        for port in (output.name for output in self.node.operator.outputs):
+            name, own = self._outputs.get(port), f"{DOMAIN}/{ticket}/{port}"
+            outputs.append(name if name and self._dtype not in _HALVES else own)
+            if name and self._dtype in _HALVES:
+                after.append(_cast(own, name, self._dtype))
+        names = field(schema.Node.NAME, self.node.name) + field(schema.Node.DOMAIN, DOMAIN)
+        op_type = OPERATORS[self.compute_dtype]
+        node = _node(op_type, [*inputs.values()], outputs, TICKET, ticket, names)
+        return b"".join([*before, node, *after])
+
+    def output_shapes(self, x: Sequence[int | str], ticket: int) -> list[list[int | str]]:
+        """A size is a number or a name. One with neither would be taken for the number -1."""
+        first, second = x[:2] if len(x) == 3 else ("", "")
+        leading = [
+            f"{DOMAIN}/{ticket}/{k}" if n == "" else n for k, n in enumerate((first, second))
+        ]
+        shapes = self.node.operator.infer_shapes({"X": (*leading, None)}).values()
+        return [[f"{DOMAIN}/{ticket}/H" if n is None else n for n in shape] for shape in shapes]
+
+    def kernel(self, folded: Callable[[int], Array | None], api: int) -> int:
+        """The address of a `compute.Kernel`. `folded(k)` is input k, if it is known."""
+        places = {port: k for k, port in enumerate(self._inputs)}
+        arrays = {}
+        for port in self._weights:
+            array = folded(places[port])  # not so if graph optimisations are off
+            own = functools.partial(constants.value, self.node.graph, self._inputs[port])
+            arrays[port] = own() if array is None else array
+        arrays = quantized.dequantized(arrays) if self._quantized else arrays
+        spec, weights = self._narrowed(*self.node.operator.describe(arrays))
+        guest = Guest(_schedule(spec), weights, self._threads)
+        states = [
+            compute.State.encode(
+                input=places.get(port, 0),
+                initial_slot=guest.slots[initial_port(state.name)],
+                final_slot=guest.slots[final_port(state.name)],
+            )
+            for port, state in zip(_STATES, spec.cell.states, strict=False)
+        ]
+        y_slots = np.array([guest.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
+        self.spec = spec
+        self.memory.append(guest)
+        kernel = compute.Kernel.encode(
+            api=api,
+            run_job=runtime().job_address,
+            format=address_of(ctypes.CDLL(None).snprintf),
+            guest=guest.address,
+            element_type=schema.ELEMENT_TYPES[self.compute_dtype],
+            itemsize=np.dtype(self.compute_dtype).itemsize,
+            input_size=spec.input_size,
+            hidden_size=spec.hidden_size,
+            directions=spec.directions,
+            batch_major=spec.layout == "batch_major",
+            lengths_input=places.get("sequence_lens", 0),
+            x_slot=guest.slots[X],
+            y_slots=self._keep(y_slots.tobytes()),
+            state_count=len(states),
+            states=self._keep(b"".join(states)),
+        )
+        return self._keep(kernel)
+
+    def _narrowed(self, spec: Spec, weights: dict[str, Array]) -> tuple[Spec, dict[str, Array]]:
+        """Weights that have 16 bits already are kept so, at no loss."""
+        if spec.dtype != self._dtype:
+            raise TypeError(f"its W is {spec.dtype}, but seemed to be {self._dtype}")
+        own = "int8" if self._quantized else self._dtype if self._dtype in _HALVES else None
+        try:
+            spec = dataclasses.replace(spec, weight_dtype=self._weight_dtype or own)
+            return spec, narrow.rounded(spec, weights)
+        except ValueError as error:
+            raise (PrecisionError if self._weight_dtype else ValueError)(error) from None
+
+    def _keep(self, record: bytes) -> int:
+        self.memory.append(array := np.frombuffer(record, np.uint64))
+        return array.ctypes.data
+
+
+def _y_port(direction: int) -> str:
+    return f"{Y}:{direction}"
+
+
+@functools.lru_cache(maxsize=64)
+def _schedule(spec: Spec) -> Schedule:
+    """ONNX gives the directions an axis of their own, so here each has its own buffer."""
+    whole, passes = schedule.inference(spec), []
+    for one in whole.passes:
+        window = one.windows[Y]._replace(buffer=_y_port(one.index), offset=0)
+        passes.append(dataclasses.replace(one, windows={**one.windows, Y: window}))
+    return dataclasses.replace(whole, passes=tuple(passes))
+
+
+def _cast(source: str, target: str, dtype: str) -> bytes:
+    return _node("Cast", [source], [target], "to", schema.ELEMENT_TYPES[dtype])
+
+
+def _node(
+    op_type: str, inputs: list[str], outputs: list[str], key: str, value: int, rest: bytes = b""
+) -> bytes:
+    """A node with one integer attribute, as a field of its graph."""
+    attribute = field(Attribute.NAME, key) + field(Attribute.INTEGER, value)
+    attribute += field(Attribute.TYPE, Attribute.INTEGER - 1)
+    fields = [
+        *(field(schema.Node.INPUT, name) for name in inputs),
+        *(field(schema.Node.OUTPUT, name) for name in outputs),
+        field(schema.Node.OP_TYPE, op_type),
+        field(schema.Node.ATTRIBUTE, attribute),
+    ]
+    return field(schema.Graph.NODE, b"".join(fields) + rest)
