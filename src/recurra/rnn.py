@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra import dispatch, narrow, schedule
-from recurra.arguments import Call, Signature, State, apart_from, checked_weights
+from recurra import dispatch, narrow, schedule, storage
+from recurra.arguments import Signature, State, checked_extent, checked_weights
+from recurra.axes import Axes
 from recurra.backend import Explanation
-from recurra.graph.step import Y
+from recurra.pickling import portable
 from recurra.schedule import Array
+from recurra.seqdata import SeqData
 from recurra.spec import Spec
 from recurra.stream import Stream
 
@@ -61,51 +64,70 @@ class Net:
     def weights(self) -> Mapping[str, Array]:
         return MappingProxyType(self._weights)
 
+    @overload
     def __call__(
+        self, x: SeqData, state: State | None = None, **options: Any
+    ) -> tuple[SeqData, State]: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, state: State | None = None, **options: Any
+    ) -> tuple[Array, State]: ...
+
+    def __call__(  # type: ignore[misc]
         self,
-        x: ArrayLike,
+        x: ArrayLike | SeqData,
         state: State | None = None,
         *,
         lengths: ArrayLike | None = None,
         reset: ArrayLike | None = None,
-        inputs: Mapping[str, ArrayLike] | None = None,
-        out: Array | None = None,
-    ) -> tuple[Array, State]:
+        inputs: Mapping[str, ArrayLike | SeqData] | None = None,
+        out: Array | SeqData | None = None,
+        state_out: State | None = None,
+        workspace: Array | None = None,
+    ) -> tuple[Array | SeqData, State]:
         """The output at every step, and the state after each row's last step."""
-        signature = self._signature
-        plain = lengths is None and inputs is None
-        if plain and type(x) is np.ndarray and reset is None and out is None:
-            shortcut = self._shortcuts.get(x.shape)
+        plain = lengths is None and inputs is None and type(x) is np.ndarray
+        if plain and reset is None and out is None and state_out is None and workspace is None:
+            shortcut = self._shortcuts.get(x.shape)  # type: ignore[union-attr]
             if shortcut and (result := shortcut(x, state)):
                 return result
-        call, buffers = signature.check(x, state, lengths, reset, inputs)
-        y = call.result("the output", signature.spec.output_size, out)
-        if out is not None:
-            buffers = apart_from(y, buffers)
-        buffers[Y] = call.time_major(y)
-        final = call.new_state(signature.final_ports, buffers)
-        self._program.run(call.extent, buffers, self._packed)
-        if plain and y.ndim == 3 and y.size <= _SMALL_OUTPUT:
-            self._remember(call, y, final)
-        return y if out is None else out, final
+        signature = self._signature
+        binding = signature.check(x, state, lengths, reset, inputs)
+        y, extent = signature.output(binding, out), binding.axes.extent
+        final = signature.final_state(binding, state_out)
+        if workspace is not None:
+            binding.use_workspace(workspace, self._program.workspace_size(extent))
+        self._program.run(extent, binding.buffers, self._packed)
+        if plain and y.ndim == 3 and y.size <= _SMALL_OUTPUT and y.dtype == signature.compute_dtype:
+            self._remember(binding.axes, y, final)
+        return signature.finished(binding, y, out), final
 
     def stream(self, batch: int = 1) -> Stream:
         """A stream of `batch` rows that keeps its state from call to call."""
-        return Stream(self._signature, self._program, self._packed, batch)
+        return Stream(self, self._signature, self._program, self._packed, batch)
 
-    def explain(self, x: ArrayLike, *, lengths: ArrayLike | None = None) -> Explanation:
+    def explain(self, x: ArrayLike | SeqData, *, lengths: ArrayLike | None = None) -> Explanation:
         """Which back end and algorithm would run this call, and why. Nothing is run."""
         extent = self._signature.measure(x, lengths)[0].extent
         stack = schedule.inference(self.spec)
         return dispatch.explain(stack, extent, self._backend, self._algorithm)
 
-    def _remember(self, call: Call, y: Array, final: State) -> None:
+    def workspace_size(self, steps: int, batch: int) -> int:
+        """The bytes of `workspace` for any call of at most this size, at today's thread count."""
+        return self._program.workspace_size(checked_extent(steps, batch))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the spec and the weights as one safetensors file, which `recurra.load` reads."""
+        storage.save(path, self.spec, self._weights)
+
+    def _remember(self, axes: Axes, y: Array, final: State) -> None:
         """Keeps what the checks of a small call found, for the next with the same shape of x."""
-        shape = (*call.leading, self.spec.input_size)
+        shape = (*axes.leading, self.spec.input_size)
         if shape in self._shortcuts:
             return
         ports = schedule.plain_ports(self._signature.states)
-        run, empty = self._program.bind(call.extent, ports, self._packed), np.empty
+        run, empty = self._program.bind(axes.extent, ports, self._packed), np.empty
         dtype, swap, output_shape = y.dtype, self._signature.batch_major, y.shape
         shapes, absent = [array.shape for array in final], [None] * len(final)
 
@@ -130,7 +152,12 @@ class Net:
         self._shortcuts[shape] = shortcut
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self.spec, self._weights, self._backend, self._algorithm)
+        return _rebuilt, (portable(self.spec), self._weights, self._backend, self._algorithm)
+
+    def __deepcopy__(self, memo: object = None) -> Net:
+        return self
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"Net({self.spec})"

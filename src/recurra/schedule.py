@@ -7,6 +7,7 @@ Back ends run schedules and know nothing of layers, directions or derivatives. T
     initial:<state>, final:<state>    [passes, batch, width]; absent: declared values, not wanted
     reset                             [steps, batch, 1] booleans, or [total, 1]; may be absent
     tape                              flat, in the back end's own layout
+    workspace                         flat bytes, in place of all that a run allocates; optional
 
 A backward schedule has `d:<buffer>` for each of the first two kinds, and the states `d:<state>`.
 It starts from `initial:d:h`, the gradient of the forward run's final state.
@@ -28,7 +29,7 @@ from recurra.graph.trace import X, input_port
 from recurra.spec import Spec
 
 Array = NDArray[Any]
-RESET, TAPE = "reset", "tape"
+RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
 
 
 def initial_port(state: str) -> str:
@@ -137,11 +138,7 @@ def training(
     `frozen` holds the buffers and parameters whose gradients are not wanted. The gradients
     of further inputs are added to their buffers.
     """
-    if forward.weight_dtype:
-        raise ValueError(
-            f"weight_dtype={forward.weight_dtype!r} is for inference only: rounding to it would "
-            "swallow small updates. Train without it, then give it to the spec of the Net"
-        )
+    check_trainable(forward.weight_dtype)
     last = forward.passes[-1].layer
     taping, backward, weights = [], [], []
     for one in forward.passes:
@@ -161,6 +158,14 @@ def training(
         Schedule(forward.dtype, tuple(backward), spares),
         Schedule(forward.dtype, tuple(weights)) if defer_weights else None,
     )
+
+
+def check_trainable(weight_dtype: str | None) -> None:
+    if weight_dtype:
+        raise ValueError(
+            f"weight_dtype={weight_dtype!r} is for inference only: rounding to it would swallow "
+            "small updates. Train without it, then give it to the spec of the Net"
+        )
 
 
 def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) -> Schedule:

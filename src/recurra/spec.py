@@ -202,7 +202,8 @@ def checked_fill(fill: Any, dtype: str) -> float:
     """There is one NaN and one zero, so that specs with the same fill are equal."""
     if isinstance(fill, bool) or not isinstance(fill, numbers.Real | ml_dtypes.bfloat16):
         raise TypeError(f"fill must be a number, got {fill!r}")
-    if float(ml_dtypes.finfo(dtype).max) < abs(value := float(fill)) < math.inf:
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    if largest < abs(value := float(fill)) < math.inf:
         raise ValueError(f"fill is {fill!r}, which is beyond the range of {dtype}")
     return math.nan if math.isnan(value) else value + 0.0
 

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, Protocol, overload
 
 import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State, apart_from, as_array, checked_array, checked_out
+from recurra.arguments import Signature, State
 from recurra.backend import Program
-from recurra.graph.step import Y
+from recurra.checks import as_array, checked_array, checked_out
 from recurra.limits import allocate, checked_size
 from recurra.schedule import RESET, Array, Extent, plain_ports
+from recurra.seqdata import SeqData
 
 _MAX_BATCH = 1 << 40
+
+
+class _Net(Protocol):
+    def stream(self, batch: int) -> Stream: ...
 
 
 class Stream:
     """Made by `net.stream`. It holds one state, so use it from one thread at a time."""
 
-    def __init__(self, signature: Signature, program: Program, packed: Any, batch: int) -> None:
+    def __init__(
+        self, net: _Net, signature: Signature, program: Program, packed: Any, batch: int
+    ) -> None:
         spec = signature.spec
         if spec.direction != "forward" or spec.layout == "packed":
             raise ValueError(
@@ -30,19 +37,25 @@ class Stream:
                 f"got direction={spec.direction!r}, layout={spec.layout!r}"
             )
         self._signature, self._program, self._packed = signature, program, packed
-        self._dtype = signature.dtype
+        self._net, self._dtype = net, signature.compute_dtype
         self._allocate(checked_size("batch", batch, _MAX_BATCH, least=0))
         self.reset()
 
-    def step(
+    @overload
+    def step(self, x: SeqData, **options: Any) -> SeqData: ...
+
+    @overload
+    def step(self, x: ArrayLike, **options: Any) -> Array: ...
+
+    def step(  # type: ignore[misc]
         self,
-        x: ArrayLike,
+        x: ArrayLike | SeqData,
         *,
         lengths: ArrayLike | None = None,
         reset: ArrayLike | None = None,
-        inputs: Mapping[str, ArrayLike] | None = None,
-        out: Array | None = None,
-    ) -> Array:
+        inputs: Mapping[str, ArrayLike | SeqData] | None = None,
+        out: Array | SeqData | None = None,
+    ) -> Array | SeqData:
         """The output for a frame `[batch, input]`, or for a chunk laid out as for the net.
 
         A stream of one row also takes `[input]`. Rows of length 0 keep their state.
@@ -61,7 +74,11 @@ class Stream:
             y = checked_out("out", out, self._dtype, self._output_shape)
             self._step(x.copy() if np.may_share_memory(x, y) else x, y)
             return out
-        return self._run(checked_array("x", x, self._dtype), lengths, reset, inputs, out)
+        if not isinstance(x, SeqData):
+            x = self._signature.checked_data("x", x)
+            if x.ndim != 3:
+                return self._frame(x, lengths, reset, inputs, out)
+        return self._chunk(x, lengths, reset, inputs, out)
 
     @property
     def batch(self) -> int:
@@ -69,12 +86,12 @@ class Stream:
 
     @property
     def state(self) -> State:
-        """A copy of the state, in the form that the net takes and returns. It can be assigned."""
+        """A copy of the state, in the net's form and its compute type. It can be assigned."""
         return tuple(array.copy() for array in self._state)
 
     @state.setter
     def state(self, state: State) -> None:
-        arrays = self._signature.checked_state("state", state, self._state[0].shape[:2])
+        arrays = self._signature.checked_state("state", state, (self.batch,))
         for own, array in zip(self._state, arrays, strict=True):
             own[:] = array
 
@@ -94,14 +111,12 @@ class Stream:
 
     def __deepcopy__(self, memo: object = None) -> Stream:
         """A stream of the same net that goes on from the same state, on its own."""
-        twin = Stream(self._signature, self._program, self._packed, self.batch)
-        twin.state = self.state
-        return twin
+        return _resumed(self._net, self.batch, self.state)
 
     __copy__ = __deepcopy__
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a stream cannot be pickled; pickle its net and its .state")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _resumed, (self._net, self.batch, self.state)
 
     def _allocate(self, batch: int) -> None:
         signature, spec = self._signature, self._signature.spec
@@ -109,7 +124,8 @@ class Stream:
         self._state = [allocate("the state", shape, self._dtype) for shape in shapes]
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
         self._step = functools.partial(run, *self._state, *self._state)
-        self._plain_frame = None if signature.inputs else (batch, spec.input_size)
+        self._whole_frame = None if signature.inputs else (batch, spec.input_size)
+        self._plain_frame = self._whole_frame if signature.dtype == self._dtype else None
         self._output_shape = (batch, spec.output_size)
 
     def _rows(self, rows: ArrayLike) -> Array:
@@ -122,40 +138,70 @@ class Stream:
             raise ValueError(f"rows holds {array[wrong][0]}; expected 0 to {self.batch - 1}")
         return array.astype(np.intp)
 
-    def _run(self, x: Array, lengths: Any, reset: Any, inputs: Any, out: Any) -> Array:
-        signature, spec = self._signature, self._signature.spec
-        leading, axis = x.shape[:-1], 1 if signature.batch_major else 0
-        frame = leading == (self.batch,) or (leading == () and self.batch == 1)
-        chunk = len(leading) == 2 and leading[1 - axis] == self.batch
-        if not (frame or chunk) or x.shape[-1:] != (spec.input_size,):
-            axes = f"{self.batch}, steps" if axis else f"steps, {self.batch}"
-            raise ValueError(
-                f"x has shape {x.shape}; expected a frame ({self.batch}, {spec.input_size}) "
-                f"or a chunk ({axes}, {spec.input_size})"
-            )
+    def _frame(self, x: Array, lengths: Any, reset: Any, inputs: Any, out: Any) -> Array:
+        signature, spec, leading = self._signature, self._signature.spec, x.shape[:-1]
+        fits = leading == (self.batch,) or (leading == () and self.batch == 1)
+        if not fits or x.shape[-1:] != (spec.input_size,):
+            raise self._wrong_shape(x.shape)
         shape = (*leading, spec.output_size)
         if out is None:
-            out = allocate("the output", shape, self._dtype)
-        y = checked_out("out", out, self._dtype, shape)
+            y = out = allocate("the output", shape, signature.dtype)
+        else:
+            y = checked_out("out", out, signature.dtype, shape)
+        if x.shape == self._whole_frame and lengths is None and reset is None and inputs is None:
+            self._step(x.astype(self._dtype), wide := empty(shape, self._dtype))
+            y[...] = wide
+            return out  # type: ignore[no-any-return]
 
         def as_chunk(array: Array) -> Array:
-            return array if chunk else np.expand_dims(np.atleast_2d(array), axis)
+            return np.expand_dims(np.atleast_2d(array), int(signature.batch_major))
 
-        if frame and reset is not None:
-            reset = as_chunk(
-                checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)[..., None]
-            )[..., 0]
-        if frame and isinstance(inputs, Mapping):
+        if reset is not None:
+            flags = checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)
+            reset = as_chunk(flags[..., None])[..., 0]
+        if isinstance(inputs, Mapping):
             inputs = {
-                name: as_chunk(checked_array(f"inputs[{name!r}]", value, self._dtype))
+                name: as_chunk(signature.checked_data(f"inputs[{name!r}]", value))
                 for name, value in inputs.items()
             }
-        call, buffers = signature.check(as_chunk(x), None, lengths, reset, inputs)
-        buffers = apart_from(y, buffers)
-        buffers[Y] = call.time_major(as_chunk(y))
-        # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
-        buffers |= dict(zip(signature.initial_ports, self._state, strict=True))
-        final = call.new_state(signature.final_ports, buffers)
-        self._program.run(call.extent, buffers, self._packed)
-        self.state = final
+        self._chunk(as_chunk(x), lengths, reset, inputs, as_chunk(y))
         return out  # type: ignore[no-any-return]
+
+    def _chunk(
+        self, x: Array | SeqData, lengths: Any, reset: Any, inputs: Any, out: Any
+    ) -> Array | SeqData:
+        signature = self._signature
+        if isinstance(x, SeqData):
+            if x.lengths.size != self.batch:
+                raise ValueError(
+                    f"x has {x.lengths.size} rows, batch by beam; expected {self.batch}"
+                )
+        elif (x.shape[1 - signature.batch_major], x.shape[2]) != (
+            self.batch,
+            signature.spec.input_size,
+        ):
+            raise self._wrong_shape(x.shape)
+        binding = signature.check(x, None, lengths, reset, inputs)
+        binding.read_state(signature.initial_ports, self._state)
+        y = signature.output(binding, out)
+        # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
+        binding.write_state(signature.final_ports, final := [*map(np.empty_like, self._state)])
+        self._program.run(binding.axes.extent, binding.buffers, self._packed)
+        result: Array | SeqData = signature.finished(binding, y, out)
+        for own, array in zip(self._state, final, strict=True):
+            own[:] = array
+        return result
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> ValueError:
+        width = self._signature.spec.input_size
+        axes = f"{self.batch}, steps" if self._signature.batch_major else f"steps, {self.batch}"
+        return ValueError(
+            f"x has shape {shape}; expected a frame ({self.batch}, {width}) "
+            f"or a chunk ({axes}, {width})"
+        )
+
+
+def _resumed(net: _Net, batch: int, state: State) -> Stream:
+    stream = net.stream(batch)
+    stream.state = state
+    return stream

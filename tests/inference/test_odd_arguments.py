@@ -1,7 +1,6 @@
 """Objects that pass for arrays, and what may happen to a stream between its steps."""
 
 import copy
-import pickle
 import weakref
 
 import numpy as np
@@ -60,8 +59,6 @@ def test_a_copied_stream_goes_on_alone(net, duplicate):
     stream.step(FRAME)
     twin = duplicate(stream)
     assert twin.step(FRAME).tolist() == stream.step(FRAME).tolist() == [[3, 6]]
-    with pytest.raises(TypeError, match="pickle its net"):
-        pickle.dumps(stream)
 
 
 def test_an_interrupted_chunk_leaves_the_state_as_it_was(net, monkeypatch):

@@ -138,6 +138,7 @@ def _cuts(nodes: list[Node], carries: tuple[Carry, ...]) -> dict[Node, set[int]]
         for part, whole, shift in links:
             cuts[whole] |= {c + shift for c in cuts[part]}
             cuts[part] |= {c - shift for c in cuts[whole] if 0 < c - shift < part.width}
+            _check_count(len(cuts[whole]) // 4)
     return cuts
 
 

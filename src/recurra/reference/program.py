@@ -43,7 +43,9 @@ class Program:
     def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
         return Choice("standard", "it has no other")
 
-    def workspace_size(self, extent: Extent, threads: Threads | None = None) -> int:
+    def workspace_size(
+        self, extent: Extent, threads: Threads | None = None, packed: bool = True
+    ) -> int:
         return 0  # NumPy allocates as it goes
 
     def run(

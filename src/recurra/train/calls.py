@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import secrets
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State, checked_lengths, checked_weights
-from recurra.graph.step import Y
+from recurra.arguments import Signature, State, checked_extent, checked_weights
+from recurra.checks import MAX_COUNT, checked_lengths
 from recurra.limits import checked_size
-from recurra.schedule import RESET, Array, Extent
+from recurra.schedule import Array
+from recurra.seqdata import SeqData
 from recurra.spec import Spec
 from recurra.train import memory
 from recurra.train.spans import Spans
@@ -20,52 +22,61 @@ from recurra.train.tape import Tape
 from recurra.train.wanted import Wanted, checked_wanted
 from recurra.train.whole import Whole
 
-_MAX_COUNT = (1 << 63) - 1
 _MAX_SEED = (1 << 64) - 1
 
 
 def forward(
     spec: Spec,
     weights: Mapping[str, ArrayLike],
-    x: ArrayLike,
+    x: ArrayLike | SeqData,
     state: State | None = None,
     *,
     lengths: ArrayLike | None = None,
     reset: ArrayLike | None = None,
-    inputs: Mapping[str, ArrayLike] | None = None,
-    seed: int | None = None,
+    inputs: Mapping[str, ArrayLike | SeqData] | None = None,
+    seed: int | np.random.Generator | None = None,
     frozen: Collection[str] = (),
     recompute: int | None = None,
     buffer: Array | None = None,
+    out: Array | SeqData | None = None,
+    state_out: State | None = None,
+    workspace: Array | None = None,
     backend: str = "auto",
-) -> tuple[Array, State, Tape]:
+    algorithm: str = "auto",
+) -> tuple[Any, State, Tape]:
     """The output and final state, as from a `Net` but with dropout on, and a tape.
 
     The tape reads `weights` again, so update them only after the backward steps.
 
-    seed       fixes the dropout masks; None draws new ones
+    seed       fixes the dropout masks; a generator gives the next ones, and None new ones
     frozen     gradients to skip: "x", "state", "inputs", "weights", or names of weights
     recompute  tape only this many steps at a time, at the cost of a second forward run
     buffer     a flat array of at least `tape_size` elements, for the tape to live in
+    workspace  a flat uint8 array of at least `workspace_size` bytes, for this call alone
     """
     wanted = checked_wanted(spec, frozen)
     signature = Signature(spec)
     arrays = checked_weights(spec, weights, copy=False)
-    call, buffers = signature.check(x, state, lengths, reset, inputs)
-    call = call._replace(extent=call.extent._replace(seed=_checked_seed(spec, seed)))
-
-    method = _method(wanted, backend, _checked_recompute(recompute))
-    kept = memory.Memory(method.kept_shapes(call.extent), spec.dtype, buffer)
+    binding = signature.check(x, state, lengths, reset, inputs)
+    extent = binding.axes.extent
+    method = _method(wanted, backend, algorithm, _checked_recompute(recompute))
+    kept = memory.Memory(method.kept_shapes(extent), spec.compute_dtype, buffer)
+    y = signature.output(binding, out)
+    final = signature.final_state(binding, state_out)
+    if workspace is not None:
+        binding.use_workspace(workspace, method.workspace_size(extent))
+    binding.check_apart("weights", arrays)
     if buffer is not None:
-        kept.check_apart(buffers | arrays)
-    y = call.result("the output", spec.output_size)
-    buffers[Y] = call.time_major(y)
-    final = call.new_state(signature.final_ports, buffers)
+        kept.check_apart(binding.buffers | binding.owned | arrays)
+    # Drawn last, so that a call that is refused leaves a generator as it was.
+    binding.axes.extent = extent = extent._replace(seed=_checked_seed(spec, seed))
 
     kept.stamp()
-    method.forward(call.extent, buffers, kept.arrays, arrays)
+    method.forward(extent, binding.buffers, kept.arrays, arrays)
     kept.seal(method.header_size)
-    return y, final, Tape(call, wanted, method, kept, arrays, buffers.get(RESET))
+    shared = [np.ndim(a) < b.ndim for a, b in zip(state or final, final, strict=True)]
+    tape = Tape(signature, binding, wanted, method, kept, arrays, shared)
+    return signature.finished(binding, y, out), final, tape
 
 
 def tape_size(
@@ -77,23 +88,43 @@ def tape_size(
     frozen: Collection[str] = (),
     recompute: int | None = None,
     backend: str = "auto",
+    algorithm: str = "auto",
 ) -> int:
-    """The elements, of the spec's dtype, that `forward` keeps for the backward steps.
+    """The elements, of the spec's compute type, that `forward` keeps for the backward steps.
 
     Without `lengths`, it is enough for any call of at most `steps` and `batch`.
     """
     wanted = checked_wanted(spec, frozen)
-    steps = checked_size("steps", steps, _MAX_COUNT, least=0)
-    extent = Extent(steps, checked_size("batch", batch, _MAX_COUNT, least=0))
+    extent = checked_extent(steps, batch)
     if lengths is not None:
-        lengths = checked_lengths(lengths, extent.batch, steps)
+        lengths = checked_lengths(lengths, extent.batch, extent.steps)
         # No size depends on the offsets themselves, only on whether the rows are packed.
         offsets = np.empty(0, np.int64) if spec.layout == "packed" else None
         extent = extent._replace(lengths=lengths, offsets=offsets)
-    return memory.size(_method(wanted, backend, _checked_recompute(recompute)).kept_shapes(extent))
+    method = _method(wanted, backend, algorithm, _checked_recompute(recompute))
+    return memory.size(method.kept_shapes(extent))
 
 
-def _checked_seed(spec: Spec, seed: int | None) -> int:
+def workspace_size(
+    spec: Spec,
+    steps: int,
+    batch: int,
+    *,
+    frozen: Collection[str] = (),
+    recompute: int | None = None,
+    backend: str = "auto",
+    algorithm: str = "auto",
+) -> int:
+    """The bytes of `workspace` for any of the three steps, on at most `steps` and `batch`."""
+    method = _method(
+        checked_wanted(spec, frozen), backend, algorithm, _checked_recompute(recompute)
+    )
+    return method.workspace_size(checked_extent(steps, batch))
+
+
+def _checked_seed(spec: Spec, seed: int | np.random.Generator | None) -> int:
+    if isinstance(seed, np.random.Generator):
+        return int(seed.integers(_MAX_SEED, dtype=np.uint64, endpoint=True))
     if seed is not None:
         return checked_size("seed", seed, _MAX_SEED, least=0)
     # Calls that differ in nothing, not even a seed that no mask uses, can share one plan.
@@ -102,9 +133,11 @@ def _checked_seed(spec: Spec, seed: int | None) -> int:
 
 
 def _checked_recompute(recompute: int | None) -> int | None:
-    return None if recompute is None else checked_size("recompute", recompute, _MAX_COUNT)
+    return None if recompute is None else checked_size("recompute", recompute, MAX_COUNT)
 
 
 @functools.lru_cache(maxsize=256)
-def _method(wanted: Wanted, backend: str, recompute: int | None) -> Whole | Spans:
-    return Whole(wanted, backend) if recompute is None else Spans(wanted, backend, recompute)
+def _method(wanted: Wanted, backend: str, algorithm: str, recompute: int | None) -> Whole | Spans:
+    if recompute is None:
+        return Whole(wanted, backend, algorithm)
+    return Spans(wanted, backend, algorithm, recompute)

@@ -17,8 +17,8 @@ def initial_weights(spec: Spec, seed: int | np.random.Generator | None = None) -
     require_memory("drawing the weights", count * np.dtype(np.float64).itemsize)
     random, bound = np.random.default_rng(seed), spec.hidden_size**-0.5
     return {
-        name: np.full(shape, initial, spec.dtype)
+        name: np.full(shape, initial, spec.compute_dtype)
         if initial is not None
-        else random.uniform(-bound, bound, shape).astype(spec.dtype)
+        else random.uniform(-bound, bound, shape).astype(spec.compute_dtype)
         for name, shape, initial in spec.parameters.values()
     }

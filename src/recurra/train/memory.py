@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from recurra.arguments import checked_out
+from recurra.checks import checked_flat
 from recurra.limits import allocate
-from recurra.schedule import Array
+from recurra.schedule import WORKSPACE, Array
 
 Shapes = Mapping[str, tuple[int, ...]]
 _LINE = 16  # elements; arrays start a whole number of cache lines apart
@@ -21,12 +21,19 @@ def size(shapes: Shapes) -> int:
     return _LINE + sum(map(_rounded, shapes.values()))
 
 
-def checked_target(name: str, value: Any, dtype: str, shape: tuple[int, ...]) -> Array:
-    """An array that native code fills as one run of memory."""
-    array = checked_out(name, value, np.dtype(dtype), shape)
-    if not (array.flags.c_contiguous and array.flags.aligned):
-        raise ValueError(f"{name} must be C-contiguous and aligned")
-    return array
+def transient_bytes(shapes: Shapes, dtype: str) -> int:
+    """What `with_transient` takes from a workspace."""
+    return size(shapes) * np.dtype(dtype).itemsize
+
+
+def with_transient(buffers: Mapping[str, Array], shapes: Shapes, dtype: str) -> dict[str, Array]:
+    """`buffers` and arrays for one call, from the front of the workspace if there is one."""
+    if (workspace := buffers.get(WORKSPACE)) is None:
+        return {**buffers, **{name: allocate(name, s, dtype) for name, s in shapes.items()}}
+    itemsize = np.dtype(dtype).itemsize
+    start, taken = -workspace.ctypes.data % (_LINE * itemsize), transient_bytes(shapes, dtype)
+    flat = workspace[start : start + taken - _LINE * itemsize].view(dtype)
+    return {**buffers, **_carved(flat, shapes), WORKSPACE: workspace[taken:]}
 
 
 class Memory:
@@ -36,17 +43,9 @@ class Memory:
         needed = size(shapes)
         if buffer is None:
             buffer = allocate("the tape (recompute= makes it smaller)", (needed,), dtype)
-        buffer = checked_target("buffer", buffer, dtype, np.shape(buffer))
-        if buffer.ndim != 1 or len(buffer) < needed:
-            raise ValueError(
-                f"buffer has shape {buffer.shape}; expected ({needed},) or longer, from tape_size"
-            )
+        buffer = checked_flat("buffer", buffer, dtype, needed, "tape_size")
         self._buffer, self._seal = buffer[:needed], b""
-        self.arrays: dict[str, Array] = {}
-        start = _LINE
-        for name, shape in shapes.items():
-            self.arrays[name] = buffer[start : start + math.prod(shape)].reshape(shape)
-            start += _rounded(shape)
+        self.arrays = _carved(buffer[_LINE:], shapes)
 
     def check_apart(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
@@ -64,6 +63,14 @@ class Memory:
     def check_seal(self) -> None:
         if self._buffer.view(np.uint8)[: len(self._seal)].tobytes() != self._seal:
             raise RuntimeError("the tape's buffer has been overwritten since its forward call")
+
+
+def _carved(flat: Array, shapes: Shapes) -> dict[str, Array]:
+    arrays, start = {}, 0
+    for name, shape in shapes.items():
+        arrays[name] = flat[start : start + math.prod(shape)].reshape(shape)
+        start += _rounded(shape)
+    return arrays
 
 
 def _rounded(shape: tuple[int, ...]) -> int:

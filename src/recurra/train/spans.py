@@ -15,8 +15,8 @@ from recurra import dispatch, schedule
 from recurra.backend import Program
 from recurra.graph.derive import gradient_port
 from recurra.graph.trace import X, input_port
-from recurra.limits import allocate
 from recurra.schedule import TAPE, Extent, Pass, Schedule, final_port, initial_port
+from recurra.train import memory
 from recurra.train.wanted import Wanted
 from recurra.train.whole import Arrays
 
@@ -24,9 +24,10 @@ from recurra.train.whole import Arrays
 class Spans:
     header_size = 0  # a span's tape is written and read within one call
 
-    def __init__(self, wanted: Wanted, backend: str, length: int) -> None:
+    def __init__(self, wanted: Wanted, backend: str, algorithm: str, length: int) -> None:
         spec = wanted.spec
-        self._wanted, self._spec, self._backend, self._length = wanted, spec, backend, length
+        self._wanted, self._spec, self._length = wanted, spec, length
+        self._choices, self._dtype = (backend, algorithm), str(spec.compute_dtype)
         forward = schedule.checkpointed(spec)
         training = wanted.training(forward, defer_weights=False)[1]
         self._forward = [self._alone(one) for one in forward.passes]
@@ -55,6 +56,11 @@ class Spans:
             shapes[gradient_port(name)] = spec.parameters[name].shape
         return shapes
 
+    def workspace_size(self, extent: Extent) -> int:
+        runs = [*self._forward, *self._taping.values(), *self._backward]
+        own = memory.transient_bytes(self._handed_down(extent), self._dtype)
+        return own + max(self._program(alone).workspace_size(extent) for alone in runs)
+
     def forward(self, extent: Extent, buffers: Arrays, kept: Arrays, weights: Arrays) -> None:
         for name in self._inputs:
             kept[name][...] = buffers[name]
@@ -76,11 +82,10 @@ class Spans:
         gradients = {name: kept[gradient_port(name)] for name in self._wanted.weights}
         for gradient in gradients.values():
             gradient.fill(0)
-        for name, width in self._gradients_between.items():
-            buffers[name] = allocate("a layer's gradient", extent.shape(width), spec.dtype)
+        buffers = memory.with_transient(buffers, self._handed_down(extent), self._dtype)
         for state in spec.cell.states:
             name, shape = gradient_port(state.name), kept[_checkpoint(state.name)].shape[1:]
-            carried = buffers.setdefault(final_port(name), np.empty(shape, spec.dtype))
+            carried = buffers.setdefault(final_port(name), np.empty(shape, self._dtype))
             carried[...] = buffers.get(initial_port(name), 0)
             buffers[initial_port(name)] = carried
         for alone in self._backward:
@@ -99,11 +104,14 @@ class Spans:
         for name, gradient in gradients.items():
             gradient += kept[gradient_port(name)]
 
+    def _handed_down(self, extent: Extent) -> memory.Shapes:
+        return {name: extent.shape(width) for name, width in self._gradients_between.items()}
+
     def _alone(self, one: Pass) -> Schedule:
-        return Schedule(self._spec.dtype, (one,))
+        return Schedule(self._dtype, (one,))
 
     def _program(self, alone: Schedule) -> Program:
-        return dispatch.program(alone, self._backend)
+        return dispatch.program(alone, *self._choices)
 
     def _starts(self, extent: Extent) -> range:
         return range(0, extent.steps, self._length)

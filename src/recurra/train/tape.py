@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Call, State
+from recurra.arguments import Signature, State
+from recurra.binding import Binding
+from recurra.checks import checked_target
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
-from recurra.limits import checked_choice
+from recurra.limits import allocate, checked_choice
 from recurra.schedule import RESET, Array, final_port, initial_port
-from recurra.train.memory import Memory, checked_target
+from recurra.seqdata import SeqData
+from recurra.train.memory import Memory
 from recurra.train.spans import Spans
 from recurra.train.wanted import Wanted
 from recurra.train.whole import Arrays, Whole
@@ -23,9 +26,9 @@ from recurra.train.whole import Arrays, Whole
 class DataGradients(NamedTuple):
     """Each is laid out as the argument of that name, or is None if it was frozen."""
 
-    x: Array | None
+    x: Any
     state: State | None
-    inputs: dict[str, Array] | None
+    inputs: dict[str, Any] | None
 
 
 class Tape:
@@ -33,54 +36,67 @@ class Tape:
 
     def __init__(
         self,
-        call: Call,
+        signature: Signature,
+        forward: Binding,
         wanted: Wanted,
         method: Whole | Spans,
         memory: Memory,
         weights: Arrays,
-        reset: Array | None,
+        shared: Sequence[bool],
     ) -> None:
-        self._call, self._wanted, self._method = call, wanted, method
-        self._memory, self._weights = memory, weights
-        self._reset = {} if reset is None else {RESET: reset.copy()}
+        self._signature, self._axes = signature, forward.axes
+        self._wanted, self._method, self._memory, self._weights = wanted, method, memory, weights
+        self._shared = shared  # for each state, whether all rows started from one value
+        self._reset = {RESET: forward.buffers[RESET].copy()} if RESET in forward.buffers else {}
         self._has_data = False
 
-    def backward_data(self, dy: ArrayLike | None, dstate: State | None = None) -> DataGradients:
+    def backward_data(
+        self,
+        dy: ArrayLike | SeqData | None,
+        dstate: State | None = None,
+        *,
+        out: DataGradients | None = None,
+        workspace: Array | None = None,
+    ) -> DataGradients:
         """From the gradients of the output and of the final state; None stands for zeros.
 
-        It may be called again with other gradients.
+        `out` holds arrays to write to, or None where a fresh one will do. This may be called again
+        with other gradients.
         """
-        call, wanted, spec = self._call, self._wanted, self._wanted.spec
-        if dy is None:
-            dy = np.broadcast_to(np.zeros(spec.output_size, spec.dtype), self._output_shape)
-        buffers = {gradient_port(Y): call.sequence("dy", dy, spec.output_size)}
-        self._memory.check_apart({"dy": buffers[gradient_port(Y)]})
-        carried = [gradient_port(state.name) for state in spec.cell.states]
-        if dstate is not None:
-            call.read_state("dstate", dstate, [*map(initial_port, carried)], buffers)
-
-        def result(port: str, width: int) -> Array:
-            array = call.result(f"the gradient of {port}", width)
-            buffers[gradient_port(port)] = call.time_major(array)
-            return array
-
-        dx = result(X, spec.input_size) if wanted.x else None
-        dinitial = call.new_state([*map(final_port, carried)], buffers) if wanted.state else None
-        dinputs = None
-        if wanted.inputs:
-            dinputs = {name: result(input_port(name), w) for name, w in spec.cell.inputs.items()}
-            for array in dinputs.values():
-                array.fill(0)  # every pass adds its share
-
+        signature, axes, wanted = self._signature, self._axes, self._wanted
+        binding, out = self._reading(dy, dstate), self._checked_out(out)
+        targets = {X: ("out.x", wanted.spec.input_size, out.x)} if wanted.x else {}
+        for name, width in signature.inputs.items() if wanted.inputs else ():
+            targets[input_port(name)] = f"out.inputs[{name!r}]", width, (out.inputs or {}).get(name)
+        arrays = {
+            port: signature.result(binding, gradient_port(port), width, label, given)
+            for port, (label, width, given) in targets.items()
+        }
+        dinitial, each_row = self._state_result(binding, out.state) if wanted.state else ((), ())
+        self._use_workspace(binding, workspace, {})
         self._memory.check_seal()
+
         self._has_data = False  # until the run is through, as Ctrl-C may cut it short
+        for port in arrays.keys() - {X}:
+            binding.buffers[gradient_port(port)].fill(0)  # every pass adds its share
         kept = self._memory.arrays
-        self._method.backward_data(call.extent, buffers | self._reset, kept, self._weights)
+        self._method.backward_data(axes.extent, binding.buffers | self._reset, kept, self._weights)
         self._has_data = True
-        return DataGradients(dx, dinitial, dinputs)
+
+        binding.finish()
+        for total, rows in zip(dinitial, each_row, strict=True):
+            if total is not rows:
+                total[...] = rows.sum(1)
+        results = {p: axes.wrapped(a, None, 0.0, False, targets[p][2]) for p, a in arrays.items()}
+        dinputs = {name: results[input_port(name)] for name in signature.inputs if wanted.inputs}
+        return DataGradients(results.get(X), dinitial or None, dinputs or None)
 
     def backward_weights(
-        self, into: Mapping[str, Array] | None = None, *, mode: str = "set"
+        self,
+        into: Mapping[str, Array] | None = None,
+        *,
+        mode: str = "set",
+        workspace: Array | None = None,
     ) -> dict[str, Array]:
         """The gradients, for the latest `backward_data`, of the weights that are not frozen.
 
@@ -96,19 +112,69 @@ class Tape:
             gradients = {name: np.empty_like(self._weights[name]) for name in self._wanted.weights}
         else:
             gradients = self._checked_gradients(into)
+        binding = Binding(self._axes, self._signature.compute_dtype)
+        self._use_workspace(binding, workspace, gradients)
         if mode == "set":
             for gradient in gradients.values():
                 gradient.fill(0)
-        kept = self._memory.arrays
-        self._method.backward_weights(self._call.extent, kept, self._weights, gradients)
+        kept = self._memory.arrays | binding.buffers
+        self._method.backward_weights(self._axes.extent, kept, self._weights, gradients)
         return gradients
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a tape cannot be copied or pickled; run forward again")
 
-    @property
-    def _output_shape(self) -> tuple[int, ...]:
-        return (*self._call.leading, self._wanted.spec.output_size)
+    def _reading(self, dy: Any, dstate: Any) -> Binding:
+        signature, axes, spec = self._signature, self._axes, self._wanted.spec
+        binding = Binding(axes, signature.compute_dtype)
+        if dy is None:
+            zeros = np.zeros(spec.output_size, signature.compute_dtype)
+            leading = axes.kept(spec.output_len) if spec.output_len else axes.leading
+            view = axes.sequence(np.broadcast_to(zeros, (*leading, spec.output_size)))
+        else:
+            view = signature.sequence(axes, "dy", dy, spec.output_size, spec.output_len)
+        self._memory.check_apart({"dy": view})
+        binding.read(gradient_port(Y), view)
+        if dstate is not None:
+            arrays = signature.checked_state("dstate", dstate, axes.rows(), may_share=False)
+            binding.read_state([initial_port(gradient_port(s)) for s in signature.states], arrays)
+        return binding
+
+    def _checked_out(self, out: Any) -> DataGradients:
+        if out is None:
+            return DataGradients(None, None, None)
+        if not isinstance(out, tuple) or len(out) != len(DataGradients._fields):
+            raise TypeError(f"out must be a tuple (x, state, inputs), got {type(out).__name__}")
+        checked, names = DataGradients(*out), self._signature.inputs.keys()
+        for group, given in checked._asdict().items():
+            if given is not None and not getattr(self._wanted, group):
+                raise ValueError(f"out.{group} must be None, as there is no gradient of {group}")
+        if checked.inputs is not None and not (
+            isinstance(checked.inputs, Mapping) and checked.inputs.keys() <= names
+        ):
+            raise ValueError(f"out.inputs must be a dict of {list(names)}")
+        return checked
+
+    def _state_result(self, binding: Binding, out: Any) -> tuple[State, State]:
+        """The gradients as the caller gets them, and those of each row, where they differ."""
+        signature, sizes = self._signature, self._wanted.spec.state_sizes
+        whole = (signature.passes, *self._axes.rows())
+        rows = [whole[:1] if shared else whole for shared in self._shared]
+        totals = signature.state_arrays(binding, rows, "out.state", out)
+        each_row = tuple(
+            allocate("the state", (*whole, width), signature.compute_dtype) if shared else total
+            for total, width, shared in zip(totals, sizes, self._shared, strict=True)
+        )
+        binding.write_state([final_port(gradient_port(s)) for s in signature.states], each_row)
+        return totals, each_row
+
+    def _use_workspace(self, binding: Binding, workspace: Any, gradients: Arrays) -> None:
+        """Also checks that nothing that the caller wants written is in use."""
+        if workspace is not None:
+            binding.use_workspace(workspace, self._method.workspace_size(self._axes.extent))
+        binding.check_apart("weights", self._weights)
+        binding.check_apart("into", gradients)
+        self._memory.check_apart(binding.owned)
 
     def _checked_gradients(self, into: Any) -> Arrays:
         if not isinstance(into, Mapping):
@@ -120,7 +186,7 @@ class Tape:
         gradients = {}
         for name in self._wanted.weights:
             label, weight = f"into[{name!r}]", self._weights[name]
-            array = checked_target(label, into[name], self._wanted.spec.dtype, weight.shape)
+            array = checked_target(label, into[name], weight.dtype, weight.shape)
             if np.may_share_memory(array, weight):
                 raise ValueError(f"{label} shares memory with the weight itself")
             self._memory.check_apart({label: array})

@@ -52,6 +52,7 @@ def check_spec(spec: Any) -> None:
 
 def checked_wanted(spec: Spec, frozen: Any) -> Wanted:
     check_spec(spec)
+    schedule.check_trainable(spec.weight_dtype)
     if isinstance(frozen, str) or not isinstance(frozen, Iterable):
         raise TypeError(f'frozen must be a collection of names, such as ["x"]; got {frozen!r}')
     return _wanted(spec, frozenset(frozen))

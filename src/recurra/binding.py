@@ -1,0 +1,82 @@
+"""A call's arrays as a schedule's buffers: views where strides and dtypes allow, else copies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra.axes import Axes, folded
+from recurra.checks import Array, checked_flat
+from recurra.limits import allocate
+from recurra.schedule import WORKSPACE
+
+
+class Binding:
+    """Bind all that a run reads, then what it writes; run it on `buffers`; then `finish`."""
+
+    __slots__ = ("_dtype", "_staged", "_written", "axes", "buffers", "owned")
+
+    def __init__(self, axes: Axes, dtype: np.dtype[Any]) -> None:
+        self.axes, self._dtype = axes, dtype
+        self.buffers: dict[str, Array] = {}
+        self.owned: dict[str, Array] = {}  # the caller's arrays that get written, by argument
+        self._written: list[str] = []
+        self._staged: list[tuple[Array, Array]] = []
+
+    def read(self, port: str, view: Array, dtype: np.dtype[Any] | None = None) -> None:
+        dtype = self._dtype if dtype is None else dtype
+        if view.dtype != dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
+            copy, buffer = _stand_in(port, view, dtype)
+            copy[...] = view
+        self.buffers[port] = buffer
+
+    def write(self, port: str, view: Array) -> None:
+        if view.dtype != self._dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
+            copy, buffer = _stand_in(port, view, self._dtype)
+            self._staged.append((view, copy))
+        self._written.append(port)
+        self.buffers[port] = buffer
+
+    def read_state(self, ports: Sequence[str], arrays: Sequence[Array]) -> None:
+        for port, array in zip(ports, arrays, strict=True):
+            self.read(port, self.axes.state(array))
+
+    def write_state(self, ports: Sequence[str], arrays: Sequence[Array]) -> None:
+        for port, array in zip(ports, arrays, strict=True):
+            self.write(port, self.axes.state(array))
+
+    def claim(self, name: str, array: Array) -> Array:
+        """Makes a caller's array safe to write: what is read from the same memory is copied."""
+        for other, owned in self.owned.items():
+            if np.may_share_memory(array, owned) and np.shares_memory(array, owned):
+                raise ValueError(f"{name} shares memory with {other}")
+        for port, buffer in self.buffers.items():
+            if port not in self._written and np.may_share_memory(array, buffer):
+                self.buffers[port] = buffer.copy()
+        self.owned[name] = array
+        return array
+
+    def use_workspace(self, workspace: Any, needed: int) -> None:
+        array = checked_flat(WORKSPACE, workspace, np.uint8, needed, "workspace_size")
+        self.buffers[WORKSPACE] = self.claim(WORKSPACE, array)
+        self._written.append(WORKSPACE)
+
+    def check_apart(self, label: str, arrays: Mapping[str, Array]) -> None:
+        for name, owned in self.owned.items():
+            for key, array in arrays.items():
+                if np.may_share_memory(owned, array):
+                    raise ValueError(f"{name} shares memory with {label}[{key!r}]")
+
+    def finish(self) -> None:
+        for view, copy in self._staged:
+            view[...] = copy
+
+
+def _stand_in(port: str, view: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """A new array, in the shape of `view` and as a buffer."""
+    copy = allocate(f"a copy of {port}", view.shape, dtype)
+    buffer = folded(copy)
+    assert buffer is not None
+    return copy, buffer
