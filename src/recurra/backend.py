@@ -50,6 +50,11 @@ class Program(Protocol):
     def tape_size(self, total: int) -> int:
         """The elements of tape that `total` steps, summed over rows, need. Linear in `total`."""
 
+    def workspace_size(
+        self, extent: Extent, threads: Threads | None = None, packed: bool = True
+    ) -> int:
+        """The bytes of `buffers["workspace"]` with which `run` allocates nothing large."""
+
     def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
         """The algorithm that `run` would use."""
 

@@ -19,6 +19,7 @@ def two_threads(seeded_on_one_thread):
 @pytest.fixture
 def unreported():
     """A fallback is reported once for each kind of layer, so forget the earlier tests' reports."""
-    from recurra.torch import stack
+    from recurra.torch import cells, stack
 
-    stack._stack.cache_clear()
+    stack.stack_of.cache_clear()
+    cells._ask.cache_clear()

@@ -123,18 +123,14 @@ def test_a_saved_export_runs_in_another_process(tmp_path):
         model = RaggedModel(Recurrent(cell, WIDTH, WIDTH).double())
         torch.export.save(exported(model, x, LENGTHS), tmp_path / f"{name}.pt2")
         torch.save((longer, LENGTHS + 3, model(longer, LENGTHS + 3)), tmp_path / f"{name}.pt")
-    torch.save(model.layer, tmp_path / "layer.pt")
     run_python(
         """
-import sys, pytest, torch, recurra.torch
+import sys, torch, recurra.torch
 def check(name):
     *arguments, expected = torch.load(f"{sys.argv[1]}/{name}.pt")
     got = torch.export.load(f"{sys.argv[1]}/{name}.pt2").module()(*arguments)
     torch.testing.assert_close(got, expected)
 check("shipped")
-with pytest.raises(RuntimeError, match="has not seen"):
-    check("own")
-torch.load(f"{sys.argv[1]}/layer.pt", weights_only=False)
 check("own")
 """,
         str(tmp_path),

@@ -204,10 +204,10 @@ def test_one_layer_called_from_four_threads(two_threads):
 def test_new_sizes_compile_nothing():
     _, ours = twins()
     with_gradients(ours(random(2, 2, WIDTH)), ours)
-    before = dispatch.program.cache_info().misses
+    before = dispatch._program.cache_info().misses
     for steps in range(1, 30):
         with_gradients(ours(random(steps, 1 + steps % 7, WIDTH)), ours)
-    assert dispatch.program.cache_info().misses == before
+    assert dispatch._program.cache_info().misses == before
 
 
 def test_seventy_thousand_steps():

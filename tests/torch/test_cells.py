@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import recurra.torch
-from recurra.torch import cells
 from torch_models import WIDTH, Model, assert_close, assert_same_training, flat, random
 
 KINDS = {
@@ -30,8 +29,7 @@ def random_state(kind, *rows):
 
 
 @pytest.fixture
-def declined(caplog):
-    cells._declined.cache_clear()
+def declined(caplog, unreported):
     caplog.set_level(logging.INFO, "recurra")
     return lambda: [message for message in caplog.messages if "PyTorch's own" in message]
 

@@ -10,7 +10,7 @@ import recurra
 from own_cells import readout
 from recurra import cells, math
 from recurra.graph.nodes import ELEMENTWISE, ordered
-from recurra.torch import Recurrent, route
+from recurra.torch import Recurrent, accelerate
 from torch_models import (
     STOCK,
     WIDTH,
@@ -37,18 +37,6 @@ def everything(p, x, h):
     return math.tanh(math.concat(*mixed.split(2)[::-1]))
 
 
-@pytest.fixture
-def elsewhere(monkeypatch):
-    """Runs a function as if the CPU were a device for which we have no kernels."""
-
-    def run(function):
-        with monkeypatch.context() as patch:
-            patch.setattr(route, "_run", lambda *call: route._foreign(*call, "a test says so"))
-            return function()
-
-    return run
-
-
 def test_the_cell_above_uses_every_operation():
     trace = recurra.Spec(everything, WIDTH, WIDTH)._trace(0, False)
     assert {node.op for node in ordered(trace.roots)} >= ELEMENTWISE.keys()
@@ -66,7 +54,7 @@ def test_the_cell_above_uses_every_operation():
     ids=lambda value: repr(value) if isinstance(value, recurra.Cell) else "",
 )
 @pytest.mark.parametrize("form", ["plain", "ragged", "packed", "empty"])
-def test_plain_operations(cell, options, form, elsewhere):
+def test_plain_operations(cell, options, form):
     layer = Recurrent(cell, WIDTH, WIDTH, **options).double()
     x, arguments = random(0 if form == "empty" else 4, 3, WIDTH), {"all_states": True}
     given = x
@@ -80,12 +68,14 @@ def test_plain_operations(cell, options, form, elsewhere):
         torch.manual_seed(1)
         return with_gradients(layer(given, **arguments), x, layer)
 
-    assert_close(elsewhere(run), run())
+    expected = run()
+    accelerate(layer, backend="torch_ops")
+    assert_close(run(), expected)
 
 
 @pytest.mark.parametrize("kind", STOCK)
 @pytest.mark.parametrize("form", ["plain", "ragged", "packed"])
-def test_pytorchs_own_kernels(kind, form, elsewhere, unreported, caplog):
+def test_pytorchs_own_kernels(kind, form, unreported, caplog):
     _, layer = twins(kind, 2, bidirectional=kind == "projected")
     x, hx = random(4, 3, WIDTH), random_state(layer, 3) if form == "ragged" else None
     given = pack_padded_sequence(x, [2, 4, 1], enforce_sorted=False) if form == "packed" else x
@@ -94,9 +84,11 @@ def test_pytorchs_own_kernels(kind, form, elsewhere, unreported, caplog):
     def run():
         return with_gradients(layer(given, hx, lengths=lengths), x, hx, layer)
 
+    expected = run()
+    accelerate(layer, backend="vendor")
     with caplog.at_level(logging.INFO, "recurra"):
-        assert_close(elsewhere(run), run())
-    assert "runs on PyTorch's own kernels: a test says so" in caplog.text
+        assert_close(run(), expected)
+    assert "runs on PyTorch's own kernels: it was asked for" in caplog.text
 
 
 def test_another_device(unreported, caplog):

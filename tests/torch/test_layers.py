@@ -152,7 +152,7 @@ def test_training_a_single_step(kind, stock_runs, unreported, caplog):
     stock, ours = twins(kind, 2)
     with caplog.at_level("INFO", "recurra"):
         assert_same_training(ours, stock, random(1, 3, WIDTH), random_state(stock, 3))
-    assert ("the faster to train a single step" in caplog.text) == stock_runs
+    assert ("the slower for one step with gradients" in caplog.text) == stock_runs
 
 
 @torch.no_grad()

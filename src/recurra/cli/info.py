@@ -25,7 +25,7 @@ def info(as_json: JsonFlag = False) -> None:
     with plain_errors():
         facts = machine()
     sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
-    obstacles = {name: dispatch.obstacle(name) for name in dispatch.BACKENDS}
+    obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS[1:]}
     facts |= {
         "backends": {name: reason or "ready" for name, reason in obstacles.items()},
         "cache": {"directory": str(cache.directory()), "files": len(sizes), "bytes": sum(sizes)},
@@ -38,7 +38,7 @@ def info(as_json: JsonFlag = False) -> None:
         "CPU": f"{facts['cpu']}, {facts['l2_bytes'] // 1024} KiB of L2 a core",
         "Instruction set": f"{facts['isa']}, {8 * facts['vector_bytes']}-bit vectors",
         "Threads": str(facts["threads"]),
-        "Back ends": ", ".join(f"{name} ({state})" for name, state in facts["backends"].items()),
+        "Back ends": "\n".join(f"{name}: {state}" for name, state in facts["backends"].items()),
         "Cache": f"{cache.directory()} ({len(sizes)} files, {decimal(sum(sizes))})",
         "Peers for bench": ", ".join(f"{n} {v}" for n, v in facts["peers"].items()) or "none",
     }
@@ -71,6 +71,6 @@ def plain_errors() -> Iterator[None]:
     """The library's refusals name their cause, so they need no traceback."""
     try:
         yield
-    except (ValueError, MemoryError, RuntimeError) as error:
+    except (ValueError, TypeError, MemoryError, RuntimeError, OSError, ImportError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error

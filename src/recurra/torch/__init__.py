@@ -5,6 +5,7 @@ import warnings
 import torch._dynamo
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
+from recurra.torch.choice import explain
 from recurra.torch.functional import gru, lstm, rnn_relu, rnn_tanh
 from recurra.torch.layers import GRU, LSTM, RNN
 from recurra.torch.recurrent import Recurrent
@@ -19,6 +20,7 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "accelerate",
+    "explain",
     "gru",
     "lstm",
     "restore",

@@ -5,7 +5,6 @@ so they take the calls in which that counts, and PyTorch's own take the rest.
 """
 
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +14,13 @@ from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from recurra.cpu.plan import IN_PLACE_STEPS
-from recurra.torch import context, route, sequences, shortcut
+from recurra.torch import choice, context, route, sequences, shortcut
 from recurra.torch.checks import ArgumentError
-from recurra.torch.description import STOCK_GATES, describe_stock
-from recurra.torch.scripting import renamed
-from recurra.torch.stack import Stack
+from recurra.torch.description import AUTO, describe_stock
+from recurra.torch.scripting import refuse_forced, renamed
+from recurra.torch.stack import Stack, stack_of
 
-logger = logging.getLogger("recurra")
+_CPU = ("cpu", 0, False)
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 _OPERATORS: dict[str, Any] = {
     "LSTM": torch.lstm_cell,
@@ -30,25 +28,24 @@ _OPERATORS: dict[str, Any] = {
     "RNN_TANH": torch.rnn_tanh_cell,
     "RNN_RELU": torch.rnn_relu_cell,
 }
-_MOST_PACKED = 150_000  # weights that one step of many rows can afford to pack
-_LEAST_RNN_WORK = 500_000  # multiplications; PyTorch's plain RNN step is only four calls
 
 
 def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
+    as_layer = cell._choice != AUTO
     if not (inferring := context.inferring(input)):
         if isinstance(input, Proxy):
             return sequences.leaf(cell, input, hx, {})
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
-        if not is_compiling():
-            if context.tracing():
-                return cell._stock_forward(input, hx)
-            _declined(mode, "ours take only plain CPU steps with gradients off")
+        if not as_layer and not is_compiling() and context.tracing():
+            return cell._stock_forward(input, hx)
+        as_layer = as_layer or ((context.autocasting() or context.transforming()) and input.is_cpu)
     pair = mode == "LSTM"
     weights, states = sequences.live_weights(cell, _NAMES), sequences.as_states(hx, 1 + pair)
-    if not (inferring and (final := _on_kernels(cell, mode, input, weights, states))):
+    asks = not as_layer and (inferring or not is_compiling())
+    if not (asks and (final := _on_kernels(cell, mode, input, weights, states, inferring))):
         _check_shapes(cell, input, hx, states)
-        if not inferring and (context.autocasting() or context.transforming()) and input.is_cpu:
+        if as_layer:
             final = _as_layer(cell, mode, input, weights, states)
         else:
             states = states or [input.new_zeros(*input.shape[:-1], cell.hidden_size)] * (1 + pair)
@@ -61,31 +58,45 @@ def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
 
 
 def _on_kernels(
-    cell: Any, mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+    cell: Any,
+    mode: str,
+    x: Tensor,
+    weights: list[Tensor],
+    states: Sequence[Tensor],
+    inferring: bool,
 ) -> Sequence[Tensor]:
     """The new states, or nothing where PyTorch's own kernels should run."""
-    inputs, hidden = cell.input_size, cell.hidden_size
-    size, rows = STOCK_GATES[mode] * hidden * (inputs + hidden), x.shape[0] if x.dim() == 2 else 1
-    if rows > IN_PLACE_STEPS and size > _MOST_PACKED:
-        return _declined(mode, "they are the faster for one step of many rows and large weights")
-    if STOCK_GATES[mode] == 1 and rows * size < _LEAST_RNN_WORK:
-        return _declined(mode, "they are the faster for one small step of a plain RNN")
     bias = weights[2] is not None or weights[3] is not None
-    stack = _stack(mode, inputs, hidden, bias, x.dtype is torch.float64)
-    final = shortcut.step(stack, x, weights if bias else weights[:2], states)
-    return final or _declined(mode, "its tensors are not all dense, and float32 or float64")
+    if inferring:
+        rows, place = x.shape[0] if x.dim() == 2 else 1, _CPU
+    else:  # no size makes such a step ours
+        rows, place = 1, _CPU if x.is_cpu else choice.place(x)
+    sizes = cell.input_size, cell.hidden_size
+    stack, chosen = _ask(mode, sizes, bias, x.dtype, place, rows, not inferring)
+    if choice.listener.get() is not None:
+        choice.tell(stack, chosen)
+    if chosen.backend != "cpu":
+        return ()
+    if final := shortcut.step(stack, x, weights if bias else weights[:2], states):
+        return final
+    stack.report("PyTorch's own kernels", "its tensors are not all dense, and of one dtype")
+    return ()
 
 
 @functools.lru_cache(maxsize=1024)
-def _stack(mode: str, input_size: int, hidden_size: int, bias: bool, double: bool) -> Stack:
-    description = describe_stock(mode, input_size, hidden_size, bias)
-    return Stack(description, False, False, double, False)
-
-
-@functools.cache
-def _declined(mode: str, reason: str) -> tuple[()]:
-    logger.info("a cell of mode %s runs on PyTorch's own kernels: %s", mode, reason)
-    return ()
+def _ask(
+    mode: str,
+    sizes: tuple[int, int],
+    bias: bool,
+    dtype: torch.dtype,
+    place: tuple[str, int, bool],
+    rows: int,
+    gradients: bool,
+) -> tuple[Stack, choice.Chosen]:
+    stack = stack_of(
+        describe_stock(mode, *sizes, bias), False, False, dtype is torch.float64, False
+    )
+    return stack, choice.ask(stack, place, dtype, (1, rows), gradients, single_step=True)
 
 
 def _as_layer(
@@ -93,7 +104,8 @@ def _as_layer(
 ) -> Sequence[Tensor]:
     """As a sequence of one step, which brings the layers' rules for autocast and torch.func."""
     weights = [weight for weight in weights if weight is not None]
-    description = describe_stock(mode, cell.input_size, cell.hidden_size, len(weights) > 2)
+    options = len(weights) > 2, 1, False, 0, 0.0, 0.0, 0.0, 0.0, cell._choice
+    description = describe_stock(mode, cell.input_size, cell.hidden_size, *options)
     x, *states = [t[None] if t.dim() == 2 else t[None, None] for t in (input, *states)]
     _, *final = route.run(description, False, False, [x, *weights, *states])
     return [state[0] if input.dim() == 2 else state[0, 0] for state in final]
@@ -120,7 +132,14 @@ def _check_shapes(cell: Any, input: Tensor, hx: Any, states: Sequence[Tensor]) -
     raise ArgumentError(problem)
 
 
-class RNNCell(nn.RNNCell):
+class _Cell(nn.RNNCellBase):
+    _choice = AUTO  # `accelerate` can force another
+
+    def __prepare_scriptable__(self) -> Any:
+        return refuse_forced(self)
+
+
+class RNNCell(_Cell, nn.RNNCell):
     """`torch.nn.RNNCell` on Recurra's kernels, wherever they are the faster."""
 
     _stock_forward = renamed(nn.RNNCell.forward, "_stock_forward")
@@ -134,7 +153,7 @@ class RNNCell(nn.RNNCell):
         return result
 
 
-class LSTMCell(nn.LSTMCell):
+class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell` on Recurra's kernels, wherever they are the faster."""
 
     _stock_forward = renamed(nn.LSTMCell.forward, "_stock_forward")
@@ -149,7 +168,7 @@ class LSTMCell(nn.LSTMCell):
         return result
 
 
-class GRUCell(nn.GRUCell):
+class GRUCell(_Cell, nn.GRUCell):
     """`torch.nn.GRUCell` on Recurra's kernels, wherever they are the faster."""
 
     _stock_forward = renamed(nn.GRUCell.forward, "_stock_forward")

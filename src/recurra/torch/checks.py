@@ -8,6 +8,7 @@ from torch import Tensor
 
 from recurra.arguments import checked_lengths
 from recurra.schedule import Extent
+from recurra.torch import context
 from recurra.torch.stack import Stack, Timing
 
 
@@ -93,11 +94,16 @@ def check_timing(timing: Timing, x: Tensor) -> None:
             raise ArgumentError(f"reset has device {reset.device}, but input has {x.device}")
 
 
-def checked_extent(timing: Timing, x: Tensor) -> Extent:
-    seed = 0 if timing.seed is None else int(timing.seed) % 2**64
+def checked_extent(timing: Timing, x: Tensor, wait: bool = False) -> Extent:
+    """Without `wait`, it leaves out what could be read only by waiting for the GPU that holds x."""
+
+    def readable(tensor: Tensor) -> bool:
+        return wait or not context.device_type(x) == context.device_type(tensor) == "cuda"
+
+    seed = int(timing.seed) % 2**64 if timing.seed is not None and readable(timing.seed) else 0
     if timing.batch_sizes is None:
         steps, batch, _ = x.shape
-        if timing.lengths is None:
+        if timing.lengths is None or not readable(timing.lengths):
             return Extent(steps, batch, None, None, seed)
         lengths = checked_lengths(timing.lengths.numpy(force=True), batch, steps)
         return Extent(steps, batch, lengths, None, seed)
@@ -124,9 +130,19 @@ def checked_call(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Ex
     return extent
 
 
-def check_tape(stack: Stack, tape: Tensor, extent: Extent) -> None:
-    size = stack.taping.tape_size(extent.total)
-    if tape.dim() != 1 or tape.numel() < size or tape.dtype is not stack.dtype:
-        raise ArgumentError(
-            f"the tape is {tape.dtype} {tuple(tape.shape)}; expected {stack.dtype} ({size},)"
-        )
+def check_shapes(
+    stack: Stack, timing: Timing, operands: Sequence[Tensor]
+) -> tuple[int, int] | None:
+    """The checks for tensors that hold no values. Gives the steps and the batch, if known."""
+    x = operands[0]
+    check_operands(stack, operands, x.shape[1] if x.dim() == 3 else None)
+    check_timing(timing, x)
+    steps, batch = x.shape[:2]
+    return (steps, batch) if type(steps) is type(batch) is int and not stack.packed else None
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+    if not tensor.data_ptr() and tensor.numel() and not tensor._is_zerotensor():
+        raise RuntimeError(f"{name} has no memory: its storage was freed")

@@ -26,6 +26,19 @@ def functionalizing() -> bool:
     return any(each.key() == _functorch.TransformType.Functionalize for each in transforms)
 
 
+def watcher() -> str | None:
+    """Its name in `recurra.dispatch.request.WATCHERS`, if it limits the choice of back end."""
+    if torch.onnx.is_in_onnx_export():
+        return "onnx"
+    if forward_mode() or functionalizing():
+        return "transform"
+    return "trace" if tracing() else None
+
+
+def device_type(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type
+
+
 def eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors' memory may be used behind PyTorch's back."""
     return _PLAIN_OR_ABSENT.issuperset(map(type, tensors)) and not _watching()

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
 from recurra.schedule import Extent
-from recurra.torch import batching, context, lowered, native, operators, tapes
-from recurra.torch.checks import check_operands, check_tape
+from recurra.torch import batching, choice, context, lowered, operators
+from recurra.torch.checks import check_operands
+from recurra.torch.kernels import check_tape, kernels_of, tape_for
 from recurra.torch.stack import Stack, Timing, stack_for
 
 Gradients = Sequence[Tensor | None]
@@ -33,10 +34,10 @@ class _Eager(torch.autograd.Function):
         if timing.lengths is not None or timing.reset is not None:  # the caller may reuse them
             timing = Timing(*(None if each is None else each.clone() for each in timing))
         ctx.call = stack, timing, extent
-        tape = tapes.new_tape(stack, extent)
+        tape = tape_for(stack, operands[0], extent)
         ctx.save_for_backward(tape, *operands)
         ctx.set_materialize_grads(False)
-        return tuple(native.forward(stack, extent, timing.reset, operands, tape))
+        return tuple(kernels_of(stack).forward(stack, extent, timing, operands, tape))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -46,9 +47,9 @@ class _Eager(torch.autograd.Function):
         if not direct or _legacy_batched(cotangents):
             return None, *_gradients(stack, timing, operands, tape, cotangents, needed)
         check_operands(stack, operands, extent.batch)  # `weight.data = ...` goes unnoticed
-        check_tape(stack, tape, extent)
-        return None, *native.backward(
-            stack, extent, timing.reset, operands, tape, cotangents, needed
+        check_tape(stack, operands[0], tape, extent)
+        return None, *kernels_of(stack).backward(
+            stack, extent, timing, operands, tape, cotangents, needed
         )
 
 
@@ -82,7 +83,7 @@ class _Forward(torch.autograd.Function):
             results = batching.folded(call, stack, info.batch_size, axes[2:], arguments)
         else:
             results = batching.looped(call, info.batch_size, axes[2:], arguments)
-        return (*results, torch.empty(0, device="cpu")), (*[0] * len(results), None)
+        return (*results, torch.empty(0, device=results[0].device)), (*[0] * len(results), None)
 
 
 class _Backward(torch.autograd.Function):
@@ -102,7 +103,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seconds: Tensor) -> tuple[Tensor | None, ...]:
         stack, saved, skipped = ctx.stack, ctx.saved_tensors, 3 + _TIMING
-        stack.report("plain PyTorch operations", "a second derivative was asked for", slow=True)
+        choice.require_plain_operations(stack, saved[_TIMING], "second")
 
         def first(*tensors: Any) -> Sequence[Tensor]:
             timing = Timing(*saved[:_TIMING])
@@ -131,8 +132,7 @@ def _gradients(
     needed: Sequence[bool],
 ) -> Gradients:
     if context.forward_mode() or _legacy_batched(cotangents):
-        reason = "its backward is under forward-mode AD or is_grads_batched"
-        stack.report("plain PyTorch operations", reason, slow=True)
+        choice.require_plain_operations(stack, operands[0], "batched")
         return _spread(_lowered_gradients(stack, timing, operands, cotangents, needed), needed)
     flags = "".join("y" if need else "n" for need in needed)  # torch.func would look into a list
     return _spread(_apply_backward(stack, flags, tape, *timing, *operands, *cotangents), needed)
@@ -145,7 +145,7 @@ def _lowered_gradients(
     cotangents: Gradients,
     needed: Sequence[bool],
 ) -> Sequence[Tensor]:
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(operands[0].device.type, enabled=False):
         return _pull(lambda *each: lowered.run(stack, timing, each), operands, needed, cotangents)
 
 

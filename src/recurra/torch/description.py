@@ -1,62 +1,50 @@
-"""A Spec as a string, since that is all that an operator in a captured graph can hold.
+"""A layer as a string, since that is all that an operator in a captured graph can hold.
 
-A shipped cell is spelled out, so a saved graph runs in any process. A user's cell is named by a
-digest of its maths, and is known once the process has made a layer of it.
+It is the type of device whose kernels run it, the back end and the algorithm that were asked for,
+and the spec as a saved net has it. So a saved graph runs in any process, whatever its cell.
 """
 
 import dataclasses
 import functools
-import hashlib
-import json
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from recurra import cells
-from recurra.graph.cell import Cell
-from recurra.graph.step import lower
+from recurra import cells, storage
+from recurra.dispatch import table, vendor
 from recurra.spec import Spec
 
-STOCK_CELLS = {
-    "LSTM": cells.LSTM(),
-    "GRU": cells.GRU(),
-    "RNN_TANH": cells.RNN("tanh"),
-    "RNN_RELU": cells.RNN("relu"),
-}
+AUTO = ("auto", "auto")
+Forced = tuple[str, str]  # the back end and the algorithm
 STOCK_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 _STOCK_ORDER = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
-_user_cells: dict[str, Cell] = {}
 
 
-def describe(spec: Spec) -> str:
+def forced(backend: str, algorithm: str) -> Forced:
+    table.check_names(backend, algorithm)
+    return backend, algorithm
+
+
+def spelled(choice: Forced) -> list[str]:
+    """The keywords that force it."""
+    pairs = zip(("backend", "algorithm"), choice, strict=True)
+    return [f"{name}={value!r}" for name, value in pairs if value != "auto"]
+
+
+def describe(spec: Spec, choice: Forced = AUTO) -> str:
     """The layout and the dtype are left out: each call's tensors decide them."""
-    options = {
-        field.name: getattr(spec, field.name)
-        for field in dataclasses.fields(spec)
-        if field.name not in ("layout", "dtype") and getattr(spec, field.name) != field.default
-    }
-    cell: Any = spec.cell
-    if getattr(cells, name := type(cell).__name__, None) is type(cell):
-        return json.dumps(options | {"cell": [name, dataclasses.asdict(cell)]})
-    steps = [lower(spec._plain_trace(k), history=True) for k in (0, spec.num_layers - 1)]
-    digest = hashlib.sha256(repr([[step.digest for step in steps], cell.inputs]).encode())
-    name = f"{getattr(cell, '__name__', name)}:{digest.hexdigest()[:16]}"
-    _user_cells.setdefault(name, cell)
-    return json.dumps(options | {"cell": name})
+    spec = dataclasses.replace(spec, layout="time_major")
+    return " ".join(["cpu", *choice, storage.describe(spec)])
 
 
-def parse(description: str, **overrides: Any) -> Spec:
-    options = json.loads(description)
-    cell = options.pop("cell")
-    if not isinstance(cell, str):
-        return Spec(getattr(cells, cell[0])(**cell[1]), **options, **overrides)
-    if cell not in _user_cells:
-        raise RuntimeError(
-            f"this graph uses the cell {cell}, which this process has not seen: "
-            "make a recurra.torch.Recurrent of the same cell and sizes first"
-        )
-    return Spec(_user_cells[cell], **options, **overrides)
+def parse(description: str, **overrides: Any) -> tuple[str, str, str, Spec]:
+    device, backend, algorithm, text = description.split(" ", 3)
+    return device, backend, algorithm, dataclasses.replace(storage.parse(text), **overrides)
+
+
+def on_gpu(description: str) -> str:
+    return "cuda " + description.partition(" ")[2]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,9 +60,10 @@ def _describe_stock(
     input_dropout: float = 0.0,
     recurrent_dropout: float = 0.0,
     zoneout: float | tuple[float, ...] = 0.0,
+    choice: Forced = AUTO,
 ) -> str:
     spec = Spec(
-        cells.LSTM(proj_size=proj_size) if proj_size else STOCK_CELLS[mode],
+        cells.LSTM(proj_size=proj_size) if proj_size else vendor.CELLS[mode],
         input_size,
         hidden_size,
         num_layers,
@@ -85,7 +74,7 @@ def _describe_stock(
         recurrent_dropout=recurrent_dropout,
         zoneout=zoneout,
     )
-    return describe(spec)
+    return describe(spec, choice)
 
 
 def describe_stock(*options: Any) -> str:
@@ -108,17 +97,9 @@ def _constant(option: Any) -> Any:
     return guard_scalar(option) if isinstance(option, float) else option
 
 
-def stock_mode(spec: Spec) -> str | None:
-    """What torch.nn calls the spec's cell, if it has that cell."""
-    cell = spec.cell
-    if type(cell) is cells.LSTM:
-        cell = dataclasses.replace(cell, proj_size=0)
-    return next((mode for mode, stock in STOCK_CELLS.items() if stock == cell), None)
-
-
 def weight_names(spec: Spec) -> tuple[str, ...]:
     """The order in which weights are passed: torch.nn's for its cells, else as declared."""
-    if stock_mode(spec) is None:
+    if vendor.mode(spec) is None or spec.reverse_cell:
         return tuple(spec.parameters)
     names = (
         name + spec._suffix(layer, direction)

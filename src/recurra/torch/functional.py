@@ -2,6 +2,8 @@
 
 (input, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first)
 (data, batch_sizes, hx, params, has_biases, num_layers, dropout, train, bidirectional)
+
+Each also takes the keywords `backend` and `algorithm`.
 """
 
 import operator
@@ -13,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.torch import sequences
 from recurra.torch.checks import ArgumentError
-from recurra.torch.description import STOCK_GATES, describe_stock
+from recurra.torch.description import STOCK_GATES, Forced, describe_stock, forced
 
 
 def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -38,11 +40,13 @@ def rnn_relu(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 def _either(mode: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
     has_batch_first = "batch_first" in kwargs or (len(args) > 3 and isinstance(args[3], int))
-    return (_padded if has_batch_first else _packed)(mode, *args, **kwargs)
+    choice = forced(kwargs.pop("backend", "auto"), kwargs.pop("algorithm", "auto"))
+    return (_padded if has_batch_first else _packed)(mode, choice, *args, **kwargs)
 
 
 def _packed(
     mode: str,
+    choice: Forced,
     data: Tensor,
     batch_sizes: Tensor,
     hx: Any,
@@ -56,12 +60,13 @@ def _packed(
     if not isinstance(data, Tensor) or not isinstance(batch_sizes, Tensor):
         raise TypeError("without batch_first, the first two arguments are data and batch_sizes")
     options = has_biases, num_layers, dropout, train, bidirectional, False
-    output, *final = _padded(mode, PackedSequence(data, batch_sizes), hx, params, *options)
+    output, *final = _padded(mode, choice, PackedSequence(data, batch_sizes), hx, params, *options)
     return output.data, *final
 
 
 def _padded(
     mode: str,
+    choice: Forced,
     input: sequences.Steps,
     hx: Any,
     params: Sequence[Tensor],
@@ -84,7 +89,7 @@ def _padded(
     input_size, width = operator.index(params[0].shape[1]), operator.index(params[1].shape[1])
     hidden = operator.index(params[1].shape[0]) // STOCK_GATES[mode] if projected else width
     options = has_biases, num_layers, bidirectional, width if projected else 0, dropout
-    description = describe_stock(mode, input_size, hidden, *options)
+    description = describe_stock(mode, input_size, hidden, *options, 0.0, 0.0, 0.0, choice)
     sizes = (width, hidden) if mode == "LSTM" else (hidden,)
     layer = sequences.Layer(description, params, input_size, passes, sizes, batch_first, train)
     output, final = sequences.call(layer, input, hx, None, None, {}, False)

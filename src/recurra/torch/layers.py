@@ -6,7 +6,7 @@ from torch import nn
 from torch.fx import Proxy
 
 from recurra.torch import sequences
-from recurra.torch.description import describe_stock
+from recurra.torch.description import AUTO, describe_stock, forced, spelled
 from recurra.torch.scripting import NOISE_OPTIONS, OneState, TwoStates
 from recurra.torch.sequences import Lengths, Steps
 
@@ -17,12 +17,17 @@ class _Layer(nn.RNNBase):
     input_dropout = 0.0
     recurrent_dropout = 0.0
     zoneout: Any = 0.0
+    _choice = AUTO
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, backend: str = "auto", algorithm: str = "auto", **kwargs: Any
+    ) -> None:
         options = {name: kwargs.pop(name) for name in NOISE_OPTIONS if name in kwargs}
         super().__init__(*args, **kwargs)
         for name, rate in options.items():
             setattr(self, name, tuple(rate) if isinstance(rate, list) else rate)
+        if (choice := forced(backend, algorithm)) != AUTO:
+            self._choice = choice
         self._describe()  # refuses a bad rate now
 
     def forward(
@@ -68,20 +73,21 @@ class _Layer(nn.RNNBase):
             self.input_dropout,
             self.recurrent_dropout,
             self.zoneout,
+            self._choice,
         )
 
     def extra_repr(self) -> str:
         rates = [f"{name}={getattr(self, name)}" for name in NOISE_OPTIONS if getattr(self, name)]
-        return ", ".join([super().extra_repr(), *rates])
+        return ", ".join([super().extra_repr(), *rates, *spelled(self._choice)])
 
 
 class RNN(_Layer, OneState, nn.RNN):
-    """`torch.nn.RNN`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
+    """`torch.nn.RNN`, plus variational dropout, zoneout, and a choice of back end."""
 
 
 class LSTM(_Layer, TwoStates, nn.LSTM):
-    """`torch.nn.LSTM`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
+    """`torch.nn.LSTM`, plus variational dropout, zoneout, and a choice of back end."""
 
 
 class GRU(_Layer, OneState, nn.GRU):
-    """`torch.nn.GRU`, plus the options `input_dropout`, `recurrent_dropout` and `zoneout`."""
+    """`torch.nn.GRU`, plus variational dropout, zoneout, and a choice of back end."""

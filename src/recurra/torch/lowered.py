@@ -6,6 +6,7 @@ It is slow, but it runs on any device and PyTorch can differentiate it any numbe
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from recurra.graph import noise
 from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
 from recurra.torch.stack import Stack, Timing
 
@@ -42,24 +44,35 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
         live = (steps[:, None] < timing.lengths.to(x.device))[..., None]
     finals: list[list[Tensor]] = []
     histories = []
-    for layer in range(spec.num_layers):
-        trace, outputs = spec._trace(layer, stack.training), []
-        for direction in range(spec.directions):
-            index, suffix = len(finals), spec._suffix(layer, direction)
-            own = {p.name: named[p.name + suffix] for p in trace.parameters}
-            reverse = direction == 1 or spec.direction == "reverse"
-            sweep = _Sweep(trace, own, inputs, live, timing, layer, index, reverse)
-            (y, *history), final = sweep.run([state[index] for state in states], stack.history)
-            outputs.append(y)
+    for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
+        outputs = []
+        for direction, one in enumerate(passes):
+            trace = spec._trace(layer, stack.training, direction)
+            own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
+            source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
+            timed = live, timing, layer, one.index, one.reverse
+            sweep = _Sweep(trace, own, inputs | {X: source}, *timed)
+            (y, *history), final = sweep.run([state[one.index] for state in states], stack.history)
+            outputs.append(outputs.pop() + y if one.windows[Y].add else y)
             finals.append(final)
             histories.append(history)
-        y = outputs[0] + outputs[1] if spec.merge == "sum" else torch.cat(outputs, -1)
-        inputs = inputs | {X: y}
+        x = torch.cat(outputs, -1)
     return [
-        inputs[X],
+        _as_output(x, timing.lengths, spec.output_len, spec.fill),
         *(torch.stack(each) for each in zip(*finals, strict=True)),
         *(torch.cat(each, -1) for each in zip(*histories, strict=True)),
     ]
+
+
+def _as_output(y: Tensor, lengths: Tensor | None, keep: int | None, fill: float) -> Tensor:
+    """Only each row's last `keep` steps, and `fill` after them."""
+    if lengths is None:
+        return y[-keep:] if keep else y
+    steps, lengths = torch.arange(y.shape[0], device=y.device)[:, None], lengths.to(y.device).long()
+    if keep:
+        steps = steps[:keep] + (lengths - keep).clamp(min=0)
+        y = y.gather(0, steps[..., None].expand(-1, -1, y.shape[2]))
+    return torch.where((steps < lengths)[..., None], y, fill)
 
 
 def _run_packed(

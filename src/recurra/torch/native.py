@@ -13,18 +13,28 @@ from torch import Tensor, from_numpy
 from recurra.graph.trace import X
 from recurra.limits import allocate
 from recurra.schedule import RESET, TAPE, Array, Extent
+from recurra.torch import tapes
+from recurra.torch.checks import check_memory
 from recurra.torch.host import threads
-from recurra.torch.stack import Stack
+from recurra.torch.stack import Stack, Timing
+
+
+def tape_size(stack: Stack, x: Tensor, extent: Extent | int) -> int:
+    return stack.taping.tape_size(extent if isinstance(extent, int) else extent.total)
+
+
+def new_tape(stack: Stack, x: Tensor, size: int) -> Tensor:
+    return tapes.tape_of_size(stack, size)
 
 
 def forward(
     stack: Stack,
     extent: Extent,
-    reset: Tensor | None,
+    timing: Timing,
     operands: Sequence[Tensor],
     tape: Tensor | None = None,
 ) -> list[Tensor]:
-    buffers = _shared_buffers(reset, tape)
+    buffers = _shared_buffers(timing.reset, tape)
     for k, port in stack.buffer_operands[: len(operands) - len(stack.weight_names)]:
         buffers[port] = view(port, operands[k])
     shapes, results = stack.result_shapes(buffers[X].shape[:-1], extent.batch), []
@@ -39,14 +49,13 @@ def forward(
 def backward(
     stack: Stack,
     extent: Extent,
-    reset: Tensor | None,
+    timing: Timing,
     operands: Sequence[Tensor],
     tape: Tensor,
     cotangents: Sequence[Tensor | None],
     needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    """The gradient of each needed operand. An absent cotangent is zero."""
-    dtype, buffers = stack.array_dtype, _shared_buffers(reset, tape.contiguous())
+    dtype, buffers = stack.array_dtype, _shared_buffers(timing.reset, tape.contiguous())
     for k, (port, cotangent) in enumerate(zip(stack.cotangent_ports, cotangents, strict=True)):
         if cotangent is not None:
             buffers[port] = view(port, cotangent)
@@ -62,7 +71,8 @@ def backward(
             is_weight = stack.first_weight <= k < stack.first_state
             (gradients if is_weight else buffers)[stack.gradient_ports[k]] = array
             results[k] = from_numpy(array)
-    stack.backward(needed).run(extent, buffers, _weights(stack, operands), gradients, threads())
+    program = stack.program(stack.backward_schedule(needed))
+    program.run(extent, buffers, _weights(stack, operands), gradients, threads())
     return results
 
 
@@ -78,11 +88,8 @@ class Lender:
 
 def view(name: str, tensor: Tensor) -> Array:
     """The tensor's values, to be read only."""
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
-    if tensor.is_neg() or not tensor.data_ptr():
-        if tensor.numel() and not tensor.is_neg() and not tensor._is_zerotensor():
-            raise RuntimeError(f"{name} has no memory: its storage was freed")
+    if tensor.layout is not torch.strided or tensor.is_neg() or not tensor.data_ptr():
+        check_memory(name, tensor)
         return tensor.clone().numpy(force=True)
     lender = Lender()
     lender.tensor = tensor

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.torch import context, native, tapes
-from recurra.torch.checks import ArgumentError, check_tape, checked_call
+from recurra.torch import context
+from recurra.torch.checks import ArgumentError, checked_call
+from recurra.torch.kernels import check_tape, kernels_of, tape_for
 from recurra.torch.stack import Stack, Timing, stack_for
 
+_GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-@torch.library.custom_op("recurra::forward", mutates_args=(), device_types="cpu")
+
+@torch.library.custom_op("recurra::forward", mutates_args=(), device_types=("cpu", "cuda"))
 def forward(
     description: str,
     training: bool,
@@ -25,13 +28,12 @@ def forward(
 ) -> list[Tensor]:
     """The results, then the tape. With a `tape_size` of 0 the backward runs the forward again."""
     stack = _checked_stack(description, training, history, operands[0], batch_sizes)
-    extent = checked_call(stack, Timing(lengths, batch_sizes, reset, seed), operands)
-    tape = tapes.tape_of_size(
-        stack, tape_size
-    ).zero_()  # zeroed, as an operator's results must repeat
+    x, timing, kernels = operands[0], Timing(lengths, batch_sizes, reset, seed), kernels_of(stack)
+    extent = checked_call(stack, timing, operands)
+    tape = kernels.new_tape(stack, x, tape_size).zero_()  # an operator's results must repeat
     if tape_size:
-        check_tape(stack, tape, extent)
-    return [*native.forward(stack, extent, reset, operands, tape if tape_size else None), tape]
+        check_tape(stack, x, tape, extent)
+    return [*kernels.forward(stack, extent, timing, operands, tape if tape_size else None), tape]
 
 
 @forward.register_fake
@@ -56,10 +58,10 @@ def _forward_shapes(
     else:
         batch = torch.library.get_ctx().new_dynamic_size()
     shapes = stack.result_shapes(tuple(x.shape[:-1]), batch)
-    return [x.new_empty(shape) for shape in (*shapes, (tape_size,))]
+    return [*map(x.new_empty, shapes), x.new_empty((tape_size,), dtype=stack.dtype)]
 
 
-@torch.library.custom_op("recurra::backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("recurra::backward", mutates_args=(), device_types=("cpu", "cuda"))
 def backward(
     description: str,
     training: bool,
@@ -75,20 +77,23 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the needed operands."""
     stack = _checked_stack(description, training, history, operands[0], batch_sizes)
-    extent = checked_call(stack, Timing(lengths, batch_sizes, reset, seed), operands)
-    shapes = stack.result_shapes(tuple(operands[0].shape[:-1]), extent.batch)
+    x, timing, kernels = operands[0], Timing(lengths, batch_sizes, reset, seed), kernels_of(stack)
+    extent = checked_call(stack, timing, operands)
+    shapes = stack.result_shapes(tuple(x.shape[:-1]), extent.batch)
     if len(needed) != len(operands):
         raise ArgumentError(f"needed has {len(needed)} flags; expected {len(operands)}")
     for port, shape, given in zip(stack.cotangent_ports, shapes, cotangents, strict=True):
-        if given is not None and (given.shape != shape or given.dtype is not stack.dtype):
+        if given is not None and (given.shape != shape or given.dtype is not x.dtype):
             raise ArgumentError(
-                f"{port} is {given.dtype} {tuple(given.shape)}; expected {stack.dtype} {shape}"
+                f"{port} is {given.dtype} {tuple(given.shape)}; expected {x.dtype} {shape}"
             )
+        if given is not None and given.device != x.device:
+            raise ArgumentError(f"{port} has device {given.device}, but input has {x.device}")
     if tape.numel():
-        check_tape(stack, tape, extent)
+        check_tape(stack, x, tape, extent)
     else:
-        native.forward(stack, extent, reset, operands, tape := tapes.new_tape(stack, extent))
-    gradients = native.backward(stack, extent, reset, operands, tape, cotangents, tuple(needed))
+        kernels.forward(stack, extent, timing, operands, tape := tape_for(stack, x, extent))
+    gradients = kernels.backward(stack, extent, timing, operands, tape, cotangents, tuple(needed))
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -118,14 +123,21 @@ def tape_size(stack: Stack, operands: Sequence[Tensor]) -> int:
         return 0
     if not torch.is_grad_enabled() or not any(t.requires_grad for t in operands):
         return 0
-    x, size = operands[0], stack.taping.tape_size
-    return size(0) + (size(1) - size(0)) * (x.shape[0] if stack.packed else x.shape[0] * x.shape[1])
+    x = operands[0]
+    header, with_one = (kernels_of(stack).tape_size(stack, x, steps) for steps in (0, 1))
+    return header + (with_one - header) * (x.shape[0] if stack.packed else x.shape[0] * x.shape[1])
 
 
 def _checked_stack(
     description: str, training: bool, history: bool, x: Tensor, batch_sizes: Tensor | None
 ) -> Stack:
     stack = stack_for(description, training, history, x, batch_sizes is not None)
-    if x.dtype is not stack.dtype:
-        raise ArgumentError(f"input has dtype {x.dtype}; expected torch.float32 or torch.float64")
+    if (device := context.device_type(x)) != stack.device:
+        raise ArgumentError(
+            f"input is on {device}, but this graph was captured for {stack.device}: "
+            f"capture the model again, on {device}"
+        )
+    dtypes = _GPU_DTYPES if device == "cuda" else (stack.dtype,)
+    if x.dtype not in dtypes:
+        raise ArgumentError(f"input has dtype {x.dtype}; expected {' or '.join(map(str, dtypes))}")
     return stack

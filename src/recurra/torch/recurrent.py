@@ -12,7 +12,8 @@ from recurra.graph.cell import Cell
 from recurra.spec import Spec
 from recurra.torch import sequences
 from recurra.torch.checks import ArgumentError
-from recurra.torch.description import describe, weight_names
+from recurra.torch.description import Forced, describe, forced, spelled, weight_names
+from recurra.torch.device import dtype_name
 from recurra.torch.sequences import Lengths, Steps
 
 
@@ -35,6 +36,8 @@ class Recurrent(nn.Module):
         bias: bool | str = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        backend: str = "auto",
+        algorithm: str = "auto",
         **options: Any,
     ) -> None:
         super().__init__()
@@ -46,13 +49,19 @@ class Recurrent(nn.Module):
                 raise ValueError(f"{name}={options[name]!r} contradicts the flag for {choice!r}")
         if options.get("layout") == "packed":
             raise ValueError("layout='packed' is not an option here: pass a PackedSequence")
+        if options.get("weight_dtype") is not None:
+            raise ValueError(
+                "weight_dtype is not an option here, as a layer reads its weights at every call: "
+                "give it to the spec of a recurra.Net, or use 16-bit tensors"
+            )
         options["bias"] = ("both" if bias else "none") if isinstance(bias, bool) else bias
         self._spec = spec = Spec(cell, input_size, hidden_size, num_layers, **options)
         self.input_size, self.hidden_size = spec.input_size, spec.hidden_size
         self.num_layers, self.output_size = spec.num_layers, spec.output_size
         self.batch_first = spec.layout == "batch_major"
         # Plain copies, as torch.compile cannot look into a Spec.
-        self._description, self._names = describe(spec), weight_names(spec)
+        self._force(forced(backend, algorithm))
+        self._names = weight_names(spec)
         self._passes, self._state_sizes = spec.num_layers * spec.directions, spec.state_sizes
         self._inputs = tuple(cell.inputs)
         for name in self._names:
@@ -65,8 +74,11 @@ class Recurrent(nn.Module):
     @property
     def spec(self) -> Spec:
         """With the parameters as arrays, this makes a `recurra.Net`."""
-        double = any(weight.dtype is torch.float64 for weight in self.parameters())
-        return dataclasses.replace(self._spec, dtype="float64" if double else "float32")
+        names = (dtype_name(weight.dtype) for weight in self.parameters())
+        return dataclasses.replace(self._spec, dtype=next(names, "float32"))
+
+    def _force(self, choice: Forced) -> None:
+        self._choice, self._description = choice, describe(self._spec, choice)
 
     def reset_parameters(self) -> None:
         bound = self.hidden_size**-0.5
@@ -117,11 +129,8 @@ class Recurrent(nn.Module):
             for field in dataclasses.fields(spec)
             if field.default not in (dataclasses.MISSING, getattr(spec, field.name))
         ]
-        return ", ".join([f"{spec.cell!r}, {spec.input_size}, {spec.hidden_size}", *chosen])
+        sizes = f"{spec.cell!r}, {spec.input_size}, {spec.hidden_size}"
+        return ", ".join([sizes, *chosen, *spelled(self._choice)])
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._description = describe(self._spec)  # makes the cell known to this process

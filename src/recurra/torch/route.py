@@ -1,12 +1,14 @@
-"""Chooses what runs a call: our kernels, PyTorch's own, or plain PyTorch operations."""
+"""Takes a call to the back end that the dispatch table names."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from recurra.torch import context, derivatives, lowered, native, operators, stock
-from recurra.torch.checks import ArgumentError, check_operands, check_timing, checked_call
+from recurra.schedule import Extent
+from recurra.torch import choice, context, derivatives, lowered, operators, stock
+from recurra.torch.checks import ArgumentError, check_shapes, checked_call, checked_extent
+from recurra.torch.kernels import kernels_of
 from recurra.torch.stack import Stack, Timing, stack_for
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -25,42 +27,57 @@ def run(
     """The results of a call; `recurra.torch.stack` has the order of the tensors."""
     x = operands[0]
     stack = stack_for(description, training, history, x, batch_sizes is not None)
-    seed = torch.randint(2**63 - 1, (), device="cpu") if stack.random else None
-    timing = Timing(lengths, batch_sizes, reset, seed)
+    timing = Timing(lengths, batch_sizes, reset)
     if context.autocasting() and x.dtype is not torch.float64 and x.is_floating_point():
         device = x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             return _autocast(stack, timing, operands, device)
-    return _run(stack, timing, operands)
+    return _run(stack, timing, operands, x.dtype)
 
 
-def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(
+    stack: Stack, timing: Timing, operands: Sequence[Tensor], dtype: torch.dtype
+) -> Sequence[Tensor]:
+    """`dtype` is that of the operands, unless autocast is on for them."""
     x = operands[0]
+    if x.dtype is not stack.dtype and (
+        not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2
+    ):
+        raise ArgumentError(f"input has dtype {dtype}; expected a float of 16 bits or more")
     eager = context.eager((*operands, *timing))
-    if eager and x.is_cpu and x.dtype is stack.dtype:
-        extent = checked_call(stack, timing, operands)
-        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in operands):
-            return native.forward(stack, extent, timing.reset, operands)
-        if extent.steps == 1 and extent.batch and stock.trains_one_step_faster(stack, timing):
-            stack.report("PyTorch's own kernels", "they are the faster to train a single step")
-            return stock.run(stack, timing, operands)
-        return derivatives.eager((stack, timing, extent), *operands)
+    extent = checked_call(stack, timing, operands) if eager and not x.is_meta else None
+    size = check_shapes(stack, timing, operands) if extent is None else extent[:2]
+    backend = choice.backend(stack, timing, operands, dtype, size, eager)
+    if extent and timing.lengths is not None and extent.lengths is None and backend != "cuda":
+        checked_extent(timing, x, wait=True)
+    if backend == "vendor":
+        return stock.run(stack, timing, operands)
 
-    _check(stack, timing, operands, values=eager and not x.is_meta)
-    if not x.is_cpu:
-        return _foreign(stack, timing, operands, f"there are no kernels for {x.device.type}")
-    if x.is_complex():
-        return _foreign(stack, timing, operands, "there are no kernels for complex numbers")
-    if torch.onnx.is_in_onnx_export():
-        return _foreign(stack, timing, operands, "it is being exported to ONNX")
-    if context.tracing() and timing.lengths is None and not stock.obstacle(stack, timing):
-        return _foreign(stack, timing, operands, "it is being traced")
-    if x.dtype in _HALVES:
-        return [r.to(x.dtype) for r in _run(stack, timing, [t.float() for t in operands])]
-    if context.forward_mode() or context.functionalizing():
-        reason = "it is under forward-mode AD or torch.func.functionalize"
-        stack.report("plain PyTorch operations", reason, slow=True)
-        return lowered.run(stack, timing, operands)
+    if stack.random:
+        seed = torch.randint(2**63 - 1, (), device=x.device if backend == "cuda" else "cpu")
+        timing = timing._replace(seed=seed)
+        if extent and backend != "cuda":
+            extent = extent._replace(seed=int(seed))
+    if backend == "cuda":
+        stack, working = stack.on_gpu, dtype
+    else:
+        working = x.dtype if x.is_complex() else stack.dtype
+    cast = operands if x.dtype is working else [tensor.to(working) for tensor in operands]
+    if backend == "torch_ops":
+        results: Sequence[Tensor] = lowered.run(stack, timing, cast)
+    else:
+        results = _on_kernels(stack, timing, cast, extent)
+    return results if dtype is working else [result.to(dtype) for result in results]
+
+
+def _on_kernels(
+    stack: Stack, timing: Timing, operands: Sequence[Tensor], extent: Extent | None
+) -> Sequence[Tensor]:
+    """There is an extent unless PyTorch is watching the call."""
+    if extent:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+            return derivatives.eager((stack, timing, extent), *operands)
+        return kernels_of(stack).forward(stack, extent, timing, operands)
     if context.transforming():
         return derivatives.transformed(stack, *timing, *operands)
     size = operators.tape_size(stack, operands)
@@ -68,36 +85,13 @@ def _run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Sequence[T
     return results[:-1]
 
 
-def _check(stack: Stack, timing: Timing, operands: Sequence[Tensor], values: bool) -> None:
-    x = operands[0]
-    if not (x.is_floating_point() or x.is_complex()) or x.element_size() < 2:
-        raise ArgumentError(f"input has dtype {x.dtype}; expected a float of 16 bits or more")
-    if values:
-        checked_call(stack, timing, operands)
-    else:
-        check_operands(stack, operands, x.shape[1] if x.dim() == 3 else None)
-        check_timing(timing, x)
-
-
-def _foreign(
-    stack: Stack, timing: Timing, operands: Sequence[Tensor], reason: str
-) -> Sequence[Tensor]:
-    lacking = stock.obstacle(stack, timing)
-    if not lacking and not context.tracing() and 0 in operands[0].shape:
-        lacking = "empty input"
-    if not lacking:
-        stack.report("PyTorch's own kernels", reason)
-        return stock.run(stack, timing, operands)
-    reason += f", and PyTorch's own kernels do not take {lacking}"
-    stack.report("plain PyTorch operations", reason, slow=True)
-    return lowered.run(stack, timing, operands)
-
-
 def _autocast(
     stack: Stack, timing: Timing, operands: Sequence[Tensor], device: str
 ) -> Sequence[Tensor]:
     """One rule: the results have the autocast dtype. On the CPU the work is done in float32."""
-    dtype = torch.get_autocast_dtype(device)
+    dtype, on_cpu = torch.get_autocast_dtype(device), context.device_type(operands[0]) == "cpu"
     operands = [t.float() if getattr(t, "dtype", None) in _HALVES else t for t in operands]
-    with torch.autocast(device, dtype, enabled=device != "cpu"):
-        return [result.to(dtype) for result in _run(stack, timing, operands)]
+    lowers = not on_cpu and stack.dtype is torch.float32
+    with torch.autocast(device, dtype, enabled=lowers):
+        results = _run(stack, timing, operands, dtype if lowers else torch.float32)
+        return [result.to(dtype) for result in results]

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from recurra.torch.description import AUTO, spelled
+
 NOISE_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout")
 
 
@@ -21,6 +23,14 @@ def renamed(method: Any, name: str) -> Any:
     return copy
 
 
+def refuse_forced(module: Any) -> Any:
+    """A scripted module runs on PyTorch's own kernels, whatever was asked for."""
+    if module._choice not in (AUTO, ("vendor", "auto")):
+        forced = ", ".join(spelled(module._choice))
+        raise RuntimeError(f"torch.jit.script cannot express {forced}; use torch.export")
+    return module
+
+
 class _Scriptable(nn.RNNBase):
     __overloads__ = {"forward": ["_script_padded", "_script_packed"]}  # noqa: RUF012
 
@@ -28,6 +38,7 @@ class _Scriptable(nn.RNNBase):
         for option in NOISE_OPTIONS:
             if getattr(self, option):
                 raise RuntimeError(f"torch.jit.script cannot express {option}; use torch.export")
+        refuse_forced(self)
         self._update_flat_weights()
         return self
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch import context, route, shortcut, unpacking
+from recurra.torch import choice, context, route, shortcut, unpacking
 from recurra.torch.checks import ArgumentError
 from recurra.torch.stack import stack_for
 
@@ -58,7 +58,7 @@ def quickly(
     description: str, training: bool, x: Any, weights: Sequence[Tensor], hx: Any, batch_first: bool
 ) -> tuple[Any, ...]:
     """What `call` would return, if the shortcut takes this call; otherwise nothing."""
-    if not context.inferring(x) or x.dim() != 3:
+    if not context.inferring(x) or x.dim() != 3 or choice.listener.get() is not None:
         return ()
     stack = stack_for(description, training, False, x, False)
     states = as_states(hx, len(stack.initial_ports))

@@ -26,7 +26,7 @@ def sequence(
     """The output and the final states, for an `x` of three axes."""
     spec, (first, second, _) = stack.spec, x.shape
     steps, batch = (second, first) if batch_first else (first, second)
-    if not (addresses := _addresses(stack, weights)) or stack.random:
+    if not (addresses := _addresses(stack, weights)) or stack.random or spec.output_len:
         return []
     if (array := _view(stack, x, (first, second, spec.input_size))) is None:
         return []

@@ -23,8 +23,8 @@ from recurra.backend import Program
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y, history_port
 from recurra.graph.trace import X, input_port
-from recurra.schedule import final_port, initial_port
-from recurra.torch.description import parse, weight_names
+from recurra.schedule import Schedule, final_port, initial_port
+from recurra.torch.description import on_gpu, parse, weight_names
 
 logger = logging.getLogger("recurra")
 Shape = tuple[int, ...]
@@ -45,14 +45,16 @@ class Stack:
     ) -> None:
         self.key = description, training, history
         self.training, self.history, self.packed = training, history, packed
-        self.dtype = torch.float64 if double else torch.float32
-        self.spec = spec = parse(
+        self.device, self.backend, self.algorithm, spec = parse(
             description,
             dtype="float64" if double else "float32",
             layout="packed" if packed else "time_major",
         )
-        self.array_dtype = np.dtype(spec.dtype)
-        self.takes_addresses = dispatch.obstacle("cpu") is None
+        if packed and spec.output_len:
+            raise ValueError("output_len cannot be used with a PackedSequence: pass lengths=")
+        self.spec, self.array_dtype = spec, np.dtype(spec.compute_dtype)
+        self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
+        self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
         self.passes = spec.num_layers * spec.directions
         self.sequence_ports = (X, *map(input_port, spec.cell.inputs))
         self.sequence_sizes = (spec.input_size, *spec.cell.inputs.values())
@@ -85,26 +87,42 @@ class Stack:
         plain = schedule.inference(spec, False, history)
         noisy = schedule.inference(spec, training, history)
         self.random = any(n.op == "noise" for one in noisy.passes for n in one.step.nodes)
-        self._schedule = noisy if self.random else plain
-        self._backward: dict[tuple[bool, ...], Program] = {}
+        self.schedule = noisy if self.random else plain
+        self._backward: dict[tuple[bool, ...], Schedule] = {}
+        self._programs: dict[Schedule, Program] = {}
         self._reported: set[str] = set()
 
     @functools.cached_property
-    def inference(self) -> Program:
-        return dispatch.program(self._schedule)
+    def on_gpu(self) -> "Stack":
+        """This stack once the cuda back end is chosen for it."""
+        description, training, history = self.key
+        return stack_of(on_gpu(description), training, history, False, self.packed)
 
     @functools.cached_property
-    def taping(self) -> Program:
-        return dispatch.program(schedule.training(self._schedule).forward)
+    def taping_schedule(self) -> Schedule:
+        return schedule.training(self.schedule).forward
 
-    def backward(self, needed: tuple[bool, ...]) -> Program:
-        """The program that gives the gradients of just the `needed` operands."""
+    def backward_schedule(self, needed: tuple[bool, ...]) -> Schedule:
+        """What gives the gradients of just the `needed` operands."""
         if needed not in self._backward:
             pairs = zip(self.operand_ports[: self.first_state], needed, strict=False)
             frozen = frozenset(port for port, need in pairs if not need)
-            training = schedule.training(self._schedule, frozen)
-            self._backward[needed] = dispatch.program(training.backward)
+            self._backward[needed] = schedule.training(self.schedule, frozen).backward
         return self._backward[needed]
+
+    @functools.cached_property
+    def inference(self) -> Program:
+        return self.program(self.schedule)
+
+    @functools.cached_property
+    def taping(self) -> Program:
+        return self.program(self.taping_schedule)
+
+    def program(self, schedule: Schedule) -> Program:
+        """For data on the CPU."""
+        if schedule not in self._programs:
+            self._programs[schedule] = dispatch.program(schedule, self.backend, self.algorithm)
+        return self._programs[schedule]
 
     def split(self, operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
         """The per-step inputs, the weights and the initial states."""
@@ -115,13 +133,15 @@ class Stack:
         """`leading` is the shape of x without its last axis."""
         spec, passes = self.spec, self.passes
         shapes = [(*leading, spec.output_size)]
+        if spec.output_len:
+            shapes = [(torch.sym_min(leading[0], spec.output_len), *shapes[0][1:])]
         shapes += [(passes, batch, width) for width in spec.state_sizes]
         if self.history:
             shapes += [(*leading, passes * width) for width in spec.state_sizes]
         return shapes
 
     def report(self, route: str, reason: str, slow: bool = False) -> None:
-        """Says, once, why calls do not run on Recurra's kernels."""
+        """Says, once, why calls do not run on Recurra's CPU kernels."""
         if reason not in self._reported:
             self._reported.add(reason)
             message = f"{self.spec.cell!r} runs on {route}: {reason}"
@@ -130,8 +150,8 @@ class Stack:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-_stack = functools.lru_cache(maxsize=1024)(Stack)
+stack_of = functools.lru_cache(maxsize=1024)(Stack)
 
 
 def stack_for(description: str, training: bool, history: bool, x: Tensor, packed: bool) -> Stack:
-    return _stack(description, training, history, x.dtype is torch.float64, packed)
+    return stack_of(description, training, history, x.dtype is torch.float64, packed)

@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
+from recurra.torch.description import forced
 from recurra.torch.layers import GRU, LSTM, RNN
+from recurra.torch.recurrent import Recurrent
 from recurra.torch.scripting import NOISE_OPTIONS
 
 logger = logging.getLogger("recurra")
@@ -26,8 +28,12 @@ _OURS: dict[Class, Class] = {
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
-def accelerate(model: Model) -> Model:
-    """Makes every recurrent layer and cell of torch.nn in `model` run on Recurra, in place."""
+def accelerate(model: Model, *, backend: str | None = None, algorithm: str | None = None) -> Model:
+    """Makes every recurrent layer and cell of torch.nn in `model` run on Recurra, in place.
+
+    A `backend` or an `algorithm` is set on all of Recurra's layers in it, earlier ones included.
+    """
+    forced("auto" if backend is None else backend, "auto" if algorithm is None else algorithm)
     for name, module in _named(model):
         stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
         if stock is None or isinstance(module, _OURS[stock]):
@@ -37,6 +43,9 @@ def accelerate(model: Model) -> Model:
             continue
         _set_class(module, _accelerated(parametrize.type_before_parametrizations(module), stock))
         logger.info("accelerate: replaced %s", name)
+    if backend or algorithm:
+        for module in model.modules():
+            _force(module, backend, algorithm)
     return model
 
 
@@ -53,6 +62,7 @@ def restore(model: Model) -> Model:
             warnings.warn(f"restore: left {name}, as {reason}", stacklevel=2)
             continue
         _set_class(module, original)
+        vars(module).pop("_choice", None)
         logger.info("restore: replaced %s", name)
     return model
 
@@ -61,6 +71,15 @@ def _named(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     return [(f"{name or 'the model'} ({type(m).__name__})", m) for name, m in model.named_modules()]
+
+
+def _force(module: Any, backend: str | None, algorithm: str | None) -> None:
+    if isinstance(module, (Recurrent, *_STOCK)):
+        choice = backend or module._choice[0], algorithm or module._choice[1]
+        if isinstance(module, Recurrent):
+            module._force(choice)
+        else:
+            module._choice = choice
 
 
 def _set_class(module: nn.Module, kind: Class) -> None:

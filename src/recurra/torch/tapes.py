@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recurra.cpu.memory import aligned
-from recurra.schedule import Array, Extent
+from recurra.schedule import Array
 from recurra.torch.stack import Stack
 
 _SMALLEST = 128 << 10  # bytes; malloc keeps smaller blocks by itself
@@ -22,10 +22,6 @@ _SLACK = 8 << 20  # bytes; lets the batches of a data set with varying lengths s
 _MOST_IDLE = 256 << 20  # bytes
 # No lock: blocks come back from the garbage collector, at any moment. A deque's steps are atomic.
 _idle: collections.deque[Array] = collections.deque(maxlen=16)
-
-
-def new_tape(stack: Stack, extent: Extent) -> Tensor:
-    return tape_of_size(stack, stack.taping.tape_size(extent.total))
 
 
 def tape_of_size(stack: Stack, elements: int) -> Tensor:

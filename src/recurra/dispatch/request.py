@@ -1,0 +1,44 @@
+"""What dispatch knows of a call. It is plain data, so any decision can be tested anywhere."""
+
+from typing import NamedTuple
+
+from recurra.schedule import Schedule
+from recurra.spec import Spec
+
+# What PyTorch is doing with a call, other than computing it.
+WATCHERS = {
+    "trace": "it is being traced",
+    "onnx": "it is being exported to ONNX",
+    "transform": "it is under forward-mode AD or torch.func.functionalize",
+    "batched": "its backward is under forward-mode AD or is_grads_batched",
+    "second": "a second derivative was asked for",
+}
+
+
+class Tensors(NamedTuple):
+    """What only a call from PyTorch has."""
+
+    spec: Spec
+    dtype: str
+    training: bool = False  # dropout is on
+    gradients: bool = False
+    arguments: tuple[str, ...] = ()  # of "packed", "lengths", "reset" and "all_states"
+    tf32: bool = False  # PyTorch allows it for recurrent layers
+    eager: bool = True  # nothing watches the tensors, or stands in for them
+    compiling: bool = False
+    single_step: bool = False  # it comes from an RNNCell, an LSTMCell or a GRUCell
+    watcher: str | None = None  # a key of WATCHERS
+
+    @property
+    def precision(self) -> str:
+        return "tf32" if self.tf32 and self.dtype == "float32" else self.dtype
+
+
+class Request(NamedTuple):
+    schedule: Schedule
+    backend: str = "auto"
+    algorithm: str = "auto"
+    size: tuple[int, int] | None = None  # steps and batch, if they are known
+    device: str = "cpu"  # the type of device that holds the data
+    index: int = 0  # which one
+    tensors: Tensors | None = None  # None: NumPy arrays
