@@ -1,1 +1,5 @@
-"""Other systems' weight layouts, each read into a spec and the weights that it names."""
+"""Weights in and out of other systems' layouts."""
+
+from recurra.weights.transfer import SYSTEMS, exported, imported, views
+
+__all__ = ["SYSTEMS", "exported", "imported", "views"]

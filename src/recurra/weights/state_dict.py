@@ -1,7 +1,7 @@
 """Works out a spec from arrays that carry PyTorch's names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from recurra.weights.sizes import Shapes, fitting_options
 Weights = dict[str, NDArray[Any]]
 
 _LAYERED = re.compile(r"(?P<stem>\w+)_l(?P<layer>\d+)(?P<reverse>_reverse)?")
-_FIRST_LAYER = re.compile(r"(?P<prefix>.*)weight_ih(_l0)?|(?P<path>.*\.|)\w+_l0")
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\..*")
+_STOCK_LAYER = re.compile(r"(.*)weight_ih(?:_l0)?")
+_ANY_LAYER = re.compile(r"(.*\.|)\w+_l0")
 _STOCK_NAMES = re.compile(r"(weight|bias)_(ih|hh)|weight_hr|peephole_[ifo]")
 
 
@@ -38,6 +40,15 @@ def read_state_dict(
     return Spec(cell, **options | fitting_options(cell, first, overrides) | {**overrides}), weights
 
 
+def layer_prefixes(names: Iterable[str]) -> list[str]:
+    """The prefixes at which a state dict with these names holds a recurrent layer."""
+    plain = [_PARAMETRIZED.sub(r"\1", name) for name in names]
+    stock = {match[1] for match in map(_STOCK_LAYER.fullmatch, plain) if match}
+    modules = {prefix[: prefix.rfind(".") + 1] for prefix in stock}
+    others = {match[1] for match in map(_ANY_LAYER.fullmatch, plain) if match}
+    return sorted(stock | (others - modules))
+
+
 def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weights:
     """The arrays of the module at `prefix`, but not of its children, each with a layer suffix."""
     if not isinstance(arrays, Mapping):
@@ -54,8 +65,7 @@ def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weight
     names = [name for name in below if "." not in name]
     layered = any(name.endswith("_l0") for name in names)
     if not (layered or "weight_ih" in names or (names and any_names)):
-        matches = filter(None, map(_FIRST_LAYER.fullmatch, keys))
-        found = sorted({match["prefix"] or match["path"] or "" for match in matches})
+        found = layer_prefixes(keys)
         hint = f"try prefix={' or '.join(map(repr, found))}" if found else "nor at any other"
         raise ValueError(f"there are no recurrent weights at prefix {prefix!r}; {hint}")
     return {name + ("" if layered else "_l0"): as_array(arrays[prefix + name]) for name in names}
