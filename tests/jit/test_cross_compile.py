@@ -11,7 +11,7 @@ import pytest
 import recurra
 from recurra import math, schedule
 from recurra.cpu import entry, hardware, sweep
-from recurra.cpu.layout import Layout
+from recurra.cpu.layout import Layout, Variant
 from recurra.jit import compiler, elf
 
 
@@ -22,25 +22,44 @@ def everything(p, x, h):
     return math.maximum(math.tanh(a), math.sigmoid(b))
 
 
-def imports(name, dtype):
+def kernels(machine, dtype):
+    if dtype in ("float32", "float64"):
+        spec = recurra.Spec(everything, 5, 19, dtype=dtype, zoneout=0.1)
+        forward, backward, _ = schedule.training(schedule.inference(spec, training=True))
+        variants = [(forward, False), (forward, True), (backward, False)]
+    else:
+        variants = [
+            (schedule.inference(recurra.Spec(everything, 5, 19, weight_dtype=dtype)), False)
+        ]
+    for one, in_place in variants:
+        variant = Variant.of(one, one.passes[0])._replace(in_place=in_place)
+        yield sweep.generate(Layout(one.passes[0].step, one.dtype, machine, variant))
+
+
+def imports(name, *dtypes):
     isa = hardware.ISAS[name]
     machine = hardware.Hardware(isa, isa.target("linux"))
-    spec = recurra.Spec(everything, 5, 19, dtype=dtype, zoneout=0.1)
-    forward, backward, _ = schedule.training(schedule.inference(spec, training=True))
-    variants = [(forward, False), (forward, True), (backward, False)]
-    modules = [sweep.generate(Layout(s.passes[0].step, dtype, machine, v)) for s, v in variants]
-    modules.append(entry.generate(machine.target))
-    assert (
-        compiler.compile_object(str(modules[-1]), isa.target("darwin"))[:4] == b"\xcf\xfa\xed\xfe"
-    )
+    runtime = entry.generate(machine.target)
+    assert compiler.compile_object(str(runtime), isa.target("darwin"))[:4] == b"\xcf\xfa\xed\xfe"
+    modules = [runtime, *(module for dtype in dtypes for module in kernels(machine, dtype))]
     objects = [compiler.compile_object(str(module), machine.target) for module in modules]
     return [s.name for data in objects for s in elf.symbols(data) if s.name and not s.section]
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", hardware.ISAS)
-def test_objects_import_nothing(name, dtype):
-    assert subprocess.check_output([sys.executable, __file__, name, dtype], text=True) == "[]\n"
+def cases():
+    """A level with a dot product differs from the one below it only in that."""
+    for name, isa in hardware.ISAS.items():
+        if isa.byte_dot in ("vnni", "sdot"):
+            yield name, "int8"
+        else:
+            yield name, "float32 float16 int8"
+            yield pytest.param(name, "float64 bfloat16", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "dtypes"), list(cases()))
+def test_objects_import_nothing(name, dtypes):
+    command = [sys.executable, __file__, name, *dtypes.split()]
+    assert subprocess.check_output(command, text=True) == "[]\n"
 
 
 if __name__ == "__main__":

@@ -12,6 +12,23 @@ from recurra.cpu.layout import Layout
 from recurra.cpu.sweep import Sweep
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64, PTR, VOID, Value, call
+from recurra.schedule import Schedule
+
+_MOST_STEPS = 8  # more would take more scratch, and hardly less time
+_STACK_VALUES = 1 << 13
+
+
+def block_steps(schedule: Schedule) -> int:
+    """The steps for which a sequence reads the input weights once: a power of two.
+
+    An integer product keeps a copy of its operands on the stack, so wide ones get fewer.
+    """
+    products = [n for one in schedule.passes for n in one.step.nodes if n.op == "product"]
+    widest = max((node.args[0].width for node in products), default=0)
+    steps = _MOST_STEPS
+    while schedule.weight_dtype == "int8" and steps > 1 and steps * widest > _STACK_VALUES:
+        steps //= 2
+    return steps
 
 
 class Cursor(NamedTuple):

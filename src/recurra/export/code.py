@@ -11,16 +11,13 @@ from recurra.cpu.abi import LINE
 from recurra.cpu.formats import FORMATS
 from recurra.cpu.hardware import Hardware
 from recurra.cpu.layout import Layout, Variant
-from recurra.export.blocks import Block, Cursor
+from recurra.export.blocks import Block, Cursor, block_steps
 from recurra.export.interface import Interface, Scratch
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
 from recurra.jit.ir import I64, PTR, Pointer, Type, Value, at_least
 from recurra.jit.mode import flushing_subnormals
 from recurra.schedule import Pass, final_port, initial_port
-
-# A sequence reads the input weights once for so many steps. More would only take more scratch.
-BLOCK_STEPS = 8
 
 
 class Packed(NamedTuple):
@@ -39,6 +36,7 @@ class Code:
         self._itemsize = self._element.bits // 8
         self._packed = module.data(weights.content, LINE)
         self._packed_starts = dict(zip(schedule.passes, weights.starts, strict=True))
+        self._most = block_steps(schedule)
 
         @functools.cache
         def block(step: Step, variant: Variant) -> Block:
@@ -46,7 +44,7 @@ class Code:
 
         def blocks(one: Pass) -> dict[int, Block]:
             variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)
-            return {n: block(one.step, variant._replace(records=n)) for n in (BLOCK_STEPS, 1)}
+            return {n: block(one.step, variant._replace(records=n)) for n in (self._most, 1)}
 
         self._blocks = {one: blocks(one) for one in schedule.passes}
         arrays = [*interface.inputs, interface.output]
@@ -54,7 +52,7 @@ class Code:
         self._widths = {item.key: item.width for item in arrays} | dict(schedule.spares)
 
         spare = sum(schedule.spares.values()) * self._itemsize
-        step, sequence = (LINE + self._spares_start(steps) for steps in (1, BLOCK_STEPS))
+        step, sequence = (LINE + self._spares_start(steps) for steps in (1, self._most))
         self.scratch = Scratch(step + spare, sequence, spare)
 
         pointers, size = [PTR] * (2 + len(arrays)), Type(f"i{machine.target.address_bits}")
@@ -87,8 +85,8 @@ class Code:
         *arrays, count = rest
         steps = count if count.type == I64 else count.convert("zext", I64)
         scratch = _aligned(scratch)
-        buffers = self._buffers(arrays, scratch + self._spares_start(BLOCK_STEPS), steps)
-        unwanted = Cursor(scratch + self._records_bytes(BLOCK_STEPS))
+        buffers = self._buffers(arrays, scratch + self._spares_start(self._most), steps)
+        unwanted = Cursor(scratch + self._records_bytes(self._most))
         with flushing_subnormals(self._target):
             for one in self._schedule.passes:
                 cursors = self._cursors(one, buffers)

@@ -9,13 +9,14 @@ from recurra.limits import checked_choice
 _RV64 = "+m,+f,+d,+c,+unaligned-scalar-mem"  # without the last, each load goes byte by byte
 _RV64_VECTORS = f"{_RV64},+v,+unaligned-vector-mem"
 _BOARDS = (  # levels that the JIT does not run on, best first
-    Isa("neon-vfpv4", "armv7", "generic", "+neon,+vfp4", (), 16, 10, (2, 1), 2, True),
-    Isa("neon", "armv7", "generic", "+neon", (), 16, 10, (2, 1), 2),
+    Isa("neon-vfpv4", "armv7", "generic", "+neon,+vfp4", (), 16, 8, (2, 1), 2, True),
+    Isa("neon", "armv7", "generic", "+neon", (), 16, 8, (2, 1), 2),
     Isa("rv64gcv", "riscv64", "generic-rv64", _RV64_VECTORS, (), 16, 16, (4, 3, 2, 1), 2),
     Isa("rv64gc", "riscv64", "generic-rv64", _RV64, (), 16, 4, (1,), 1),
 )
 _ENVIRONMENTS = {"x86_64": "gnu", "aarch64": "gnu", "armv7": "gnueabihf", "riscv64": "gnu"}
-_USUAL_LEVELS = {"x86_64": "avx2", "aarch64": "neon", "armv7": "neon", "riscv64": "rv64gc"}
+TRIPLES = [f"{name}-linux-{system}" for name, system in _ENVIRONMENTS.items()]
+USUAL_LEVELS = {"x86_64": "avx2", "aarch64": "neon", "armv7": "neon", "riscv64": "rv64gc"}
 _ALIASES = {
     "amd64": "x86_64",
     "arm64": "aarch64",
@@ -37,7 +38,7 @@ def machine(target: str | None, isa: str | None) -> Hardware:
     architecture = host().isa.architecture if target is None else _architecture(target)
     offered = levels(architecture)
     if isa is None:
-        isa = host().isa.name if target is None else _USUAL_LEVELS[architecture]
+        isa = host().isa.name if target is None else USUAL_LEVELS[architecture]
     checked_choice(f"isa, for {architecture},", isa, tuple(offered))
     level, triple = offered[isa], f"{architecture}-unknown-linux-{_ENVIRONMENTS[architecture]}"
     return Hardware(level, Target(triple, level.cpu, level.features))
@@ -52,5 +53,4 @@ def _architecture(triple: str) -> str:
         usual = _ENVIRONMENTS.get(architecture)
         if usual and match[2] in (None, usual, usual.replace("gnu", "musl")):
             return architecture
-    known = ", ".join(f"{name}-linux-{system}" for name, system in _ENVIRONMENTS.items())
-    raise ValueError(f"cannot export for the target {triple!r}; the targets are {known}")
+    raise ValueError(f"cannot export for {triple!r}; the targets are {', '.join(TRIPLES)}")
