@@ -19,6 +19,7 @@ from recurra.jit.ir import (
     Type,
     Value,
     const,
+    elementwise,
     fma,
     intrinsic,
     joined,
@@ -54,7 +55,7 @@ class Format(NamedTuple):
 
     def temporaries(self, isa: Isa) -> int:
         """The registers that a tile gives up for this format."""
-        return 2 * (self.integer == I8 and isa.byte_dot not in ("vnni", "sdot"))
+        return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
 
     def widened(self, level: Isa, weights: Value) -> Value:
         if self.name == "bfloat16":
@@ -116,7 +117,9 @@ def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Val
     left, right = operand.viewed(I16), weights.viewed(I16)
     if level.architecture == "x86_64":
         name = f"x86.{_SHORT_PAIRS[4 * total.type.lanes]}"
-        return total + intrinsic(total.type, name, left, right)
+        # Unfenced, LLVM regroups the sums of an unrolled loop, and runs out of registers.
+        result = (total + intrinsic(total.type, name, left, right)).viewed(F32)
+        return elementwise("arithmetic.fence", result).viewed(I32)
     return total + _pair_sums(left.convert("sext", I32) * right.convert("sext", I32))
 
 

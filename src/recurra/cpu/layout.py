@@ -22,6 +22,7 @@ import numpy as np
 from recurra import narrow
 from recurra.cpu import plan
 from recurra.cpu.abi import GROUP_ROWS, LINE
+from recurra.cpu.fission import cut
 from recurra.cpu.formats import FORMATS, Format
 from recurra.cpu.hardware import Hardware
 from recurra.graph.nodes import Node
@@ -53,6 +54,11 @@ class Panels(NamedTuple):
     number: int
     depth: int  # whole vectors
     format: Format
+    joined: int  # the vectors in one of a tile's registers
+
+    @property
+    def registers(self) -> int:
+        return self.width // self.joined
 
 
 class Variant(NamedTuple):
@@ -74,9 +80,20 @@ class Variant(NamedTuple):
 class Layout:
     def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
         self.step, self.sections = stage(step)
-        self.isa, self.variant, self.in_place = hardware.isa, variant, variant.in_place
+        for section, stages in self.sections.items():
+            self.sections[section] = [part for one in stages for part in cut(one)]
+        self.variant, self.in_place = variant, variant.in_place
         self.level, self._dtype, self.element = hardware.level, dtype, FORMATS[dtype].lane
         self.itemsize = np.dtype(dtype).itemsize
+        rows = [
+            n.width * self.itemsize
+            for s in self.sections.values()
+            for one in s
+            for n in one.nodes
+            if n.width > 1
+        ]
+        self.isa = plan.fitted(hardware.isa, rows, not step.gradients and not self.in_place)
+        self._register_lanes = hardware.isa.vector_bytes // self.itemsize
         self.lanes = self.isa.vector_bytes // self.itemsize
         self.home: dict[Node, Place] = {}
         self.stores: dict[tuple[Map, Node], list[Place]] = defaultdict(list)
@@ -134,7 +151,11 @@ class Layout:
 
     def _place_values(self) -> None:
         step = self.step
-        slots = [self._reserve("tape", self.vectors(width)) for width in step.tape]
+        # Slots fill whole registers, so that kernels with different vectors agree on the tape.
+        slots = [
+            self._reserve("tape", self.vectors(width + -width % self._register_lanes))
+            for width in step.tape
+        ]
         results: dict[Node, list[Place]] = defaultdict(list)
         for slot, value in step.saves:
             results[value].append(slots[slot])
@@ -190,7 +211,12 @@ class Layout:
     def _place_products(self, one: Products, space: str, results: dict[Node, list[Place]]) -> None:
         first, gates = one.nodes[0], len(one.nodes)
         vectors = self.vectors(first.width) * gates
-        width = 1 if self.in_place else plan.panel_width(vectors, self.isa)
+        joined = (
+            1
+            if self.in_place
+            else min(self._register_lanes // self.lanes, 1 << (vectors - 1).bit_length())
+        )
+        width = 1 if self.in_place else plan.panel_width(-(-vectors // joined), self.isa) * joined
         count, depth = -(-vectors // width), int(first.attr.bias is not None)
         formats = dict(self.variant.formats)
         names = {formats.get(node.attr.blocks[0].name, self._dtype) for node in one.nodes}
@@ -201,7 +227,7 @@ class Layout:
             terms = sum(form.terms(operand.width) for operand in first.args)
             depth += -(-terms * form.lane.bits // self.element.bits) + form.header
             offset = self._reserve("packed", count * depth * width).offset
-        self.panels[one] = Panels(offset, width, count, depth, form)
+        self.panels[one] = Panels(offset, width, count, depth, form, joined)
 
         states = [place for place in results[first] if place.space == "new"]
         if gates == 1 and space == "step" and states and count * width == vectors:

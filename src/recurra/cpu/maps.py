@@ -35,12 +35,14 @@ def emit_map(stage: Map, frame: Frame) -> None:
 
 
 def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
-    """Writes loops over a range in runs of `size` and then of 1: (first, count)."""
-    rest = stop - (stop - start) % size if size > 1 else start
-    for begin, end, count in ((start, rest, size), (rest, stop, 1)):
-        if begin is not end and not (isinstance(begin, int) and begin == end):
-            with loop(begin, end, count) as first:
-                yield first, count
+    """Writes loops over a range in runs of `size`, and then in shorter ones: (first, count)."""
+    while size:
+        end = stop - (stop - start) % size if size > 1 else stop
+        known = isinstance(start, int) and isinstance(end, int)
+        if not known or start != end:
+            with loop(start, end, size) as first:
+                yield first, size
+        start, size = end, size // 2 if known else int(size > 1)
 
 
 def _rows(

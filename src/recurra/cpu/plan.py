@@ -44,6 +44,21 @@ def splittable(weights: int) -> bool:
     return weights >= _SPLIT_WEIGHTS
 
 
+def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:
+    """Shorter vectors where they spare much padding. Maps and products join them into whole ones.
+
+    Weight gradients and weights read in place do not, so for those it has to be half.
+    """
+
+    def padded(size: int) -> int:
+        return sum(row + -row % size for row in row_bytes)
+
+    most = 7 / 8 if joins else 1 / 2
+    while (half := isa.vector_bytes // 2) >= 16 and 0 < padded(half) <= most * padded(2 * half):
+        isa = isa._replace(vector_bytes=half, map_vectors=2 * isa.map_vectors)
+    return isa
+
+
 def panel_width(vectors: int, isa: Isa) -> int:
     """The best width among those that pad the product by at most a twelfth."""
     return next(w for w in isa.panel_widths if 12 * (-vectors % w) <= vectors)

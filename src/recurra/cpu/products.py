@@ -75,14 +75,14 @@ def _tiles(
     accumulators = layout.isa.accumulators - panels.format.temporaries(layout.isa)
     edges = frame.own_vectors(stage.nodes[0].width)
     start, stop = ((edge * gates + panels.width - 1) // panels.width for edge in edges)
-    tallest = plan.tile_height(panels.width, accumulators)
+    tallest = plan.tile_height(panels.registers, accumulators)
     few = min(tallest // 2, _FEW_ROWS, most_rows)
 
     for is_few in either(frame.rows <= few) if few < most_rows else [True]:
         if is_few:  # too few rows to fill the registers: take several panels at once
             for height in cases(frame.rows, range(1, few + 1)):
-                most = accumulators // (height * panels.width)
-                for index, count in _strips(stop - start, most, panels.width * height):
+                most = accumulators // (height * panels.registers)
+                for index, count in _strips(stop - start, most, panels.registers * height):
                     panel = select(backwards, stop - count - index, start + index)
                     _tile(stage, frame, operand, 0, height, panel, count)
             continue
@@ -124,7 +124,9 @@ def _ahead(
         pace = line * panels.format.lane.bits // layout.element.bits
         result.append((following + tile % UNROLL * quarter, pace))
     if descending is not None and (stride := layout.strides["tape"]):
-        share = stride * plan.tile_height(panels.width, layout.isa.accumulators) // panels.number
+        share = (
+            stride * plan.tile_height(panels.registers, layout.isa.accumulators) // panels.number
+        )
         pace = min(-(-share // panels.depth), 2 * LINE // layout.itemsize // UNROLL) * UNROLL
         following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
         result.append((following + (panel * tiles + tile) * share, pace))
@@ -162,7 +164,7 @@ def _tile(
     ahead: Sequence[tuple[Pointer, int]] = (),
 ) -> None:
     layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
-    lanes, line, form = layout.lanes, panels.width * layout.lanes, panels.format
+    lanes, line, form = panels.joined * layout.lanes, panels.width * layout.lanes, panels.format
     start = frame.at(Place("packed", panels.offset)) + panel * (panels.depth * line)
     has_bias = int(first.attr.bias is not None)
 
