@@ -44,9 +44,8 @@ def emit_job(work: Value, address: Value) -> Value:
     """Gives 0, or the bytes of memory that it could not get."""
     job, call = Job(address), abi.Call.local()
     guest, ragged = Guest(job.guest), job.lengths.differs(0)
-    plan = Plan.at(
-        guest.plans, _class(STEPS, job.steps) * len(BATCHES) + _class(BATCHES, job.batch)
-    )
+    index = _class(STEPS, job.steps) * len(BATCHES) + _class(BATCHES, job.batch)
+    plan = Plan.at(guest.plans, index)
     with loop(0, len(abi.Call.fields)) as k:
         call.words[k] = plan.words[k]
     call.steps = call.span_stop = call.stop = job.steps

@@ -56,9 +56,8 @@ def run_node(
         [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.input, node.output)
     )
-    opset = onnx.helper.make_opsetid(
-        "", kwargs.get("opset_version", onnx.defs.onnx_opset_version())
-    )
+    version = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
+    opset = onnx.helper.make_opsetid("", version)
     graph = onnx.helper.make_graph([node], "node", named, results)
     return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), inputs, device)
 
@@ -106,9 +105,8 @@ class _PreparedNode:
             raise ValueError(f"the nodes are out of order: {late} are used before they are made")
         tensors = {port: values[name] for port, name in self._inputs.items()}
         if self._prepared and all(tensors[p] is array for p, array in self._weights.items()):
-            results = self._prepared.run(
-                {p: a for p, a in tensors.items() if p not in self._weights}
-            )
+            data = {port: array for port, array in tensors.items() if port not in self._weights}
+            results = self._prepared.run(data)
         else:
             results = self._operator.run(tensors)
         return {name: results[port] for port, name in self._outputs.items()}

@@ -2,6 +2,8 @@
 
 import ctypes
 import enum
+import os
+from collections.abc import Sequence
 from typing import Any
 
 VERSION = 17  # the first with KernelContext_ParallelFor
@@ -103,3 +105,20 @@ class Api:
         sizes = (ctypes.c_int64 * self.get(Function.GetDimensionsCount, info))()
         self.call(Function.GetDimensions, info, sizes, len(sizes))
         return list(sizes)
+
+    def shape(self, info: int) -> list[int | str]:
+        """A size that is not known is given by its name, which may be empty."""
+        names = (ctypes.c_char_p * len(sizes := self.dimensions(info)))()
+        self.call(Function.GetSymbolicDimensions, info, names, len(sizes))
+        pairs = zip(sizes, names, strict=True)
+        return [size if size >= 0 else os.fsdecode(name or b"") for size, name in pairs]
+
+    def new_info(self, element_type: int, shape: Sequence[int | str]) -> int:
+        """The caller releases it."""
+        info, rank = self.get(Function.CreateTensorTypeAndShapeInfo), len(shape)
+        sizes = [-1 if isinstance(size, str) else size for size in shape]
+        names = [os.fsencode(size) if isinstance(size, str) else b"" for size in shape]
+        self.call(Function.SetTensorElementType, info, element_type)
+        self.call(Function.SetDimensions, info, (ctypes.c_int64 * rank)(*sizes), rank)
+        self.call(Function.SetSymbolicDimensions, info, (ctypes.c_char_p * rank)(*names), rank)
+        return info

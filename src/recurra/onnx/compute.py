@@ -10,31 +10,26 @@ from pathlib import Path
 
 from recurra.cpu import abi, hardware
 from recurra.cpu.guest_entry import Guest, Job
-from recurra.jit.flow import Module, Variable, loop, table, when
+from recurra.jit.flow import Module, Variable, either, loop, when
 from recurra.jit.ir import (
-    I8,
     I32,
     I64,
     PTR,
-    VOID,
     Pointer,
     Value,
     const,
     instruction,
     select,
-    stack,
-    statement,
 )
 from recurra.jit.ir import call as invoke
 from recurra.jit.library import Library
 from recurra.jit.record import Address, Integer, Record
-from recurra.onnx import capi
 from recurra.onnx.capi import Function
+from recurra.onnx.context import ANY, Context, c_string
 from recurra.onnx.schema import ELEMENT_TYPES
 
-_ANY = -1  # as an expected size
-_MESSAGE_BYTES = 256
-_SOURCE = hashlib.sha256(b"".join(Path(path).read_bytes() for path in (__file__, capi.__file__)))
+_FILES = (Path(__file__).with_name(f"{name}.py") for name in ("capi", "compute", "context"))
+_SOURCE = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES))
 
 
 class Kernel(Record):
@@ -87,12 +82,9 @@ def _emit_spread(address: Value, task: Value, count: Value, call: Value) -> None
 
 def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
     kernel, run = Kernel(address), _Run.local()
-    node = _Node(kernel, context)
-    swapped, directions, width = (
-        kernel.batch_major.differs(0),
-        kernel.directions,
-        kernel.hidden_size,
-    )
+    node = Context(kernel.api, kernel.format, context)
+    swapped = kernel.batch_major.differs(0)
+    directions, width = kernel.directions, kernel.hidden_size
 
     def leading(first: Value, second: Value) -> list[Value]:
         """Two sizes or strides, from time-major order to the node's, or back."""
@@ -108,18 +100,18 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
     run.slots = instruction(PTR, f"alloca [{len(abi.Slot.fields)} x i64], {slot_count}")
     with loop(0, slot_count * len(abi.Slot.fields)) as k:
         Pointer(run.slots, I64)[k] = 0
-    x, sizes = node.input(0, _text("X"), kernel.element_type, [_ANY, _ANY, kernel.input_size])
+    x, sizes = node.input(0, c_string("X"), kernel.element_type, [ANY, ANY, kernel.input_size])
     place(kernel.x_slot, x, sizes)
     steps, batch = leading(sizes[0], sizes[1])
     run.guest, run.steps, run.batch = kernel.guest, steps, batch
     run.api, run.context, run.spread = kernel.api, context, spread
-    run.lengths = lengths = _lengths(node, steps, batch)
+    run.lengths = lengths = _lengths(kernel, node, steps, batch)
 
     state_sizes = [*leading(directions, batch), width]
     with loop(0, kernel.state_count) as k:
         state = State.at(kernel.states, k)
         with when(state.input.differs(0)):
-            name = select(k.equals(0), _text("initial_h"), _text("initial_c"))
+            name = select(k.equals(0), c_string("initial_h"), c_string("initial_c"))
             initial, _ = node.input(state.input, name, kernel.element_type, state_sizes)
             place(state.initial_slot, initial, state_sizes)
         place(state.final_slot, node.output(k + 1, state_sizes), state_sizes)
@@ -138,15 +130,15 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
         lacking = invoke(I64, kernel.run_job, run.words)
         node.refuse(lacking.differs(0), "cannot allocate %ld bytes of scratch memory", lacking)
     with when(steps.equals(0) | lengths.differs(0)):
-        _clear_empty_rows(kernel, run)
+        _finish_empty_rows(kernel, run)
     return const(PTR, 0)
 
 
-def _lengths(node: "_Node", steps: Value, batch: Value) -> Pointer:
+def _lengths(kernel: Kernel, node: Context, steps: Value, batch: Value) -> Pointer:
     """Absent unless a row is shorter than `steps`."""
-    index, result = node.kernel.lengths_input, Variable(const(PTR, 0))
+    index, result = kernel.lengths_input, Variable(const(PTR, 0))
     with when(index.differs(0)):
-        data, _ = node.input(index, _text("sequence_lens"), ELEMENT_TYPES["int32"], [batch])
+        data, _ = node.input(index, c_string("sequence_lens"), ELEMENT_TYPES["int32"], [batch])
         with loop(0, batch) as row:
             length = Pointer(data, I32)[row].convert("sext", I64)
             problem = "sequence_lens[%ld] is %ld; expected 0 to %ld, the steps of X"
@@ -156,75 +148,19 @@ def _lengths(node: "_Node", steps: Value, batch: Value) -> Pointer:
     return Pointer(result.value, I32)
 
 
-def _clear_empty_rows(kernel: Kernel, run: Job) -> None:
-    """In ONNX Runtime a row with no steps ends in a state of zeros."""
+def _finish_empty_rows(kernel: Kernel, run: Job) -> None:
+    """As in ONNX Runtime, a length of 0 gives a state of zeros. With none, it passes through."""
     with loop(0, run.batch) as row:
         length = Variable(0)
         with when(run.lengths.differs(0)):
             length.set(run.lengths[row].convert("sext", I64))
         with when(length.value.equals(0)), loop(0, kernel.state_count) as k:
-            final = abi.Slot.at(run.slots, State.at(kernel.states, k).final_slot)
+            state = State.at(kernel.states, k)
+            initial = abi.Slot.at(run.slots, state.initial_slot)
+            final = abi.Slot.at(run.slots, state.final_slot)
+            passes = state.input.differs(0) & kernel.lengths_input.equals(0)
             with loop(0, kernel.directions) as direction:
-                start = final.data + direction * final.step_stride + row * final.row_stride
-                with loop(0, kernel.hidden_size * kernel.itemsize) as byte:
-                    start[byte] = 0
-
-
-class _Node:
-    """The node that is running. What fails here returns its status from the function."""
-
-    def __init__(self, kernel: Kernel, context: Value) -> None:
-        self.kernel, self.context, self.message = kernel, context, stack(I8, _MESSAGE_BYTES)
-
-    def input(
-        self, index: Value | int, name: Value, type: Value | int, expected: Sequence[Value | int]
-    ) -> tuple[Pointer, list[Value]]:
-        """The data and the sizes."""
-        value = self._get(Function.KernelContext_GetInput, self.context, index)
-        self.refuse(value.equals(0), "%s is missing", name)
-        info = self._get(Function.GetTensorTypeAndShape, value)
-        found, rank, sizes = stack(I32, 1), stack(I64, 1), stack(I64, len(expected))
-        self._call(Function.GetTensorElementType, info, found)
-        self._call(Function.GetDimensionsCount, info, rank)
-        self._call(Function.GetDimensions, info, sizes, len(expected))
-        invoke(VOID, self.kernel.api[Function.ReleaseTensorTypeAndShapeInfo], info)
-        actual = found[0].convert("zext", I64)
-        self.refuse(actual.differs(type), "%s has ONNX type %ld; expected %ld", name, actual, type)
-        problem = "%s has %ld axes; expected %ld"
-        self.refuse(rank[0].differs(len(expected)), problem, name, rank[0], len(expected))
-        for axis, size in enumerate(expected):
-            if size is not _ANY:
-                problem = "%s has size %ld along axis %ld; expected %ld"
-                self.refuse(sizes[axis].differs(size), problem, name, sizes[axis], axis, size)
-        data = self._get(Function.GetTensorMutableData, value)
-        return data, [sizes[axis] for axis in range(len(expected))]
-
-    def output(self, index: Value | int, sizes: Sequence[Value]) -> Pointer:
-        shape = stack(I64, len(sizes))
-        for axis, size in enumerate(sizes):
-            shape[axis] = size
-        value = self._get(Function.KernelContext_GetOutput, self.context, index, shape, len(sizes))
-        return self._get(Function.GetTensorMutableData, value)
-
-    def refuse(self, condition: Value, template: str, *values: Value | int) -> None:
-        with when(condition):
-            arguments = [self.message, _MESSAGE_BYTES, _text(template), *values]
-            listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
-            instruction(I32, f"call i32 (ptr, i64, ptr, ...) {self.kernel.format.name}({listed})")
-            create = self.kernel.api[Function.CreateStatus]
-            statement(f"ret {invoke(PTR, create, const(I32, capi.INVALID_ARGUMENT), self.message)}")
-
-    def _call(self, function: Function, *arguments: Value | int) -> None:
-        status = invoke(PTR, self.kernel.api[function], *arguments)
-        with when(status.differs(0)):
-            statement(f"ret {status}")
-
-    def _get(self, function: Function, *arguments: Value | int) -> Pointer:
-        self._call(function, *arguments, result := stack(PTR, 1))
-        return Pointer(result[0])
-
-
-def _text(text: str) -> Pointer:
-    """A C string."""
-    data = text.encode()
-    return table([int.from_bytes(data[k : k + 8], "little") for k in range(0, len(data) + 1, 8)])
+                start = direction * final.step_stride + row * final.row_stride
+                with loop(start, start + kernel.hidden_size * kernel.itemsize) as byte:
+                    for copies in either(passes):
+                        final.data[byte] = initial.data[byte] if copies else 0

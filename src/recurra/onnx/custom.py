@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,15 +15,15 @@ import numpy as np
 
 from recurra.onnx import capi, compute, shared_object
 from recurra.onnx.capi import Function
-from recurra.onnx.replacement import DOMAIN, OPERATORS, TICKET, Replacement
+from recurra.onnx.replacement import Replacement
+from recurra.onnx.rewriting import DOMAIN, OPERATORS, TICKET
 from recurra.onnx.schema import DTYPES, ELEMENT_TYPES
 from recurra.schedule import Array
 from recurra.threads import fork_safe_lock
 
 _INTEGER_ATTRIBUTE, _LAST_VERSION = 1, 2**31 - 1
 _lock = fork_safe_lock()
-_tickets = itertools.count(1)
-_pending: dict[int, Replacement] = {}  # by the ticket that its node carries
+_pending: dict[int, Replacement] = {}  # by ticket
 
 
 def register(options: Any) -> None:
@@ -37,15 +35,14 @@ def register(options: Any) -> None:
 
 
 @contextmanager
-def expecting(replacements: Sequence[Replacement]) -> Iterator[list[int]]:
-    """Tickets for their nodes, good while the session is made."""
-    tickets = [next(_tickets) for _ in replacements]
-    _pending.update(zip(tickets, replacements, strict=True))
+def expecting(replacements: Sequence[Replacement]) -> Iterator[None]:
+    """While a session is made with their nodes."""
+    _pending.update({one.ticket: one for one in replacements})
     try:
-        yield tickets
+        yield
     finally:
-        for ticket in tickets:
-            del _pending[ticket]
+        for one in replacements:
+            del _pending[one.ticket]
 
 
 class _Operators:
@@ -109,21 +106,9 @@ class _Operators:
         api.get(Function.ReadOpAttr, attribute, _INTEGER_ATTRIBUTE, ctypes.byref(ticket), 8)
         if not (replacement := _pending.get(ticket.value)):
             return
-        x = api.get(Function.ShapeInferContext_GetInputTypeShape, context, 0)
-        names = (ctypes.c_char_p * len(sizes := api.dimensions(x)))()
-        api.call(Function.GetSymbolicDimensions, x, names, len(sizes))
-        given = [
-            n if n >= 0 else os.fsdecode(name or b"") for n, name in zip(sizes, names, strict=True)
-        ]
-        for index, shape in enumerate(replacement.output_shapes(given, ticket.value)):
-            numbers = (ctypes.c_int64 * len(shape))(*(n if type(n) is int else -1 for n in shape))
-            names = (ctypes.c_char_p * len(shape))(
-                *(os.fsencode(n) if type(n) is str else b"" for n in shape)
-            )
-            info = api.get(Function.CreateTensorTypeAndShapeInfo)
-            api.call(Function.SetTensorElementType, info, ELEMENT_TYPES[replacement.compute_dtype])
-            api.call(Function.SetDimensions, info, numbers, len(shape))
-            api.call(Function.SetSymbolicDimensions, info, names, len(shape))
+        x = api.shape(api.get(Function.ShapeInferContext_GetInputTypeShape, context, 0))
+        for index, shape in enumerate(replacement.output_shapes(x)):
+            info = api.new_info(ELEMENT_TYPES[replacement.compute_dtype], shape)
             api.call(Function.ShapeInferContext_SetOutputTypeShape, context, index, info)
             api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
 

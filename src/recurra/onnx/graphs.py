@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from recurra import ops
 from recurra.onnx import quantized, schema
@@ -33,6 +33,13 @@ class Model:
 
             inlined = inliner.inline_local_functions(load_from_string(bytes(self.message)))
             self._read(inlined.SerializeToString())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Lets go of the file now: graphs and nodes refer to each other, so they linger."""
+        self.message.data.release()
 
     def _read(self, data: bytes | mmap.mmap) -> None:
         self.message = Message(memoryview(data))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,18 +16,15 @@ from recurra.cpu.guest import Guest
 from recurra.cpu.runtime import address_of, runtime
 from recurra.graph.step import Y
 from recurra.graph.trace import X
-from recurra.onnx import compute, constants, quantized, schema
+from recurra.onnx import compute, constants, quantized, rewriting, schema
 from recurra.onnx.graphs import Node
-from recurra.onnx.schema import Attribute
-from recurra.onnx.wire import field
+from recurra.onnx.rewriting import OPERATORS, STATES
 from recurra.schedule import Array, Schedule, final_port, initial_port
 from recurra.spec import Spec
 
-DOMAIN, TICKET = "ai.recurra", "ticket"
-OPERATORS = {"float32": "Recurrent", "float64": "Recurrent64"}
 _HALVES = ("float16", "bfloat16")
-_STATES = ("initial_h", "initial_c")
-_DATA = ("X", "sequence_lens", *_STATES)
+_DATA = ("X", "sequence_lens", *STATES)
+_tickets = itertools.count(1)
 
 
 class PrecisionError(ValueError):
@@ -38,11 +36,12 @@ class Replacement:
 
     def __init__(self, node: Node, threads: int, weight_dtype: str | None) -> None:
         self.node, self._threads, self._weight_dtype = node, threads, weight_dtype
+        self.ticket = next(_tickets)  # by which the node that stands in finds its way back here
         self.spec: Spec | None = None  # once ONNX Runtime has asked for the kernel
         self.failure: BaseException | None = None
         self.memory: list[Any] = []  # all that the kernel points to
         self._quantized = node.op_type == quantized.OP_TYPE
-        self._inputs, self._outputs = node.named_inputs(), node.named_outputs()
+        self._inputs, _ = node.named_inputs(), node.named_outputs()
         self._weights = [port for port in self._inputs if port not in _DATA]
         for port in self._weights:
             try:
@@ -55,32 +54,16 @@ class Replacement:
         if self.compute_dtype not in OPERATORS:
             raise ValueError(f"its W has the ONNX type {type}")
 
-    def nodes(self, ticket: int) -> bytes:
-        """The graph's fields that take the node's place. Kernels see no 16-bit data."""
-        before, after = [], []
-        inputs, outputs = dict(self._inputs), []
-        for port in ("X", *_STATES) if self._dtype in _HALVES else ():
-            if port in inputs:
-                inputs[port] = f"{DOMAIN}/{ticket}/{port}"
-                before.append(_cast(self._inputs[port], inputs[port], "float32"))
-        for port in (output.name for output in self.node.operator.outputs):
-            name, own = self._outputs.get(port), f"{DOMAIN}/{ticket}/{port}"
-            outputs.append(name if name and self._dtype not in _HALVES else own)
-            if name and self._dtype in _HALVES:
-                after.append(_cast(own, name, self._dtype))
-        names = field(schema.Node.NAME, self.node.name) + field(schema.Node.DOMAIN, DOMAIN)
-        op_type = OPERATORS[self.compute_dtype]
-        node = _node(op_type, [*inputs.values()], outputs, TICKET, ticket, names)
-        return b"".join([*before, node, *after])
+    def stand_in(self) -> bytes:
+        return rewriting.stand_in(self.node, self.ticket, self._dtype, self.compute_dtype)
 
-    def output_shapes(self, x: Sequence[int | str], ticket: int) -> list[list[int | str]]:
-        """A size is a number or a name. One with neither would be taken for the number -1."""
-        first, second = x[:2] if len(x) == 3 else ("", "")
-        leading = [
-            f"{DOMAIN}/{ticket}/{k}" if n == "" else n for k, n in enumerate((first, second))
-        ]
+    def output_shapes(self, x: Sequence[int | str]) -> list[list[int | str]]:
+        """A size is a number or a name: one with neither would be taken for the number -1."""
+        unknown = functools.partial(rewriting.private_name, self.ticket)
+        sizes = x[:2] if len(x) == 3 else ("", "")
+        leading = [unknown(axis) if size == "" else size for axis, size in enumerate(sizes)]
         shapes = self.node.operator.infer_shapes({"X": (*leading, None)}).values()
-        return [[f"{DOMAIN}/{ticket}/H" if n is None else n for n in shape] for shape in shapes]
+        return [[unknown("H") if size is None else size for size in shape] for shape in shapes]
 
     def kernel(self, folded: Callable[[int], Array | None], api: int) -> int:
         """The address of a `compute.Kernel`. `folded(k)` is input k, if it is known."""
@@ -99,7 +82,7 @@ class Replacement:
                 initial_slot=guest.slots[initial_port(state.name)],
                 final_slot=guest.slots[final_port(state.name)],
             )
-            for port, state in zip(_STATES, spec.cell.states, strict=False)
+            for port, state in zip(STATES, spec.cell.states, strict=False)
         ]
         y_slots = np.array([guest.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
         self.spec = spec
@@ -151,22 +134,3 @@ def _schedule(spec: Spec) -> Schedule:
         window = one.windows[Y]._replace(buffer=_y_port(one.index), offset=0)
         passes.append(dataclasses.replace(one, windows={**one.windows, Y: window}))
     return dataclasses.replace(whole, passes=tuple(passes))
-
-
-def _cast(source: str, target: str, dtype: str) -> bytes:
-    return _node("Cast", [source], [target], "to", schema.ELEMENT_TYPES[dtype])
-
-
-def _node(
-    op_type: str, inputs: list[str], outputs: list[str], key: str, value: int, rest: bytes = b""
-) -> bytes:
-    """A node with one integer attribute, as a field of its graph."""
-    attribute = field(Attribute.NAME, key) + field(Attribute.INTEGER, value)
-    attribute += field(Attribute.TYPE, Attribute.INTEGER - 1)
-    fields = [
-        *(field(schema.Node.INPUT, name) for name in inputs),
-        *(field(schema.Node.OUTPUT, name) for name in outputs),
-        field(schema.Node.OP_TYPE, op_type),
-        field(schema.Node.ATTRIBUTE, attribute),
-    ]
-    return field(schema.Graph.NODE, b"".join(fields) + rest)

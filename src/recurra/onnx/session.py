@@ -5,39 +5,34 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import platform
-import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnxruntime
 
-from recurra import threads
-from recurra.cpu import hardware
-from recurra.limits import MAX_THREADS, checked_choice
-from recurra.onnx import custom, schema, shared_object, wire
+from recurra.limits import checked_choice
+from recurra.onnx import custom, host
 from recurra.onnx.graphs import Model, Node, Source
-from recurra.onnx.replacement import DOMAIN, PrecisionError, Replacement
+from recurra.onnx.replacement import PrecisionError, Replacement
+from recurra.onnx.rewriting import DOMAIN, rewritten
 from recurra.spec import WEIGHT_DTYPES, Spec
 
 logger = logging.getLogger("recurra")
-_OWN_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second runs no nodes
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_REFUSED = "ONNX Runtime refused the model with Recurra's nodes in it"
 
 
 class NodeReport(NamedTuple):
-    name: str  # after the names of the nodes and branches that it lies in
+    name: str  # led by the names of the nodes and branches that it lies in
     op_type: str
     taken: bool
     reason: str  # why not
     spec: Spec | None  # what Recurra runs in its place
 
     def __str__(self) -> str:
-        return f"{self.op_type} {self.name!r}: " + (
-            "taken" if self.taken else f"left, as {self.reason}"
-        )
+        verdict = "taken" if self.taken else f"left, as {self.reason}"
+        return f"{self.op_type} {self.name!r}: {verdict}"
 
 
 class _Output(NamedTuple):
@@ -54,6 +49,10 @@ class _Output(NamedTuple):
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """As `onnxruntime.InferenceSession`. `weight_dtype` narrows the weights of the nodes taken."""
 
+    _model_path: Any
+    _model_bytes: Any
+    _sess_options: Any
+
     def __init__(
         self,
         path_or_bytes: Source,
@@ -69,7 +68,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._weight_dtype, self._refusal = weight_dtype, ""
         self._reports: list[NodeReport] = []
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
-        if self._refusal:
+        if self._refusal:  # raised any sooner, it would be taken for a provider's failure
             raise ValueError(self._refusal)
 
     def explain(self) -> list[NodeReport]:
@@ -83,21 +82,27 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _create_inference_session(self, providers: Any, *rest: Any, **named: Any) -> None:
         """ONNX Runtime's constructor calls this, and so does `set_providers`."""
         create = functools.partial(super()._create_inference_session, providers, *rest, **named)
-        options = self._sess_options or onnxruntime.SessionOptions()
         try:
             model = Model(self._model_path or self._model_bytes)
             nodes = model.recurrent_nodes
         except (ValueError, OSError) as error:
-            create()  # it raises its own error, unless the model is in a format of its own
-            _warn_once(f"Recurra takes no nodes of a model that it cannot read: {error}")
+            create()  # it raises an error of its own, unless the model is in its own format
+            _warn(f"cannot read the model: {error}")
             return
-        reasons: dict[Node, str] = {}
-        taken, obstacle = [], _obstacle(options, providers or []) if nodes else None
-        for node in nodes:
+        with model:
+            self._reports = self._take(create, model, providers or ()) if nodes else []
+        if not nodes:
+            create()
+        for report in self._reports:
+            logger.info("%s", report)
+
+    def _take(self, create: Callable[[], None], model: Model, providers: Any) -> list[NodeReport]:
+        options = self._sess_options or onnxruntime.SessionOptions()
+        nodes, obstacle, taken = model.recurrent_nodes, host.obstacle(options, providers), []
+        reasons = dict.fromkeys(nodes, obstacle or "ONNX Runtime found that it never runs")
+        for node in () if obstacle else nodes:
             try:
-                if obstacle:
-                    raise ValueError(obstacle)
-                taken.append(Replacement(node, _thread_count(options), self._weight_dtype))
+                taken.append(Replacement(node, host.thread_count(options), self._weight_dtype))
             except (ValueError, TypeError) as error:
                 reasons[node] = str(error)
         while taken and (failures := self._attempt(create, model, options, taken)):
@@ -105,11 +110,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             taken = [one for one in taken if one.node not in failures]
         if not taken:
             create()
+        for reason in {reason for reason in reasons.values() if reason.startswith(_REFUSED)}:
+            _warn(reason)
         self._kernels = [one.memory for one in taken]
         specs = {one.node: one.spec for one in taken}
-        self._reports = [_report(node, specs.get(node), reasons.get(node)) for node in nodes]
-        for report in self._reports:
-            logger.info("%s", report)
+        return [_report(node, specs.get(node), reasons[node]) for node in nodes]
 
     def _attempt(
         self, create: Callable[[], None], model: Model, options: Any, taken: list[Replacement]
@@ -118,73 +123,46 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         given = self._model_path, self._model_bytes, self._sess_options
         try:
             custom.register(options)
-            with custom.expecting(taken) as tickets, open(os.memfd_create("model"), "wb") as file:
-                changes = {r.node.message: r.nodes(t) for r, t in zip(taken, tickets, strict=True)}
-                opset = wire.field(schema.Opset.DOMAIN, DOMAIN) + wire.field(
-                    schema.Opset.VERSION, 1
-                )
-                pieces = [
-                    *wire.spliced(model.message, changes),
-                    wire.field(schema.Model.OPSET, opset),
-                ]
-                self._sess_options = options
+            with custom.expecting(taken), open(os.memfd_create("model"), "wb") as file:
+                pieces = rewritten(model, {one.node: one.stand_in() for one in taken})
                 if model.has_external_data:
-                    if model.folder:
-                        options.add_session_config_entry(_DATA_FOLDER, str(model.folder))
+                    _name_data_folder(options, model)
                     self._model_path, self._model_bytes = None, b"".join(pieces)
-                else:  # ONNX Runtime would copy bytes twice more
+                else:  # from bytes, ONNX Runtime would make two more copies
                     file.writelines(pieces)
                     file.flush()
                     self._model_path = f"/proc/self/fd/{file.fileno()}"
+                self._sess_options = options
                 create()
             return {}
         except Exception as error:
             self._sess_options = given[2]
-            failed = [one for one in taken if one.failure]
-            for one in failed:
-                if not isinstance(one.failure, Exception):  # such as Ctrl-C
-                    raise one.failure from None  # type: ignore[misc]
-                if isinstance(one.failure, PrecisionError):
-                    self._refusal = f"{one.node.op_type} {one.node.label!r}: {one.failure}"
-            general = f"ONNX Runtime refused the model with Recurra's nodes: {error}"
-            return {one.node: str(one.failure or general) for one in failed or taken}
+            failures = {one.node: one.failure for one in taken if one.failure}
+            for node, failure in failures.items():
+                if not isinstance(failure, Exception):  # such as Ctrl-C
+                    raise failure from None
+                if isinstance(failure, PrecisionError):
+                    self._refusal = f"{node.op_type} {node.label!r}: {failure}"
+            everyone = {one.node: f"{_REFUSED}: {error}" for one in taken}
+            return {node: str(failure) for node, failure in failures.items()} or everyone
         finally:
             self._model_path, self._model_bytes = given[:2]
 
 
-def _report(node: Node, spec: Spec | None, reason: str | None) -> NodeReport:
-    reason = "" if spec else reason or "ONNX Runtime found that it never runs"
-    return NodeReport(node.graph.place + node.label, node.op_type, spec is not None, reason, spec)
+def _name_data_folder(options: Any, model: Model) -> None:
+    """ONNX Runtime logs a warning when an entry is set again."""
+    try:
+        named = options.get_session_config_entry(_DATA_FOLDER)
+    except RuntimeError:
+        named = None
+    if model.folder and named != str(model.folder):
+        options.add_session_config_entry(_DATA_FOLDER, str(model.folder))
 
 
-def _obstacle(options: Any, providers: Sequence[Any]) -> str | None:
-    """Why no node can be taken."""
-    if sys.platform != "linux" or platform.machine() not in shared_object.MACHINES:
-        reason = f"it needs Linux on x86-64 or aarch64, not {sys.platform} on {platform.machine()}"
-        _warn_once(f"Recurra leaves every node to ONNX Runtime here: {reason}")
-        return reason
-    names = {provider[0] if isinstance(provider, tuple) else provider for provider in providers}
-    if others := names & set(onnxruntime.get_available_providers()) - _OWN_PROVIDERS:
-        return f"the session uses {', '.join(sorted(others))}"
-    if not names and getattr(options, "has_providers", bool)():
-        return "the session options name execution providers"
-    if options.optimized_model_filepath:
-        return "the optimised model is to be saved, and must load without Recurra"
-    return hardware.obstacle()
+def _report(node: Node, spec: Spec | None, reason: str) -> NodeReport:
+    name = node.graph.place + node.label
+    return NodeReport(name, node.op_type, spec is not None, "" if spec else reason, spec)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _thread_count(options: Any) -> int:
-    """By default ONNX Runtime starts a thread for each physical core."""
-    return min(max(options.intra_op_num_threads, 0) or _cores(), MAX_THREADS)
-
-
-@functools.cache
-def _cores() -> int:
-    lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
-    usable = threads.default().count
-    return min(len({path.read_text() for path in lists}) or usable, usable)
+def _warn(reason: str) -> None:
+    warnings.warn(f"every node is left to ONNX Runtime: {reason}", RuntimeWarning, stacklevel=2)

@@ -36,8 +36,8 @@ def image(name: str, address: int, machine: str) -> bytes:
     tables = {_SYMBOLS: bytes(symbol_size) + symbol, _HASH: hashes, _STRINGS: strings}
 
     dynamic_start, dynamic_size = header_size + 3 * segment_size, 6 * struct.calcsize(_ENTRY)
-    entries, end = {_STRINGS_SIZE: len(strings), _SYMBOL_SIZE: symbol_size}, dynamic_size
-    end += dynamic_start
+    entries = {_STRINGS_SIZE: len(strings), _SYMBOL_SIZE: symbol_size}
+    end = dynamic_start + dynamic_size
     for tag, content in tables.items():
         entries[tag], end = end, end + len(content)
 
@@ -45,11 +45,11 @@ def image(name: str, address: int, machine: str) -> bytes:
         return struct.pack(_SEGMENT, kind, _READ_WRITE, start, start, start, size, size, alignment)
 
     identity = b"\x7fELF\x02\x01\x01", _SHARED_OBJECT, MACHINES[machine], 1
+    places = 0, header_size, 0  # of the entry point, the segments and the sections
+    sizes = header_size, segment_size, 3, 0, 0, 0  # three segments, and no sections
     return b"".join(
         [
-            struct.pack(
-                _HEADER, *identity, 0, header_size, 0, 0, header_size, segment_size, 3, 0, 0, 0
-            ),
+            struct.pack(_HEADER, *identity, *places, 0, *sizes),
             segment(_LOAD, 0, end, _LARGEST_PAGE),
             segment(_DYNAMIC, dynamic_start, dynamic_size, 8),
             segment(_STACK, 0, 0, 16),  # without it, the loader makes the stacks executable
