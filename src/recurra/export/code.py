@@ -133,7 +133,8 @@ class Code:
     def _run(
         self, one: Pass, block: Block, state: Value, scratch: Value, cursors: dict[str, Cursor]
     ) -> None:
-        states, interface = {}, self._interface
+        states: dict[str, Cursor] = {}
+        interface = self._interface
         for item, start in zip(interface.states, interface.state_starts(), strict=False):
             row = Cursor(Pointer(state, self._element) + (start + one.index * item.width))
             states |= {initial_port(item.key): row, final_port(item.key): row}
