@@ -3,12 +3,16 @@
 import typer
 
 from recurra.cli.bench import bench
+from recurra.cli.convert import convert
+from recurra.cli.export import export
 from recurra.cli.info import info
+from recurra.cli.precision import precision
+from recurra.cli.run import run
 
 app = typer.Typer(
     help="Recurra compiles recurrent layers to machine code.",
     add_completion=False,
     no_args_is_help=True,
 )
-app.command()(info)
-app.command()(bench)
+for command in (info, bench, run, convert, precision, export):
+    app.command()(command)

@@ -34,6 +34,7 @@ def bench(
     task: Annotated[Task | None, _shape(show_default="infer")] = None,
     bidirectional: Annotated[bool, _shape("--bidirectional")] = False,
     ragged: Annotated[bool, _shape("--ragged", help="Rows of different lengths.")] = False,
+    weight_dtype: Annotated[str | None, _shape(help="float16, bfloat16 or int8.")] = None,
     threads: Annotated[int, typer.Option(min=1, help="For every contender.")] = 1,
     peers: Annotated[
         str | None,
@@ -49,7 +50,7 @@ def bench(
 ) -> None:
     """Time named suites, or one shape, against the installed peers. Results are checked first."""
     shape = cell, input_size, hidden_size, layers, steps, batch, task, bidirectional, ragged
-    if suites and any(shape):
+    if suites and (any(shape) or weight_dtype):
         raise typer.BadParameter("give either suites or the options of one shape, not both")
     with plain_errors():
         for name in suites or ():
@@ -65,6 +66,7 @@ def bench(
             bidirectional=bidirectional,
             ragged=ragged,
             task=task or Task.INFER,
+            weight_dtype=weight_dtype,
         )
         plan = {name: SUITES[name] for name in suites} if suites else {str(one.task): [one]}
         for workloads in plan.values():

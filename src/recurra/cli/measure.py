@@ -18,6 +18,7 @@ OURS, PLAIN = "recurra", "plain"
 
 # The largest error allowed, as a share of the largest magnitude in the float64 result.
 _OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
+_NARROW_TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2, "int8": 5e-2}
 _ROUNDS, _PEAK_SPANS = 5, 9
 _REST = 0.06  # seconds for the last contender's workers to stop spinning
 _SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
@@ -54,6 +55,7 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
     result, runs = Result(workload, job.operations), {}
 
     def enter(name: str, run: Run, expected: list[Array], tolerance: float) -> None:
+        tolerance = _NARROW_TOLERANCES.get(workload.weight_dtype or "", tolerance)
         if not (error := _error(_outcome(run), expected)) <= tolerance:
             raise RuntimeError(
                 f"{name} is wrong on {workload.shape}: its error of {error:.1e} is over {tolerance}"

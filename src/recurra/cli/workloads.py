@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 from recurra import cells
 from recurra.spec import Spec
@@ -43,10 +44,13 @@ class Workload:
     bidirectional: bool = False
     ragged: bool = False  # the rows' lengths are spread from a sixth of `steps` to all of them
     task: Task = Task.INFER
+    weight_dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.task is Task.STREAM and (self.steps > 1 or self.bidirectional or self.ragged):
             raise ValueError("a stream takes one step a call, in one direction, and is not ragged")
+        if self.weight_dtype and self.task not in (Task.INFER, Task.STREAM):
+            raise ValueError("a weight dtype is only for the infer and stream tasks")
         if self.task is Task.WHOLE_STEP and self.ragged:
             raise ValueError("the whole-step task is not ragged")
 
@@ -68,8 +72,8 @@ class Workload:
         return f"{layers}{cell} {self.input_size}>{self.hidden_size}, {self.steps}x{self.batch}"
 
 
-def _suite(task: Task, *workloads: Workload, ragged: bool = False) -> list[Workload]:
-    return [replace(workload, task=task, ragged=ragged) for workload in workloads]
+def _suite(task: Task, *workloads: Workload, **changes: Any) -> list[Workload]:
+    return [replace(workload, task=task, **changes) for workload in workloads]
 
 
 _POLICY = Workload("robot policy", LSTM, 47, 64, 1, 1)
@@ -78,6 +82,9 @@ _SPEAKER = Workload("speaker encoder", LSTM, 40, 256, 160, 1, layers=3)
 _FORECASTER = Workload("forecaster", LSTM, 32, 64, 96, 64, layers=2)
 _KEYWORDS = Workload("keyword spotter", GRU, 40, 128, 100, 32)
 _BANDS = Workload("denoiser bands", GRU, 8, 8, 251, 33)
+_DENOISER = Workload("denoiser", GRU, 256, 256, 100, 1, layers=2)
+_TEXT_LINE = Workload("text line", LSTM, 512, 512, 24, 1, bidirectional=True)
+_LARGE = Workload("DeepBench", LSTM, 512, 512, 25, 32)
 _TEXTS = (
     Workload("tagger", LSTM, 100, 128, 60, 32, layers=2, bidirectional=True),
     Workload("click sessions", GRU, 64, 100, 50, 128),
@@ -97,8 +104,8 @@ SUITES = {
     "sequence": _suite(
         Task.INFER,
         _SPEAKER,
-        Workload("denoiser", GRU, 256, 256, 100, 1, layers=2),
-        Workload("text line", LSTM, 512, 512, 24, 1, bidirectional=True),
+        _DENOISER,
+        _TEXT_LINE,
         Workload("frequency pass", GRU, 8, 4, 33, 1, bidirectional=True),
         Workload("sensor window", LSTM, 64, 64, 100, 1),
         Workload("DeepBench", LSTM, 512, 512, 25, 4),
@@ -111,7 +118,7 @@ SUITES = {
         Workload("frequency pass", GRU, 8, 4, 33, 251, bidirectional=True),
         replace(_POLICY, batch=4096),
         Workload("DeepBench", LSTM, 256, 256, 150, 16),
-        Workload("DeepBench", LSTM, 512, 512, 25, 32),
+        _LARGE,
     ),
     "ragged": _suite(
         Task.INFER,
@@ -130,6 +137,14 @@ SUITES = {
     ),
     "train-ragged": _suite(Task.TRAIN, *_TEXTS, ragged=True),
     "drop-in": _suite(Task.DROP_IN, _POLICY, _PHONEMES, _SPEAKER, _BANDS, _FORECASTER),
+    "float16": _suite(
+        Task.INFER,
+        _SPEAKER,
+        _DENOISER,
+        Workload("DeepBench", LSTM, 1024, 1024, 25, 1),
+        weight_dtype="float16",
+    ),
+    "int8": _suite(Task.INFER, _SPEAKER, _DENOISER, _TEXT_LINE, _LARGE, weight_dtype="int8"),
     "custom-cell": _suite(
         Task.TRAIN, *(Workload("own cell", LAYERNORM_LSTM, n, n, 100, 32) for n in (64, 128, 256))
     ),

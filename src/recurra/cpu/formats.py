@@ -109,8 +109,12 @@ def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Valu
     if level.byte_dot == "pairs":
         pairs = intrinsic(shorts, f"x86.{_BYTE_PAIRS[size]}", left, right)
         return _dot_shorts(level, pairs, const(shorts, 1), total)
-    pairs = _pair_sums(left.convert("sext", I16) * right.convert("sext", I16))
-    return total + _pair_sums(pairs.convert("sext", I32))
+    pairs = _pair_sums(level, left.convert("sext", I16) * right.convert("sext", I16))
+    if level.architecture == "aarch64":
+        return total + intrinsic(total.type, "aarch64.neon.saddlp.v4i32.v8i16", pairs)
+    if level.architecture == "armv7":
+        return intrinsic(total.type, "arm.neon.vpadals.v4i32.v8i16", total, pairs)
+    return total + _pair_sums(level, pairs.convert("sext", I32))
 
 
 def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
@@ -120,9 +124,13 @@ def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Val
         # Unfenced, LLVM regroups the sums of an unrolled loop, and runs out of registers.
         result = (total + intrinsic(total.type, name, left, right)).viewed(F32)
         return elementwise("arithmetic.fence", result).viewed(I32)
-    return total + _pair_sums(left.convert("sext", I32) * right.convert("sext", I32))
+    return total + _pair_sums(level, left.convert("sext", I32) * right.convert("sext", I32))
 
 
-def _pair_sums(vector: Value) -> Value:
+def _pair_sums(level: Isa, vector: Value) -> Value:
     lanes = vector.type.lanes
+    if level.architecture == "armv7":  # LLVM does not find this instruction by itself
+        quarters = [vector.part(k, lanes // 4) for k in range(0, lanes, lanes // 4)]
+        name, kind = f"arm.neon.vpadd.{quarters[0].type.mangled}", quarters[0].type
+        return joined([intrinsic(kind, name, *quarters[k : k + 2]) for k in (0, 2)])
     return shuffle(vector, range(0, lanes, 2)) + shuffle(vector, range(1, lanes, 2))

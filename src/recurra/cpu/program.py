@@ -21,10 +21,18 @@ from recurra.cpu.narrowing import pack_narrow
 from recurra.cpu.runtime import runtime
 from recurra.cpu.team import COUNTER_BYTES
 from recurra.limits import MAX_THREADS, allocate
-from recurra.schedule import RESET, TAPE, Array, Extent, Schedule, final_port, initial_port
+from recurra.schedule import (
+    RESET,
+    TAPE,
+    WORKSPACE,
+    Array,
+    Extent,
+    Schedule,
+    final_port,
+    initial_port,
+)
 from recurra.threads import Threads
 
-WORKSPACE = "workspace"
 _UNBOUND: Any = (None, None, None)
 _HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
 _scratch_under_gil = memory.Workspace("the scratch memory")  # calls that hold it never overlap

@@ -7,7 +7,7 @@ from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 
 from recurra.cli.job import Job, Run
-from recurra.cli.workloads import Task, Workload
+from recurra.cli.workloads import CellName, Task, Workload
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,19 @@ def _needs_no_torch(workload: Workload) -> bool:
 
 PEERS = {
     "pytorch": Contender("pytorch", "stock", ("torch",)),
+    "pytorch-narrow": Contender(
+        "pytorch",
+        "quantised",
+        ("torch",),
+        lambda w: w.weight_dtype in ("float16", "int8") and w.cell in (CellName.LSTM, CellName.GRU),
+    ),
     "onnxruntime": Contender("runtimes", "with_onnxruntime", ("onnxruntime", "onnx"), _fits_onnx),
+    "onnxruntime-int8": Contender(
+        "runtimes",
+        "with_quantised_onnxruntime",
+        ("onnxruntime", "onnx"),
+        lambda w: _fits_onnx(w) and w.weight_dtype == "int8",
+    ),
     "openvino": Contender("runtimes", "with_openvino", ("openvino", "onnx"), _fits_onnx),
     "tract": Contender(
         "runtimes", "with_tract", ("tract", "onnx"), lambda w: _fits_onnx(w) and not w.ragged

@@ -10,15 +10,15 @@ from recurra.schedule import Array
 
 
 def native(job: Job) -> Run:
-    return _prepared(job, "cpu", "float32")
+    return _prepared(job, "cpu", "float32", job.workload.weight_dtype)
 
 
 def exact(job: Job) -> Run:
     return _prepared(job, "reference", "float64")
 
 
-def _prepared(job: Job, backend: str, dtype: str) -> Run:
-    spec, lengths = replace(job.spec, dtype=dtype), job.lengths
+def _prepared(job: Job, backend: str, dtype: str, weight_dtype: str | None = None) -> Run:
+    spec, lengths = replace(job.spec, dtype=dtype, weight_dtype=weight_dtype), job.lengths
     x, dy = job.x.astype(dtype), job.dy.astype(dtype)
 
     def gradients() -> list[Array | None]:

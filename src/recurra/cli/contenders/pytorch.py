@@ -1,5 +1,6 @@
 """PyTorch's own layers, a Python loop for the cell that it lacks, and Recurra inside PyTorch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,14 @@ _SYMBOLS = 96
 
 def stock(job: Job) -> Run:
     return _prepared(job, _peer_layer(job))
+
+
+def quantised(job: Job) -> Run:
+    layer = _loaded(job, _peer_layer(job))
+    dtype = torch.qint8 if job.workload.weight_dtype == "int8" else torch.float16
+    quantize: Any = torch.ao.quantization.quantize_dynamic
+    with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+        return _timed(job, quantize(nn.Sequential(layer), {type(layer)}, dtype)[0])
 
 
 def exact(job: Job) -> Run:
@@ -43,8 +52,16 @@ def _peer_layer(job: Job) -> nn.Module:
 
 
 def _prepared(job: Job, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
+    return _timed(job, _loaded(job, layer.to(dtype)), dtype)
+
+
+def _loaded(job: Job, layer: nn.Module) -> nn.Module:
+    layer.load_state_dict({name: torch.tensor(w) for name, w in job.weights.items()})
+    return layer
+
+
+def _timed(job: Job, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
     torch.set_num_threads(job.threads)
-    layer.to(dtype).load_state_dict({name: torch.tensor(w) for name, w in job.weights.items()})
     if job.task is Task.WHOLE_STEP:
         return _whole_step(job, layer, dtype)
     x, dy = torch.tensor(job.x, dtype=dtype), torch.tensor(job.dy, dtype=dtype)

@@ -12,14 +12,28 @@ from recurra.cli.contenders.onnx_graph import Graph, build
 from recurra.cli.job import Job, Run
 
 
-def with_onnxruntime(job: Job) -> Run:
+def with_quantised_onnxruntime(job: Job) -> Run:
+    """Weights of the full 8 bits would overflow its 16-bit sums on AVX2."""
+
+    def quantised(model: bytes) -> bytes:
+        from onnxruntime.quantization import quantize_dynamic
+
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder) / "bench.onnx").write_bytes(model)
+            quantize_dynamic(path, path, per_channel=True, reduce_range=True)
+            return path.read_bytes()
+
+    return with_onnxruntime(job, quantised)
+
+
+def with_onnxruntime(job: Job, convert: Callable[[bytes], bytes] = bytes) -> Run:
     """Buffers are bound beforehand. Two bindings alternate, to carry a stream's state."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     graph, settings = build(job), onnxruntime.SessionOptions()
     settings.intra_op_num_threads = job.threads
-    session = onnxruntime.InferenceSession(graph.model, settings, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(convert(graph.model), settings, ["CPUExecutionProvider"])
     y, view = np.empty_like(job.dy), onnxruntime.OrtValue.ortvalue_from_numpy
     spare = {name: array.copy() for name, array in graph.states.items()}
     turns = []
