@@ -44,19 +44,25 @@ def checkpoint():
         return dict(np.load(io.BytesIO(archive.read("g2p_en/checkpoint20.npz"))))
 
 
+def nets(arrays, backend="auto"):
+    """The encoder and the decoder."""
+    named = {k.replace("_w_", ".weight_").replace("_b_", ".bias_"): a for k, a in arrays.items()}
+    return [recurra.from_state_dict(named, part, backend=backend) for part in ("enc.", "dec.")]
+
+
+def letter_codes(word):
+    letters = [*word.lower(), "</s>"]
+    return [LETTERS.index(letter if letter in LETTERS else "<unk>") for letter in letters]
+
+
 class Pronouncer:
     def __init__(self, arrays, backend="auto"):
-        self.arrays = arrays
-        named = {
-            k.replace("_w_", ".weight_").replace("_b_", ".bias_"): a for k, a in arrays.items()
-        }
-        self.encoder = recurra.from_state_dict(named, "enc.", backend=backend)
-        self.decoder = recurra.from_state_dict(named, "dec.", backend=backend).stream()
+        self.encoder, decoder = nets(arrays, backend)
+        self.arrays, self.decoder = arrays, decoder.stream()
 
     def __call__(self, word):
-        arrays, letters = self.arrays, [*word.lower(), "</s>"]
-        codes = [LETTERS.index(letter if letter in LETTERS else "<unk>") for letter in letters]
-        _, self.decoder.state = self.encoder(arrays["enc_emb"][codes, None])
+        arrays = self.arrays
+        _, self.decoder.state = self.encoder(arrays["enc_emb"][letter_codes(word), None])
         phonemes, code = [], START
         while len(phonemes) < LONGEST:
             h = self.decoder.step(arrays["dec_emb"][code : code + 1])[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +138,9 @@ class SeqData:
         lengths = len(live) - np.bincount(live).cumsum()[:-1]
         order = None if order is None else order.cpu()
         return cls.from_packed(sequence.data.detach().cpu(), lengths, order, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(SeqData, lengths=self._lengths, fill=self._fill), (self._data, self._axes)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())

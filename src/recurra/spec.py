@@ -203,9 +203,9 @@ def checked_fill(fill: Any, dtype: str) -> float:
     if isinstance(fill, bool) or not isinstance(fill, numbers.Real | ml_dtypes.bfloat16):
         raise TypeError(f"fill must be a number, got {fill!r}")
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-    if largest < abs(value := float(fill)) < math.inf:
+    if largest < abs(fill if isinstance(fill, int) else float(fill)) < math.inf:
         raise ValueError(f"fill is {fill!r}, which is beyond the range of {dtype}")
-    return math.nan if math.isnan(value) else value + 0.0
+    return math.nan if math.isnan(fill) else float(fill) + 0.0
 
 
 def _named(dtype: Any) -> Any:

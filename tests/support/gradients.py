@@ -82,6 +82,12 @@ def random_problem(spec, steps=5, batch=3, *, seed=0, lengths=None, resets=False
         arrays[f"state:{k}"] = random.uniform(0.2, 1, (*rows, width)).astype(spec.dtype)
     dstate = tuple(draw(*rows, width) for width in spec.state_sizes)
     reset = random.random(leading) < 0.3 if resets else None
+    if keep := spec.output_len:
+        leading = {
+            "time_major": (min(steps, keep), batch),
+            "batch_major": (batch, min(steps, keep)),
+            "packed": (sum(min(length, keep) for length in ([] if lengths is None else lengths)),),
+        }[spec.layout]
     return Problem(spec, arrays, draw(*leading, spec.output_size), dstate, lengths, reset)
 
 

@@ -30,7 +30,8 @@ def random_weights(spec, seed=0):
     random, weights = np.random.default_rng(seed), {}
     for name, shape, initial in spec.parameters.values():
         bound = shape[1] ** -0.5 if len(shape) == 2 else 0.5
-        weights[name] = ((initial or 0) + random.uniform(-bound, bound, shape)).astype(spec.dtype)
+        weight = (initial or 0) + random.uniform(-bound, bound, shape)
+        weights[name] = weight.astype(spec.compute_dtype)
     return weights
 
 

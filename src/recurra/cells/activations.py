@@ -28,6 +28,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "softsign": (math.softsign, ()),
     "softplus": (math.softplus, ()),
 }
+NAMES = tuple(_FUNCTIONS)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Activation:
     beta: float | None = None
 
     def __post_init__(self) -> None:
-        checked_choice("an activation's name", self.name, tuple(_FUNCTIONS))
+        checked_choice("an activation's name", self.name, NAMES)
         defaults = dict(zip(("alpha", "beta"), _FUNCTIONS[self.name][1], strict=False))
         for field in ("alpha", "beta"):
             given = getattr(self, field)
@@ -66,7 +67,7 @@ def checked_activation(name: str, value: Any) -> Activation | str:
     """The name alone where that says it all, so that equal cells compare equal."""
     if isinstance(value, Activation):
         return value.name if value == Activation(value.name) else value
-    checked_choice(name, value, tuple(_FUNCTIONS))
+    checked_choice(name, value, NAMES)
     return str(value)
 
 

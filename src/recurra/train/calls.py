@@ -67,7 +67,7 @@ def forward(
         binding.use_workspace(workspace, method.workspace_size(extent))
     binding.check_apart("weights", arrays)
     if buffer is not None:
-        kept.check_apart(binding.buffers | binding.owned | arrays)
+        kept.check_apart(binding.owned | binding.buffers | arrays)
     # Drawn last, so that a call that is refused leaves a generator as it was.
     binding.axes.extent = extent = extent._replace(seed=_checked_seed(spec, seed))
 
