@@ -41,21 +41,26 @@ OPTIONS = {
     "two stacks": BOTH | {"num_layers": 3, "merge": "sum", "merge_at": "end"},
     "two cells": BOTH | {"reverse_cell": cells.RNN("relu"), "input_mode": "skip"},
     "last steps": {"num_layers": 2, "output_len": 10},
-    "zoneout": {"zoneout": 0.25, "dropout": 0.5, "num_layers": 2},
     "float64": {"dtype": "float64", "layout": "packed"},
-    "int8 stack": BOTH | {"num_layers": 2, "weight_dtype": "int8"},
 }
 
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_options_mean_what_they_do_in_python(options, tmp_path):
-    options = dict(OPTIONS[options])
-    c_library(net := nets.random_net(cells.RNN(), "reference", **options), tmp_path)
-    backend = "cpu" if "weight_dtype" in options else "reference"  # only it quantises operands
-    twin = nets.random_net(cells.RNN(), backend, **options | {"layout": "time_major"})
+    c_library(net := nets.random_net(cells.RNN(), "reference", **OPTIONS[options]), tmp_path)
     for steps in (0, 8, 21):
         x, state = nets.random_input(net, steps, 1), nets.random_state(net, 1)
-        nets.assert_close(exported.run(net, tmp_path, x, state), twin(x, state))
+        expected = oracles.run(net.spec, net.weights, x, state)
+        nets.assert_close(exported.run(net, tmp_path, x, state), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"zoneout": 0.25, "dropout": 0.5}, BOTH | {"weight_dtype": "int8"}], ids=str
+)
+def test_stacks_that_the_oracle_lacks_have_the_bits_of_the_jit(options, tmp_path):
+    c_library(net := nets.random_net(cells.RNN(), "cpu", num_layers=2, **options), tmp_path)
+    x, state = nets.random_input(net, 21, 1), nets.random_state(net, 1)
+    nets.assert_same_bits(exported.run(net, tmp_path, x, state), net(x, state))
 
 
 @pytest.mark.parametrize("cell", [cells.SLSTM(), own_cells.readout, own_cells.running_sum])

@@ -1,5 +1,6 @@
 """Exported nets, linked with Debian's cross compilers and run on the least processor of a level."""
 
+import dataclasses
 import subprocess
 
 import numpy as np
@@ -9,6 +10,7 @@ import exported
 import nets
 import own_cells
 import recurra
+from random_cells import random_cell_problem
 from recurra import cells, math
 from recurra.cpu import hardware
 from recurra.export import c_library
@@ -95,6 +97,20 @@ def test_no_function_needs_a_library_where_the_jit_does_not_run(level, dtype, tm
     c_library(net, tmp_path, target=target, isa=isa)
     x = nets.random_input(net, 9, 1)
     nets.assert_close(exported.run(net, tmp_path, x, target=target, cpu=cpu), net(x))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_cells(seed, tmp_path):
+    target, isa, cpu = LEVELS[("armv7", "rv64gc", "neon")[seed % 3]]
+    problem = random_cell_problem(seed, sizes=(1, 3, 8, 17), dtype=("float32", "float64")[seed % 2])
+    spec = dataclasses.replace(problem.spec, layout="time_major")
+    net = recurra.Net(spec, problem.weights, backend="reference")
+    c_library(net, tmp_path, target=target, isa=isa)
+    x, random = nets.random_input(net, 10, 1), np.random.default_rng(seed)
+    widths = spec.cell.inputs.items()
+    inputs = {name: random.random((10, 1, width)).astype(spec.dtype) for name, width in widths}
+    got = exported.run(net, tmp_path, x, None, inputs, target=target, cpu=cpu)
+    nets.assert_close(got, net(x, inputs=inputs))
 
 
 @pytest.mark.parametrize("level", ["neon", "armv7", "rv64gc"])

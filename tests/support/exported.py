@@ -143,8 +143,7 @@ def check(net, folder, *, target=NATIVE, isa=None, cpu=None):
     c_library(net, folder, target=None if target == NATIVE else target, isa=isa)
     spec, x, state = net.spec, nets.random_input(net, 19, 1), nets.random_state(net, 1)
     result, rounds = run(net, folder, x, state, target=target, cpu=cpu), spec.weight_dtype == "int8"
-    y, final = oracles.run(spec, net.weights, x, state)
-    nets.assert_close(result, (y[-(spec.output_len or 19) :], final), 4 / 127 if rounds else None)
+    nets.assert_close(result, oracles.run(spec, net.weights, x, state), 4 / 127 if rounds else None)
     if rounds:
 
         def step(cell, w, *values):
