@@ -25,7 +25,7 @@ def info(as_json: JsonFlag = False) -> None:
     with plain_errors():
         facts = machine()
     sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
-    obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS[1:]}
+    obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS}
     facts |= {
         "backends": {name: reason or "ready" for name, reason in obstacles.items()},
         "cache": {"directory": str(cache.directory()), "files": len(sizes), "bytes": sum(sizes)},

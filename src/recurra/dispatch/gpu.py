@@ -42,7 +42,9 @@ def obstacle(request: Request) -> str | None:
     if reason := missing(request.index):
         return reason
     if tensors is None:
-        return "it runs only PyTorch's CUDA tensors, through recurra.torch"
+        return (
+            "its large products come from PyTorch, so it takes only CUDA tensors in recurra.torch"
+        )
     if request.device != "cuda":
         return f"the data is on {request.device}"
     if tensors.dtype not in _DTYPES:

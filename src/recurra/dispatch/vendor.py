@@ -30,7 +30,7 @@ def mode(spec: Spec) -> str | None:
     """What torch.nn calls the spec's cell, if it has that cell."""
     cell = spec.cell
     if type(cell) is cells.LSTM:
-        cell = dataclasses.replace(cell, proj_size=0)
+        return "LSTM" if cell == cells.LSTM(proj_size=cell.proj_size) else None
     return next((name for name, stock in CELLS.items() if stock == cell), None)
 
 

@@ -5,12 +5,12 @@ Everything is queued on the caller's stream. No value is read back, and nothing 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from recurra.cuda.device import LENGTHS, OFFSETS, SEED
+from recurra.cuda.program import Program
 from recurra.dispatch import gpu
 from recurra.schedule import RESET, TAPE, Array, Extent, Schedule
 from recurra.torch.checks import check_memory
@@ -21,7 +21,7 @@ from recurra.torch.stack import Stack, Timing
 def tape_size(stack: Stack, x: Tensor, extent: Extent | int) -> int:
     """Padded steps are taped too."""
     records = extent if isinstance(extent, int) else math.prod(x.shape[:-1])
-    return int(_program(stack, stack.taping_schedule, x).tape_size(records))
+    return _program(stack, stack.taping_schedule, x).tape_size(records)
 
 
 def new_tape(stack: Stack, x: Tensor, size: int) -> Tensor:
@@ -94,10 +94,11 @@ def _run(
         buffers |= _timing_buffers(extent, timing, x)
         device = TensorDevice(gpu.launcher(x.device.index or 0), x.device)
         program = _program(stack, schedule, x)
-        program.run(device, extent.steps, extent.batch, buffers, weights, gradients)
+        total = len(x) if stack.packed else None
+        program.run(device, extent.steps, extent.batch, buffers, weights, gradients, total)
 
 
-def _program(stack: Stack, schedule: Schedule, x: Tensor) -> Any:
+def _program(stack: Stack, schedule: Schedule, x: Tensor) -> Program:
     precision = "tf32" if x.dtype is torch.float32 and allows_tf32() else dtype_name(x.dtype)
     return gpu.program(schedule, precision, x.device.index or 0, stack.algorithm)
 
