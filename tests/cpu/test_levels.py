@@ -6,17 +6,11 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import recurra
+from levels import LEVELS
 from recurra import reference, schedule
-from recurra.cpu import hardware, plan
+from recurra.cpu import plan
 from recurra.cpu.program import Program
 from recurra.threads import Threads
-
-RUNNABLE = hardware.runnable()
-# A level that the host lacks keeps its lanes and tiles, and gets the host's instructions.
-LEVELS = {
-    name: hardware.Hardware(isa, (isa if isa in RUNNABLE else RUNNABLE[0]).target())
-    for name, isa in hardware.ISAS.items()
-}
 
 
 def train_step(make, spec, weights, x, dy, lengths, reset=None, threads=1):
@@ -43,6 +37,7 @@ def assert_close(actual, expected, tolerance):
     ("kind", "inputs", "hidden", "dtype"),
     [
         ("GRU", 5, 19, "float32"),
+        pytest.param("LSTM", 9, 3, "float32", marks=pytest.mark.slow),
         pytest.param("LSTM", 33, 113, "float32", marks=pytest.mark.slow),
         pytest.param("GRU", 17, 9, "float64", marks=pytest.mark.slow),
     ],

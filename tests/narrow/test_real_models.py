@@ -31,7 +31,9 @@ def dictionary():
     return words[:: len(words) // 1000][:1000]
 
 
-@pytest.mark.parametrize(("weight_dtype", "least"), [("float16", 0.999), ("bfloat16", 0.99), ("int8", 0.99)])
+@pytest.mark.parametrize(
+    ("weight_dtype", "least"), [("float16", 0.999), ("bfloat16", 0.99), ("int8", 0.99)]
+)
 def test_speaker_embeddings(weight_dtype, least):
     weights = speech.encoder_weights()
     parts = [clip[k : k + 160] for clip in speech.clips() for k in range(0, len(clip) - 80, 80)]
@@ -46,7 +48,9 @@ def test_speaker_embeddings(weight_dtype, least):
     assert cosines.min() >= least
 
 
-@pytest.mark.parametrize(("weight_dtype", "least"), [("float16", 995), ("bfloat16", 970), ("int8", 970)])
+@pytest.mark.parametrize(
+    ("weight_dtype", "least"), [("float16", 995), ("bfloat16", 970), ("int8", 970)]
+)
 def test_words_keep_their_phonemes(weight_dtype, least):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "phonemes.py"))
     arrays, model = example["checkpoint"](), example["Pronouncer"]

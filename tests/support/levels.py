@@ -1,0 +1,11 @@
+"""Every instruction set, as far as this machine can run it."""
+
+from recurra.cpu import hardware
+
+_RUNNABLE = hardware.runnable()
+# A level that the host lacks keeps its lanes and tiles, and gets the host's instructions.
+LEVELS = {
+    name: hardware.Hardware(isa, (isa if isa in _RUNNABLE else _RUNNABLE[0]).target())
+    for name, isa in hardware.ISAS.items()
+    if isa in _RUNNABLE or isa.byte_dot not in ("vnni", "sdot")
+}
