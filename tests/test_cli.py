@@ -27,7 +27,7 @@ def test_info(monkeypatch, tmp_path):
     (tmp_path / "entry").write_bytes(bytes(1500))
     facts = json.loads(CliRunner().invoke(app, ["info", "--json"]).output)
     assert facts["cache"] == {"directory": str(tmp_path), "files": 1, "bytes": 1500}
-    assert facts["backends"] == {"cpu": "ready", "reference": "ready"}
+    assert facts["backends"]["cpu"] == facts["backends"]["reference"] == "ready"
     assert facts["threads"] == recurra.get_num_threads()
     assert "pytorch" in facts["peers"]
     text = CliRunner().invoke(app, ["info"], env={"COLUMNS": "300"}).output

@@ -2,11 +2,11 @@
 
 import math
 import numbers
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,7 @@ from recurra.arguments import State
 from recurra.limits import checked_choice
 from recurra.rnn import Net
 from recurra.schedule import Array
+from recurra.seqdata import SeqData
 from recurra.spec import WEIGHT_DTYPES
 
 __all__ = ["Comparison", "Result", "compare"]
@@ -56,7 +57,7 @@ class Comparison:
 
 def compare(
     net: Net,
-    x: ArrayLike,
+    x: ArrayLike | SeqData,
     state: State | None = None,
     *,
     lengths: ArrayLike | None = None,
@@ -75,13 +76,15 @@ def compare(
         except ValueError as error:
             refused[name] = str(error)
     arguments = {"lengths": lengths, "reset": reset, "inputs": inputs}
-    calls = {name: partial(one, x, state, **arguments) for name, one in nets.items()}
-    expected = np.asarray(calls["float32"]()[0], np.float64)
+    calls: dict[str, Callable[[], Any]] = {
+        name: partial(one, x, state, **arguments) for name, one in nets.items()
+    }
+    expected = _output(calls["float32"])
     if not expected.size:
         raise ValueError(f"there is no output to compare: it has shape {expected.shape}")
     if not np.isfinite(expected).all():
         raise ValueError("the float32 output holds NaN or infinity, so errors cannot be measured")
-    errors = {name: _errors(call()[0], expected) for name, call in calls.items()}
+    errors = {name: _errors(_output(call), expected) for name, call in calls.items()}
     times = _times(calls, seconds)
     return Comparison({n: Result(*errors[n], _size(nets[n]), times[n]) for n in nets}, refused)
 
@@ -104,8 +107,12 @@ def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
         raise ValueError(f"seconds must be a finite number, at least 0; got {seconds!r}")
 
 
-def _errors(output: Array, expected: Array) -> tuple[float, float, float]:
-    found = np.asarray(output, np.float64)
+def _output(call: Callable[[], Any]) -> Array:
+    y = call()[0]
+    return np.asarray(y.to_packed().data if isinstance(y, SeqData) else y, np.float64)
+
+
+def _errors(found: Array, expected: Array) -> tuple[float, float, float]:
     difference = found - expected
     norms, found_norms = np.linalg.norm(expected, axis=-1), np.linalg.norm(found, axis=-1)
     with np.errstate(all="ignore"):
@@ -130,4 +137,4 @@ def _times(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[st
                 call()
                 count, elapsed = count + 1, time.perf_counter() - start
             rounds[name].append(elapsed / count)
-    return {name: statistics.median(times) for name, times in rounds.items()}
+    return {name: float(np.median(times)) for name, times in rounds.items()}

@@ -80,7 +80,7 @@ def _value(text: str) -> Any:
 
 
 def _evaluated(node: ast.expr) -> Any:
-    """Literals and shipped cells, and nothing else. Since a shell eats quotes, a word is a string."""
+    """Only literals and shipped cells. Since a shell eats quotes, a word is a string."""
     match node:
         case ast.Name("inf" | "nan" as word) | ast.UnaryOp(ast.USub(), ast.Name("inf" as word)):
             return float(word) * (1 if isinstance(node, ast.Name) else -1)

@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,10 +21,9 @@ def opened(path: str) -> Iterator[Mapping[str, Any]]:
 
 
 def _loaded(path: str) -> Any:
+    mapped = _can_be_mapped(path)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            mapped = zipfile.is_zipfile(path)  # the format from before PyTorch 1.6 cannot be
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # whatever a damaged pickle leads to
         needed = re.search(r"GLOBAL (\S+)", str(error))
         if needed and isinstance(error, pickle.UnpicklingError):
@@ -36,6 +34,18 @@ def _loaded(path: str) -> Any:
             detail = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
             raise ValueError(f"it is a truncated or damaged PyTorch file: {detail}") from None
         raise ValueError(f"{cause}; save the model's state_dict() instead") from None
+
+
+def _can_be_mapped(path: str) -> bool:
+    """PyTorch would map a file that has been zipped anew too, and give its compressed bytes."""
+    with open(path, "rb") as file:
+        if file.read(2) != b"PK":  # from before PyTorch 1.6
+            return False
+        members = zipfile.ZipFile(file).infolist()
+    if all(member.compress_type == zipfile.ZIP_STORED for member in members):
+        return True
+    require_memory("the unpacked checkpoint", sum(member.file_size for member in members))
+    return False
 
 
 class _Tensors(Mapping[str, Any]):

@@ -14,7 +14,7 @@ def read(
     arrays: Mapping[str, Any], prefix: str | None, cell: Cell | None, overrides: Mapping[str, Any]
 ) -> tuple[Spec, Weights]:
     prefixes = layer_prefixes(arrays)
-    # The weights of a user's cell may have any names, so with both given there is no need to search.
+    # The weights of a user's cell may have any names, which no search would find.
     if cell is not None and prefix is not None and _has_arrays_at(prefix, arrays):
         return read_state_dict(arrays, prefix, cell, overrides)
     if not prefixes:

@@ -60,7 +60,8 @@ def model(
     x = graph.time_major(graph.input("x", [*leading, spec.input_size]))
     if lengths:
         graph.inputs.append(helper.make_tensor_value_info("lengths", TensorProto.INT32, [rows]))
-    finals, state_shape = {}, [spec.directions, rows, spec.hidden_size]
+    state_shape = [spec.directions, rows, spec.hidden_size]
+    finals: dict[str, str] = {}
     for k in range(spec.num_layers):
         own = graph.weights(k, _layer_weights(plain, spec, weights, k))
         carried = [f"{each.name}_l{k}" for each in spec.cell.states if state]

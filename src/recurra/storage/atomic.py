@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             yield file
         return
     target = Path(os.path.realpath(path))  # a link keeps pointing at the file
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
+    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}.partial")
     try:
         with temporary.open("xb") as file:
             if old is not None:

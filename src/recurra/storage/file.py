@@ -22,7 +22,7 @@ MAX_ARRAYS = 1 << 16
 
 
 def save(path: FilePath, spec: Spec, weights: Mapping[str, NDArray[Any]]) -> None:
-    if os.fspath(path).lower().endswith(".onnx"):
+    if os.fsdecode(path).lower().endswith(".onnx"):
         raise ValueError(
             "save writes a safetensors file; for ONNX use recurra.onnx.save(net, path)"
         )

@@ -28,8 +28,9 @@ class Tensors(Mapping[str, NDArray[Any]]):
     """The library has checked, on opening, that the declared arrays cover the file exactly."""
 
     def __init__(self, path: FilePath) -> None:
+        reader: Any = safe_open  # it has no annotations
         try:
-            self._file: Any = safe_open(os.fspath(path), "numpy")
+            self._file = reader(os.fspath(path), "numpy")
         except SafetensorError as error:
             raise ValueError(_diagnosis(path, error)) from None
         self._names = dict.fromkeys(self._file.keys())
