@@ -1,0 +1,76 @@
+"""The graph's element-wise operations and random numbers as C++."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recurra.graph import noise
+from recurra.graph.nodes import Noise
+
+FUNCTIONS = {
+    "copy": "{}",
+    "broadcast": "{}",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "abs": "fabsf({})",
+    "min": "minimum({}, {})",
+    "max": "maximum({}, {})",
+    "less": "float({} < {})",
+    "less_equal": "float({} <= {})",
+    "equal": "float({} == {})",
+    "where": "{} != 0 ? {} : {}",
+    "sqrt": "sqrtf({})",
+    "exp": "expf({})",
+    "expm1": "expm1f({})",
+    "log": "logf({})",
+    "log1p": "log1pf({})",
+    "tanh": "tanhf({})",
+    "sigmoid": "sigmoid({})",
+}
+
+
+def literal(number: float) -> str:
+    with np.errstate(over="ignore"):
+        single = np.float32(number)
+    if np.isfinite(single):
+        return f"({float(single)!r}f)"
+    return f"as_float({int(single.view(np.uint32)):#x}u)"
+
+
+class _Word:
+    """An unsigned integer of the kernel, so that `graph.noise` can write its own hash."""
+
+    def __init__(self, lines: list[str], expression: str) -> None:
+        self.lines, self.name = lines, f"w{len(lines)}"
+        lines.append(f"const unsigned {self.name} = {expression};")
+
+    def _with(self, symbol: str, other: _Word | int) -> _Word:
+        right = other.name if isinstance(other, _Word) else f"{other}u"
+        return _Word(self.lines, f"{self.name} {symbol} {right}")
+
+    def __add__(self, other: _Word | int) -> _Word:
+        return self._with("+", other)
+
+    def __mul__(self, other: _Word | int) -> _Word:
+        return self._with("*", other)
+
+    def __xor__(self, other: _Word | int) -> _Word:
+        return self._with("^", other)
+
+    def __rshift__(self, other: int) -> _Word:
+        return self._with(">>", other)
+
+
+def draw(target: str, width: int, attr: Noise) -> str:
+    """Sets `target` to the uniform numbers of the position `at`."""
+    lines: list[str] = []
+    seed = [_Word(lines, f"seed[{half}]") for half in range(2)]
+    names = "sweep.layer", "sweep.index", "at.row", "at.step"
+    key = noise.row_key(attr, seed, *(_Word(lines, name) for name in names))
+    unit = _Word(lines, f"unit({width}, e) + {attr.offset}")
+    integer = noise.random_integer(key, unit).name
+    scale = literal(2.0**-noise.RANDOM_BITS)
+    return f"EACH({width}) {{ {' '.join(lines)} {target}[e] = {integer} * {scale}; }}"

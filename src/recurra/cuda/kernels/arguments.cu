@@ -1,0 +1,80 @@
+// What a launch is given, and where a step of a row lies. `arguments.py` packs these structures.
+
+#define UNROLL _Pragma("unroll")
+
+// Rows of numbers: a per-step buffer, a state, scratch, or a weight.
+struct Array {
+  char* base;  // null: absent
+  int stride;  // elements from one row to the next
+  int keep;    // this and the rest: as in a schedule's Window
+  float fill;
+  short add, pad;
+};
+
+// One direction of the layer. A launch runs one or two, along y.
+struct Sweep {
+  unsigned layer, index;
+  int reverse, descending;
+  Array arrays[ARRAYS];
+};
+
+struct Arguments {
+  const long long* lengths;
+  const long long* offsets;
+  const unsigned* seed;
+  const unsigned char* reset;
+  char* boards;  // zeroed memory, through which the blocks of a grid talk
+  int steps, batch;
+  long long turn;  // stepwise: how many steps came before
+  Sweep sweeps[2];
+};
+
+struct Position {
+  long long record;  // the row of a per-step array
+  bool live;
+  bool padding;  // past the row's end, in an array that has room for it
+  int step, row, length;
+};
+
+DEVICE int batch_of(const Arguments& call) { return BATCH ? BATCH : call.batch; }
+
+// The host never sees lengths that lie on the device, so here is where they are made safe.
+DEVICE int length_of(const Arguments& call, int row) {
+  if (row >= batch_of(call)) return 0;
+  const long long length = call.lengths ? call.lengths[row] : call.steps;
+  return length < 0 ? 0 : length > call.steps ? call.steps : int(length);
+}
+
+DEVICE Position locate(const Arguments& call, int step, int row, int length) {
+  const bool inside = row < batch_of(call) && 0 <= step && step < call.steps;
+  const bool live = inside && step < length;
+  const long long first = call.offsets && live ? call.offsets[step] : 1LL * step * batch_of(call);
+  return {first + row, live, inside && !live && !call.offsets, step, row, length};
+}
+
+// In an array that holds only each row's last steps.
+DEVICE Position kept(const Arguments& call, const Array& array, Position at) {
+  if (!array.keep || (!at.live && at.step < array.keep)) return at;
+  if (!at.live) return {};
+  const int skipped = at.length > array.keep ? at.length - array.keep : 0;
+  return locate(call, at.step - skipped, at.row, at.length);
+}
+
+// In an initial or final state.
+DEVICE Position in_state(const Arguments& call, const Array& array, int row) {
+  return {row, array.base && row < batch_of(call)};
+}
+
+// In the stepwise algorithm's scratch, whose two halves serve even and odd turns.
+DEVICE Position in_turn(const Arguments& call, int turn, int row) {
+  return {1LL * (turn & 1) * batch_of(call) + row, row < batch_of(call)};
+}
+
+DEVICE Position at_turn(const Arguments& call, const Sweep& sweep, int turn, int row) {
+  return locate(call, sweep.descending ? call.steps - 1 - turn : turn, row, length_of(call, row));
+}
+
+// Whether a reset lies between this step and the one before it in time.
+DEVICE bool has_boundary(const Arguments& call, const Sweep& sweep, const Position& at) {
+  return call.reset && at.live && (at.step || !sweep.reverse) && call.reset[at.record];
+}

@@ -1,0 +1,105 @@
+// A team of BLOCKS blocks works on ROWS rows. Each block has a run of the units of every value.
+// In a block, LANES threads share a row, and each holds every LANES-th unit of the run in registers.
+// So values of one width line up, and every thread of a row has its own copy of a value of width 1.
+
+constexpr int LANES = THREADS / ROWS;
+constexpr int GRANULE = sizeof(Quad) / sizeof(Data);
+
+CONSTEXPR int ceiling(int size, int part) { return (size + part - 1) / part; }
+CONSTEXPR int run_of(int width) { return ceiling(ceiling(width, BLOCKS), GRANULE) * GRANULE; }
+CONSTEXPR int held_of(int width) { return width == 1 ? 1 : ceiling(run_of(width), LANES); }
+
+#define EACH(width) _Pragma("unroll 32") for (int e = 0; e < held_of(width); ++e)
+
+template <int WIDTH, class Number = float>
+struct Value {
+  Number held[held_of(WIDTH)];
+  DEVICE Number& operator[](int e) { return held[e]; }
+  DEVICE Number operator[](int e) const { return held[e]; }
+};
+
+DEVICE float widen(float value) { return value; }
+DEVICE float widen(BFloat narrow) { return as_float(unsigned(narrow.bits) << 16); }
+DEVICE void narrow(float& to, float value) { to = value; }
+
+// Unlike fminf and fmaxf, these do not drop a NaN.
+DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+
+struct Thread {
+  const Arguments& call;
+  const Sweep& sweep;
+  const int rank = block_index() % BLOCKS;  // of this block in its team
+  const int team_row = thread_index() / LANES;
+  const int lane = thread_index() % LANES;
+
+  DEVICE Thread(const Arguments& call) : call(call), sweep(call.sweeps[sweep_index()]) {}
+
+  DEVICE int in_run(int width, int e) const { return width == 1 ? 0 : lane + e * LANES; }
+  DEVICE int unit(int width, int e) const {
+    return width == 1 ? 0 : rank * run_of(width) + in_run(width, e);
+  }
+  DEVICE bool holds(int width, int e) const {
+    const bool full = width == BLOCKS * LANES * held_of(width) && width == BLOCKS * run_of(width);
+    return full || (in_run(width, e) < run_of(width) && unit(width, e) < width);
+  }
+  DEVICE bool owns(int width, int e) const { return width == 1 ? !rank && !lane : holds(width, e); }
+
+  template <class Number>
+  DEVICE Number* cells(int array, int column, const Position& at) const {
+    const Array& rows = sweep.arrays[array];
+    return reinterpret_cast<Number*>(rows.base) + at.record * rows.stride + column;
+  }
+
+  // Leaves the numbers as they are in memory, so that nothing waits for them to arrive.
+  template <int WIDTH, class Number>
+  DEVICE void load(Value<WIDTH, Number>& value, int array, int column, const Position& at) const {
+    const Number* from = cells<Number>(array, column, at);
+    EACH(WIDTH) value[e] = at.live && holds(WIDTH, e) ? from[unit(WIDTH, e)] : Number{};
+  }
+
+  template <class Number, int WIDTH>
+  DEVICE void store(const Value<WIDTH>& value, int array, int column, const Position& at) const {
+    Number* to = cells<Number>(array, column, at);
+    EACH(WIDTH) if (at.live && owns(WIDTH, e)) narrow(to[unit(WIDTH, e)], value[e]);
+  }
+
+  template <class Number, int WIDTH>
+  DEVICE void pad(const Value<WIDTH>&, int array, int column, const Position& at) const {
+    if (!at.padding || !sweep.arrays[array].pad) return;
+    Number* to = cells<Number>(array, column, at);
+    EACH(WIDTH) if (owns(WIDTH, e)) narrow(to[unit(WIDTH, e)], sweep.arrays[array].fill);
+  }
+
+  // `store` and `pad`, with all of a window's options.
+  template <class Number, int WIDTH>
+  DEVICE void deliver(Value<WIDTH> value, int array, int column, const Position& at) const {
+    const Position there = kept(call, sweep.arrays[array], at);
+    if (sweep.arrays[array].add) {
+      const Number* old = cells<Number>(array, column, there);
+      EACH(WIDTH) if (there.live && owns(WIDTH, e)) value[e] += widen(old[unit(WIDTH, e)]);
+    }
+    store<Number>(value, array, column, there);
+    pad<Number>(value, array, column, there);
+  }
+
+  template <int WIDTH>
+  DEVICE void load_vector(Value<WIDTH>& value, int array, int column) const {
+    Value<WIDTH, Data> given;
+    load(given, array, column, Position{0, true});
+    EACH(WIDTH) value[e] = widen(given[e]);
+  }
+
+  template <int WIDTH>
+  DEVICE void load_state(Value<WIDTH>& value, int array, int column, int row, float absent) const {
+    const Position at = in_state(call, sweep.arrays[array], row);
+    Value<WIDTH, Data> given;
+    load(given, array, column, at);
+    EACH(WIDTH) value[e] = at.live ? widen(given[e]) : absent;
+  }
+
+  template <int WIDTH>
+  DEVICE void store_state(const Value<WIDTH>& value, int array, int column, int row) const {
+    store<Data>(value, array, column, in_state(call, sweep.arrays[array], row));
+  }
+};
