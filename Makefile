@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2
 needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 
-.PHONY: demo demo-phonemes lint test test-full
+.PHONY: demo demo-phonemes fuzz gpu-check gpu-wheels lint stress test test-full
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -24,6 +24,24 @@ test: lint
 
 test-full: lint $(call needs,full openvino)
 	$(PYTEST)
+
+stress: $(call needs,core)
+	$(BIN)/python tests/support/stress.py $(ARGS)
+
+fuzz: $(call needs,dev)
+	$(BIN)/python tests/support/file_fuzzer.py $(ARGS)
+
+# These two need no .venv. Fetch the wheels where there is a network, and take .whl to the GPU.
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+	    $(foreach n,17 24 27 28,--platform manylinux_2_$(n)_x86_64) --platform manylinux2014_x86_64 \
+	    --dest .whl --requirement tools/gpu_check/wheels.txt
+
+gpu-check:
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+	    --upgrade --target build/site .whl/*.whl)
+	PYTHONPATH=build/site:src:tests/support:tests/cuda $(PYTHON) -m tools.gpu_check $(ARGS)
 
 .venv/installed-core: pyproject.toml
 	$(PYTHON) -m venv .venv

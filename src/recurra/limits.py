@@ -29,6 +29,13 @@ def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """NumPy knows bfloat16 only once ml_dtypes is imported, which is too slow to do ahead."""
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
 def memory_limit() -> float:
     """Bytes of physical memory, or the container's limit if that is lower."""
     limits = [math.inf]

@@ -8,21 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from recurra.graph.nodes import Node
 from recurra.graph.trace import X
+from recurra.limits import dtype_named
 from recurra.schedule import Array, Pass, inference
 from recurra.spec import Spec
 
 MAX_INTEGER_DEPTH = 1 << 14  # columns of an integer matrix
-DTYPES: dict[str, np.dtype[Any]] = {
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "int8": np.dtype(np.int8),
-    "int16": np.dtype(np.int16),
-}
+_INTEGERS = ("int8", "int16")
 
 
 def formats(one: Pass, weight_dtype: str | None) -> dict[str, str]:
@@ -51,32 +46,42 @@ def stored_shapes(spec: Spec) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]
     """The shape and dtype of each array that `stored` gives."""
     narrowed, result = _all_formats(spec), {}
     for name, shape, _ in spec.parameters.values():
-        dtype = DTYPES[narrowed[name]] if name in narrowed else np.dtype(inference(spec).dtype)
+        dtype = dtype_named(narrowed.get(name, spec.compute_dtype))
         result[name] = shape, dtype
         if dtype.kind == "i":
             result[_scale_name(name)] = shape[:1], np.dtype(np.float32)
     return result
 
 
-def stored(spec: Spec, weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The weights in their narrow types, with the scales of those that are integers."""
-    result = dict(weights)
+def check(spec: Spec, weights: Mapping[str, Array]) -> None:
+    """Refuses weights that `spec.weight_dtype` cannot hold."""
     for name, form in _all_formats(spec).items():
         matrix = weights[name]
-        if DTYPES[form].kind == "i":
-            _check_range(name, matrix, np.isfinite(matrix), "int8, which holds only finite values")
-            if matrix.shape[1] > MAX_INTEGER_DEPTH:
-                raise ValueError(
-                    f"weights[{name!r}] has {matrix.shape[1]} columns; "
-                    f"the limit with weight_dtype='int8' is {MAX_INTEGER_DEPTH}"
-                )
-            result[name], result[_scale_name(name)] = (as_int8 if form == "int8" else _as_int16)(
-                matrix
+        if form in _INTEGERS and matrix.shape[1] > MAX_INTEGER_DEPTH:
+            raise ValueError(
+                f"weights[{name!r}] has {matrix.shape[1]} columns; "
+                f"the limit with weight_dtype='int8' is {MAX_INTEGER_DEPTH}"
             )
-        else:
+        for extreme in matrix.min(), matrix.max():
             with np.errstate(over="ignore", invalid="ignore"):
-                result[name] = matrix.astype(DTYPES[form])
-                _check_range(name, matrix, np.isfinite(result[name]), f"the range of {form}")
+                held = extreme if form in _INTEGERS else extreme.astype(dtype_named(form))
+            if not np.isfinite(float(held)):
+                raise ValueError(
+                    f"weights[{name!r}] holds {extreme}, which is outside the range of "
+                    f"weight_dtype={spec.weight_dtype!r}"
+                )
+
+
+def stored(spec: Spec, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The weights in their narrow types, with the scales of those that are integers."""
+    check(spec, weights)
+    result = dict(weights)
+    for name, form in _all_formats(spec).items():
+        if form in _INTEGERS:
+            convert = as_int8 if form == "int8" else _as_int16
+            result[name], result[_scale_name(name)] = convert(weights[name])
+        else:
+            result[name] = weights[name].astype(dtype_named(form))
     return result
 
 
@@ -85,7 +90,7 @@ def restored(spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
     result = {name: arrays[name] for name in spec.parameters}
     for name, form in _all_formats(spec).items():
         result[name] = arrays[name].astype(np.float32)
-        if DTYPES[form].kind == "i":
+        if form in _INTEGERS:
             result[name] *= arrays[_scale_name(name)][:, None]
     return result
 
@@ -126,8 +131,3 @@ def _all_formats(spec: Spec) -> dict[str, str]:
 
 def _scale_name(name: str) -> str:
     return f"{name}.scale"
-
-
-def _check_range(name: str, matrix: Array, fits: Array, what: str) -> None:
-    if not fits.all():
-        raise ValueError(f"weights[{name!r}] holds {matrix[~fits][0]}, which is outside {what}")

@@ -74,7 +74,9 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
             except Exception as error:  # each library raises its own kinds
                 result.left_out[name] = str(error) or repr(error)
 
-    rounds = [[_time(run, seconds / _ROUNDS) for run in runs.values()] for _ in range(_ROUNDS)]
+    rounds = [
+        [median_seconds(run, seconds / _ROUNDS) for run in runs.values()] for _ in range(_ROUNDS)
+    ]
     result.seconds = dict(zip(runs, np.median(rounds, axis=0).tolist(), strict=True))
     if job.operations:
         spans = [_against_peak(runs[OURS], job.operations, threads) for _ in range(_PEAK_SPANS)]
@@ -84,7 +86,7 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
 
 def _against_peak(run: Run, operations: int, threads: int) -> tuple[float, float]:
     """Our rate and the peak, measured back to back, since a shared core's speed keeps changing."""
-    before, seconds = measure_peak(tries=2), _time(run, _SAMPLE, rest=0)
+    before, seconds = measure_peak(tries=2), median_seconds(run, _SAMPLE, rest=0)
     return operations / seconds, max(before, measure_peak(tries=2)) * threads
 
 
@@ -106,7 +108,7 @@ def _error(outcome: list[Array], expected: list[Array]) -> float:
     return float(np.max(shares))
 
 
-def _time(run: Run, seconds: float, rest: float = _REST) -> float:
+def median_seconds(run: Run, seconds: float, rest: float = _REST) -> float:
     def sample(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):

@@ -46,10 +46,10 @@ class Report:
         table.add_column("peers", overflow="fold")
         for result in self.results:
             ratio, share = result.ratio, result.share_of_peak
-            peers = [f"{name}={_duration(result.seconds[name])}" for name in result.ranked_peers]
+            peers = [f"{name}={duration(result.seconds[name])}" for name in result.ranked_peers]
             table.add_row(
                 f"{result.workload.name}\n[dim]{result.workload.shape}[/]".lstrip(),
-                *(_duration(result.seconds[name]) for name in ours),
+                *(duration(result.seconds[name]) for name in ours),
                 f"[bold {'green' if ratio >= 1 else 'red'}]{ratio:.2f}x[/]" if ratio else "-",
                 f"{share:.0%}" if share else "-",
                 " ".join(peers) or "-",
@@ -57,7 +57,7 @@ class Report:
         return table
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     value = seconds * scale
     return f"{value:.{(value < 10) + (value < 100)}f}{unit}"

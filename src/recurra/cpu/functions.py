@@ -122,10 +122,10 @@ def log(x: Value) -> Value:
     # x is 2**n * m, with m within a factor of sqrt(2) of 1
     root = const(x.type, math.sqrt(0.5)).convert("bitcast", form.integer)
     shifted = x.convert("bitcast", form.integer) - root + (form.bias << form.fraction_bits)
-    exponent = shifted >> form.fraction_bits
-    if form is _DOUBLE:
-        exponent = exponent.convert("trunc", I32)
-    n = exponent.convert("sitofp", x.type) - form.bias
+    # The exponent goes into a large number's lowest bits: a conversion would call a library on Arm.
+    large = (form.bias + form.fraction_bits) << form.fraction_bits
+    offset = ((shifted >> form.fraction_bits) | large).convert("bitcast", x.type)
+    n = offset - (2**form.fraction_bits + form.bias)
     m = ((shifted & (2**form.fraction_bits - 1)) + root).convert("bitcast", x.type)
     s = (m - 1.0) / (m + 1.0)
     series = _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])

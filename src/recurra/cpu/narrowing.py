@@ -8,6 +8,7 @@ from recurra import narrow
 from recurra.cpu.layout import Layout
 from recurra.cpu.quantising import WEIGHT_LENGTH
 from recurra.graph.stage import Products
+from recurra.limits import dtype_named
 from recurra.schedule import Array
 
 
@@ -37,7 +38,7 @@ def _parts(layout: Layout, stage: Products, weights: Mapping[str, Array]) -> lis
         [r[:, b.column : b.column + depth] for r, b in zip(rows, blocks, strict=True)]
     )
     if form.integer is None:
-        return [*parts, matrix.astype(narrow.DTYPES[form.name]).view(np.uint16)]
+        return [*parts, matrix.astype(dtype_named(form.name)).view(np.uint16)]
     if form.name == "int8":
         offsets = -128 * matrix.sum(axis=2, keepdims=True, dtype=np.int32)
         parts += [np.stack(scales)[..., None], offsets]
