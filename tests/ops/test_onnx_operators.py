@@ -173,5 +173,5 @@ def test_a_spec_written_as_attributes_computes_the_same_in_onnx_runtime(cell, op
 
 
 def test_a_spec_that_onnx_cannot_describe_has_no_attributes():
-    with pytest.raises(ValueError, match="ONNX cannot keep .* no projection"):
+    with pytest.raises(ValueError, match=r"ONNX cannot keep .* no projection"):
         ops.onnx.attributes_of(recurra.Spec(cells.LSTM(proj_size=2), 4, 6))

@@ -1,6 +1,6 @@
 """Other systems' equations, on their own arrays, in float64. No code is shared with the product.
 
-A step takes `(x, *states)` for all rows and returns the new states, of which the first is the output.
+A step takes `(x, *states)` for all rows and returns the new states. The first is the output.
 """
 
 import numpy as np

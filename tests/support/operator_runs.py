@@ -64,9 +64,10 @@ def openvino(name, opset, attributes, tensors, outputs):
     def spelled(value):
         return ",".join(map(str, value)) if isinstance(value, list) else str(value).lower()
 
+    constants = ["W", "R", "B", "P", *(["sequence_lengths"] if "A" in tensors else [])]
     layers, edges, blob, count = [], [], b"", len(tensors)
     for k, (tensor, array) in enumerate(tensors.items()):
-        kind = "Const" if tensor in ("W", "R", "B", "P") else "Parameter"
+        kind = "Const" if tensor in constants else "Parameter"
         data = f'element_type="{array.dtype.kind}32" shape="{spelled(list(array.shape))}"'
         if kind == "Const":
             data += f' offset="{len(blob)}" size="{array.nbytes}"'
@@ -89,9 +90,10 @@ def openvino(name, opset, attributes, tensors, outputs):
     for edge in edges:
         text += '<edge from-layer="{}" from-port="{}" to-layer="{}" to-port="{}"/>'.format(*edge)
     core = ov.Core()
+    core.get_property("CPU", "FULL_DEVICE_NAME")  # loads the plugin, and its internal operators
     model = core.read_model((text + "</edges></net>").encode(), blob)
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    data = [array for tensor, array in tensors.items() if tensor not in ("W", "R", "B", "P")]
+    data = [array for tensor, array in tensors.items() if tensor not in constants]
     return dict(
         zip(outputs, core.compile_model(model, "CPU", settings)(data).to_tuple(), strict=True)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from recurra.cells.activations import _FUNCTIONS, Activation
+from recurra.cells.activations import NAMES, Activation
 
 # By the operator's cell, the options that its list gives in turn, and their defaults.
 OPTIONS = {
@@ -21,7 +21,7 @@ def onnx_name(activation: Activation) -> str:
     return activation.name.title().replace("_", "")
 
 
-_KNOWN = {onnx_name(one).lower(): one for one in map(Activation, _FUNCTIONS)}
+_KNOWN = {onnx_name(one).lower(): one for one in map(Activation, NAMES)}
 
 
 def read_activations(

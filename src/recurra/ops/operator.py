@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from recurra.arguments import as_array
+from recurra.checks import as_array
 from recurra.limits import checked_size
 from recurra.ops.orders import checked_orders, orders_in_place
 from recurra.ops.parameters import Parameter, Settings

@@ -13,7 +13,7 @@ def arranged(array: Array, have: str, want: str) -> Array:
         return array
     index: Any = tuple(slice(None) if axis in want else 0 for axis in have)
     left = [axis for axis in have if axis in want]
-    view = array[index].transpose([left.index(axis) for axis in want if axis in left])
+    view: Array = array[index].transpose([left.index(axis) for axis in want if axis in left])
     return view[tuple(slice(None) if axis in left else None for axis in want)]
 
 

@@ -80,11 +80,12 @@ class Ports:
                 if len(shape) != len(spelled := port.shape.split()):
                     raise _misfit(port, shape, sizes)
                 axes += [(port, *pair) for pair in zip(spelled, shape, strict=True)]
-        for port, axis, size in sorted(axes, key=lambda one: (not _known(one[2]), len(one[1]))):
+        for port, axis, size in sorted(axes, key=lambda one: len(one[1])):  # plain letters first
+            if isinstance(size, int) and not _bind(axis, Size(size, port.name), sizes):
+                raise _misfit(port, shapes[port.name], sizes)
+        for port, axis, size in axes:
             if isinstance(size, str) and len(axis) == 1:
                 sizes.setdefault(axis, Size(size, port.name))
-            elif _known(size) and not _bind(axis, Size(int(size), port.name), sizes):  # type: ignore[arg-type]
-                raise _misfit(port, shapes[port.name], sizes)
         self._check_kept(sizes)
         return sizes
 
@@ -97,15 +98,17 @@ class Ports:
 
 def checked_shape(name: str, shape: Any) -> Shape:
     """Runtimes write -1 for a size that they do not know."""
-    if not isinstance(shape, tuple | list) or not all(
-        size is None or isinstance(size, str) or (_known(size) and size >= -1) for size in shape
-    ):
-        raise TypeError(f"the shape of {name} must hold sizes, names or None; got {shape!r}")
-    return tuple(None if size == -1 else size for size in shape)
 
+    def checked(size: Any) -> int | str | None:
+        if size is None or isinstance(size, str):
+            return size
+        if not isinstance(size, numbers.Integral) or int(size) < -1:
+            raise TypeError(f"the shape of {name} must hold sizes, names or None; got {shape!r}")
+        return None if size == -1 else int(size)
 
-def _known(size: Any) -> bool:
-    return isinstance(size, numbers.Integral)
+    if not isinstance(shape, tuple | list):
+        raise TypeError(f"the shape of {name} must be a tuple, got {type(shape).__name__}")
+    return tuple(map(checked, shape))
 
 
 @functools.cache
@@ -120,6 +123,8 @@ def _value(axis: str, known: Mapping[str, int]) -> int:
 
 def _bind(axis: str, size: Size, sizes: dict[str, Size]) -> bool:
     """Whether the axis can have that size. It tells the one letter in it that is still open."""
+    if len(axis) == 1 and axis.isalpha():
+        return sizes.setdefault(axis, size).value == size.value
     known = {letter: one.value for letter, one in sizes.items() if isinstance(one.value, int)}
     unknown = [letter for letter in dict.fromkeys(axis) if letter.isalpha() and letter not in known]
     if not unknown:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import as_array, checked_array
+from recurra.checks import as_array, checked_array
 from recurra.limits import allocate
 from recurra.ops.orders import arranged, in_place, width_of
 from recurra.ops.ports import Port, Ports
@@ -41,17 +41,17 @@ class Prepared:
         self._dtype = np.dtype(net.spec.dtype)
         self._inputs = {port.name: port for port in ports.inputs if port.role != "weight"}
         weights = {name: np.shape(constants[name]) for name in constants if name not in orders}
-        self._ports = replace(ports, sizes=ports.solved(weights))
-        fixed = {name: value for name, value in constants.items() if name in orders}
-        self._constants = {name: array.copy() for name, array in self._checked(fixed).items()}
-        self._sizes(self._constants)
-        self._fixed = set(constants)
-        self._own = {p.name: self._own_order(p) for p in (*self._inputs.values(), *ports.outputs)}
-        self._copied = {
-            port.name
-            for port in (*self._inputs.values(), *ports.outputs)
-            if not in_place(port, orders[port.name], ports)
-        }
+        as_laid_out = [
+            replace(port, shape=" ".join(orders[port.name])) if port.name in orders else port
+            for port in ports.inputs
+        ]
+        self._ports = replace(ports, inputs=as_laid_out, sizes=ports.solved(weights))
+        fixed = self._checked({name: value for name, value in constants.items() if name in orders})
+        self._sizes(fixed)
+        self._constants = {name: array.copy() for name, array in fixed.items()}
+        data = (*self._inputs.values(), *ports.outputs)
+        self._own = {port.name: self._own_order(port) for port in data}
+        self._copied = {port.name for port in data if not in_place(port, orders[port.name], ports)}
         self.reorders = tuple(
             Reorder(name, "before", orders[name], own)
             if name in self._inputs
@@ -63,7 +63,7 @@ class Prepared:
     def run(self, tensors: Mapping[str, ArrayLike | None]) -> dict[str, Array]:
         """Every output, as a fresh C-contiguous array whose axes are in its layout's order."""
         given = self._ports.named(tensors)
-        if again := [name for name in given if name not in self._inputs or name in self._fixed]:
+        if again := [name for name in given if name not in self._inputs or name in self._constants]:
             raise ValueError(f"{again} were fixed by prepare; prepare again to change them")
         arrays = self._constants | self._checked(given)
         if missing := [n for n, p in self._inputs.items() if not p.optional and n not in arrays]:
@@ -83,15 +83,14 @@ class Prepared:
         (y,) = self._views(outputs, "sequence", results) or [None]
         final = self._views(outputs, "state", results)
         copied = any(port.name in self._copied for port in outputs)
-        written, state = self.net(
+        written, _ = self.net(
             x,
             self._state(self._views(inputs, "state", arrays), batch),
             lengths=lengths,
             inputs=dict(zip(spec.cell.inputs, further, strict=True)) or None,
             out=None if y is None or copied else _vectors(y),
+            state_out=tuple(final) or None,
         )
-        for target, array in zip(final, state, strict=False):
-            target[...] = array
         if y is not None and copied:
             y[...] = written.reshape(y.shape)
         if self._zeroes_empty_rows and lengths is not None:
@@ -136,8 +135,7 @@ class Prepared:
         }
 
     def _sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
-        ports = [replace(self._inputs[name], shape=" ".join(self._orders[name])) for name in arrays]
-        sizes = replace(self._ports, inputs=ports).solved({n: a.shape for n, a in arrays.items()})
+        sizes = self._ports.solved({name: array.shape for name, array in arrays.items()})
         return {letter: int(size.value) for letter, size in sizes.items()}
 
 

@@ -29,6 +29,7 @@ _FIELDS = {
     "RNN": f"{_SHARED} has_clip has_bias has_init_state activation",
 }
 _ACTIVATION_CODES = {1: "sigmoid", 2: "tanh"}  # 0 leaves the usual one
+_BIAS_FLAGS = {"has_bias": "all", "has_gate_bias": "gates", "has_candidate_bias": "candidate"}
 _UNSET = 1  # the default of every size
 
 
@@ -112,20 +113,17 @@ def _mxnet_bias(settings: Settings, arrays: Weights) -> str:
         return "both"
     if missing := [name for name in ("i2h_weight", "h2h_weight") if name not in arrays]:
         raise ValueError(f"the weights {missing} are missing, and so is 'parameters'")
-    mode = ("none", "input", "recurrent", "both")[
-        ("i2h_bias" in arrays) + 2 * ("h2h_bias" in arrays)
-    ]
-    if mode == "none" and (flags := _bias_flags(settings)):
+    if "i2h_bias" in arrays:
+        return "both" if "h2h_bias" in arrays else "input"
+    if "h2h_bias" in arrays:
+        return "recurrent"
+    if flags := _bias_flags(settings):
         raise ValueError(f"{flags[0]} is set, but i2h_bias and h2h_bias are missing")
-    return mode
+    return "none"
 
 
 def _bias_flags(settings: Settings) -> list[str]:
-    return [
-        name
-        for name, value in settings.items()
-        if name.startswith("has_") and "bias" in name and value
-    ]
+    return [flag for flag in _BIAS_FLAGS if settings.get(flag)]
 
 
 def _cell(name: str, settings: Settings) -> Cell:
@@ -137,8 +135,8 @@ def _cell(name: str, settings: Settings) -> Cell:
     if name == "GRU":
         if settings["mxnet_flag"]:
             return GRU(gate_clip=clip)
-        alone = {("has_gate_bias",): "gates", ("has_candidate_bias",): "candidate"}
-        biases = alone.get(tuple(_bias_flags(settings)), "all")  # type: ignore[arg-type]
+        flags = _bias_flags(settings)
+        biases = _BIAS_FLAGS[flags[0]] if len(flags) == 1 else "all"
         return GRU(reset="before", gate_clip=clip, biases=biases)
 
     def activation(field: str, usual: str) -> str:

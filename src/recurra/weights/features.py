@@ -13,6 +13,7 @@ FEATURES = {
     "reset_after": "GRU that resets after the recurrent product (reset='after')",
     "reset_before": "GRU that resets before the recurrent product (reset='before')",
     "attention": "AUGRU",
+    "reverse_attention": "AUGRU that runs in reverse",
     "peepholes": "peepholes",
     "projection": "projection (proj_size)",
     "wide_projection": "projection that is as wide as the hidden size, or wider",
@@ -83,6 +84,7 @@ def _of_stack(spec: Spec) -> Iterator[str]:
     used = {
         "skip": spec.input_mode == "skip",
         "reverse": spec.direction == "reverse",
+        "reverse_attention": isinstance(spec.cell, AUGRU) and spec.direction != "forward",
         "sum": spec.merge == "sum",
         "merge_at_end": at_end,
         "merge_at_end_widths": at_end and not one_input_width(spec),
@@ -90,7 +92,8 @@ def _of_stack(spec: Spec) -> Iterator[str]:
     }
     yield from filter(used.__getitem__, used)
     first: Any = spec.cell
-    if (second := cells_of(spec)[-1]) != first:
+    second: Any = cells_of(spec)[-1]
+    if second != first:
         alike = type(second) is type(first) and replace(first, **activations_of(second)) == second
         yield "reverse_activations" if alike else "reverse_cell"
 

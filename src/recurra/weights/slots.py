@@ -89,6 +89,7 @@ class Entry:
     def slots(self, array: NDArray[Any]) -> Iterator[Slot]:
         """The views are writable if the array is C-contiguous."""
         rows, columns = len(self._blocks) * self._height, sum(self._widths.values())
+        each: NDArray[Any]
         if not self.is_matrix:
             each = array.reshape(len(self.passes), rows)
         elif self._layout.transposed:
@@ -148,7 +149,8 @@ def _groups(layout: Layout, spec: Spec) -> list[list[Pass]]:
         if apart:  # one whole stack, then the other
             passes.sort(key=lambda one: one.direction)
         return [[one] for one in passes]
-    return [passes] if layout.scope == "stack" and apart and one_input_width(spec) else layers
+    stacks = apart and one_input_width(spec) and not spec.cell.inputs
+    return [passes] if layout.scope == "stack" and stacks else layers
 
 
 def _name(layout: Layout, name: str, first: Pass, groups: list[list[Pass]]) -> str:
