@@ -6,6 +6,7 @@ from recurra.cli.bench import bench
 from recurra.cli.convert import convert
 from recurra.cli.export import export
 from recurra.cli.info import info
+from recurra.cli.inspect import inspect
 from recurra.cli.precision import precision
 from recurra.cli.run import run
 
@@ -14,5 +15,5 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
 )
-for command in (info, bench, run, convert, precision, export):
+for command in (info, bench, run, convert, precision, inspect, export):
     app.command()(command)

@@ -1,0 +1,41 @@
+"""A quick share of `make stress`, and proof that its guards would catch a stray access."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from processes import run_python
+
+SUPPORT = Path(__file__).parents[1] / "support"
+STRESS = "import stress; stress.main()"
+
+
+@pytest.mark.parametrize(
+    "first", [0, 4, *(pytest.param(k, marks=pytest.mark.slow) for k in (8, 12, 16))]
+)
+def test_random_calls_stay_within_their_arrays(first):
+    done = run_python(STRESS, "--cases=200", "--per-spec=50", f"--first={first}")
+    assert "200 cases" in done.stdout.splitlines()[-1]
+
+
+def test_a_step_too_many_meets_a_guard_page():
+    code = """
+import random, numpy as np, recurra, guards, nets
+from recurra import schedule
+from recurra.cpu.program import Program
+
+spec, draw = recurra.Spec(recurra.cells.RNN(), 11, 11), random.Random(1)
+draw.random = lambda: 0
+with guards.Guard(draw).active():
+    x, y = np.zeros((2, 3, 1, 11), np.float32)
+    program = Program(schedule.inference(spec))
+    for steps in (3, 4):
+        program.run(schedule.Extent(steps, 1), {"x": x, "y": y}, nets.random_weights(spec))
+        print(steps, flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=SUPPORT, capture_output=True, text=True)
+    assert done.stdout == "3\n"
+    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)

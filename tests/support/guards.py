@@ -1,0 +1,89 @@
+"""Runs native calls with every array against a guard page, and with scratch memory poisoned."""
+
+import contextlib
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from recurra.cpu import abi, memory, team
+from recurra.cpu.runtime import runtime
+
+REGION = 1 << 27  # bytes between two guard pages
+_regions = []
+
+
+def _region(index):
+    while len(_regions) <= index:
+        pages = np.frombuffer(mmap.mmap(-1, REGION + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+        for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
+            address = ctypes.c_void_p(guard.ctypes.data)
+            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(len(guard)), 0) == 0
+        _regions.append(pages[mmap.PAGESIZE : -mmap.PAGESIZE])
+    return _regions[index]
+
+
+def _spans(arrays):
+    """[low, high, indices] of the arrays' memory. Those that overlap must move together."""
+    spans = []
+    known = [(k, a) for k, a in enumerate(arrays) if isinstance(a, np.ndarray)]
+    for (low, high), k in sorted((byte_bounds(a) if a.size else (0, 0), k) for k, a in known):
+        if spans and low < spans[-1][1]:
+            spans[-1][1] = max(high, spans[-1][1])
+            spans[-1][2].append(k)
+        else:
+            spans.append([low, high, [k]])
+    return spans
+
+
+class Guard:
+    """A context in which each native call works on copies that touch a guard page at one end."""
+
+    def __init__(self, random, poison=0xFF):
+        self.random, self.poison, self.calls = random, poison, 0
+
+    def poisoned(self, _, size):
+        return np.full(size, self.poison, np.uint8)  # all ones are a NaN of every width
+
+    def run(self, native, header, *arrays):
+        moved, copies = list(arrays), []
+        for number, (low, high, members) in enumerate(_spans(arrays)):
+            region, size = _region(number), high - low
+            start = REGION - size if self.random.random() < 0.7 else 0
+            ctypes.memmove(region.ctypes.data + start, low, size)
+            for k in members:
+                array, offset = arrays[k], (arrays[k].ctypes.data - low) * bool(size)
+                moved[k] = np.ndarray(
+                    array.shape, array.dtype, region, start + offset, array.strides
+                )
+            copies.append((low, region[start : start + size], members))
+        scratch = moved[abi.Fixed.SCRATCH]
+        if scratch is not None:
+            scratch[:] = self.poison
+        native(header, *moved)
+        self.calls += 1
+        for low, copy, members in copies:
+            if any(arrays[k].flags.writeable for k in members):
+                ctypes.memmove(low, copy.ctypes.data, len(copy))
+            else:
+                assert ctypes.string_at(low, len(copy)) == copy.tobytes(), "an input was written to"
+        if scratch is not None:
+            self._check_gaps(header, scratch)
+
+    def _check_gaps(self, header, scratch):
+        """At least a page that nothing may write lies behind each thread's part."""
+        call = dict(zip(abi.Call.fields, np.frombuffer(header, np.uint64).tolist(), strict=True))
+        areas = scratch[team.COUNTER_BYTES :].reshape(-1, call["scratch_stride"])
+        assert (areas[:, -4096:] == self.poison).all(), "a thread left its scratch memory"
+
+    @contextlib.contextmanager
+    def active(self):
+        native = runtime().run
+        with (
+            mock.patch.object(runtime(), "run", lambda *arguments: self.run(native, *arguments)),
+            mock.patch.object(memory, "aligned", self.poisoned),
+            mock.patch.object(memory.Workspace, "take", lambda _, size: self.poisoned(_, size)),
+        ):
+            yield self
