@@ -71,6 +71,7 @@ class Signature:
         self.states = [state.name for state in spec.cell.states]
         self.initial_ports = [initial_port(name) for name in self.states]
         self.final_ports = [final_port(name) for name in self.states]
+        self._widths = spec.state_sizes
         self._state_dtypes = (*self.narrower, self.compute_dtype)
 
     def measure(self, x: Any, lengths: Any) -> tuple[Axes, Array]:
@@ -134,17 +135,19 @@ class Signature:
         return binding.axes.wrapped(y, self.spec.output_len, self.spec.fill, True, out)
 
     def final_state(self, binding: Binding, out: Any) -> State:
-        rows = [(self.passes, *binding.axes.rows())] * len(self.states)
-        binding.write_state(
-            self.final_ports, state := self.state_arrays(binding, rows, "state_out", out)
-        )
+        rows = (self.passes, *binding.axes.rows())
+        if out is None:  # spelled out, as every small call comes here
+            state = tuple([allocate("the state", (*rows, w), self.dtype) for w in self._widths])
+        else:
+            state = self.state_arrays(binding, [rows] * len(self.states), "state_out", out)
+        binding.write_state(self.final_ports, state)
         return state
 
     def state_arrays(
         self, binding: Binding, rows: Sequence[tuple[int, ...]], name: str, out: Any
     ) -> State:
         """Arrays for a state, with these leading axes: those of `out`, or new ones."""
-        shapes = [(*own, width) for own, width in zip(rows, self.spec.state_sizes, strict=True)]
+        shapes = [(*own, width) for own, width in zip(rows, self._widths, strict=True)]
         if out is None:
             return tuple([allocate("the state", shape, self.dtype) for shape in shapes])
         self._check_tuple(name, out)
@@ -164,7 +167,7 @@ class Signature:
         """An array with no axis of rows is shared by all rows."""
         self._check_tuple(name, state)
         arrays = []
-        for k, width in enumerate(self.spec.state_sizes):
+        for k, width in enumerate(self._widths):
             array = checked_array(f"{name}[{k}]", state[k], self.dtype, None, self._state_dtypes)
             if array.shape != (expected := (self.passes, *rows, width)):
                 if array.shape != (self.passes, width) or not may_share:

@@ -109,9 +109,9 @@ class Described(Axes):
     def wrapped(self, array: Array, keep: int | None, padding: float, own: bool, out: Any) -> Any:
         fills = out.fill if isinstance(out, SeqData) else None, self._fill if own else None
         fill = next((fill for fill in fills if fill is not None), padding)
-        result = SeqData(array, self._names, lengths=self._lengths(keep), fill=fill)
+        result = SeqData._of(array, self._names, self._lengths(keep), fill)
         if fill is not padding and fill != padding:
-            view = result.transposed().data
+            view = result._time_first()
             view[np.arange(len(view))[:, None, None] >= result.lengths] = fill
         return out if isinstance(out, SeqData) else result
 

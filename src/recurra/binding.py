@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,29 +14,34 @@ from recurra.checks import Array, checked_flat
 from recurra.limits import allocate
 from recurra.schedule import WORKSPACE
 
+# The first touch of fresh memory costs more than a copy, so small stand-ins' memory is used again.
+_MOST_KEPT = 1 << 23  # bytes in one block
+_kept: deque[Array] = deque(maxlen=8)
+
 
 class Binding:
     """Bind all that a run reads, then what it writes; run it on `buffers`; then `finish`."""
 
-    __slots__ = ("_dtype", "_staged", "_written", "axes", "buffers", "owned")
+    __slots__ = ("_borrowed", "_dtype", "_staged", "_written", "axes", "buffers", "owned")
 
     def __init__(self, axes: Axes, dtype: np.dtype[Any]) -> None:
         self.axes, self._dtype = axes, dtype
         self.buffers: dict[str, Array] = {}
         self.owned: dict[str, Array] = {}  # the caller's arrays that get written, by argument
+        self._borrowed: list[Array] = []
         self._written: list[str] = []
         self._staged: list[tuple[Array, Array]] = []
 
     def read(self, port: str, view: Array, dtype: np.dtype[Any] | None = None) -> None:
         dtype = self._dtype if dtype is None else dtype
         if view.dtype != dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
-            copy, buffer = _stand_in(port, view, dtype)
+            copy, buffer = self._stand_in(port, view, dtype)
             copy[...] = view
         self.buffers[port] = buffer
 
     def write(self, port: str, view: Array) -> None:
         if view.dtype != self._dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
-            copy, buffer = _stand_in(port, view, self._dtype)
+            copy, buffer = self._stand_in(port, view, self._dtype)
             self._staged.append((view, copy))
         self._written.append(port)
         self.buffers[port] = buffer
@@ -72,11 +79,22 @@ class Binding:
     def finish(self) -> None:
         for view, copy in self._staged:
             view[...] = copy
+        _kept.extendleft(reversed(self._borrowed))  # a like call gets each block for the same use
+
+    def _stand_in(self, port: str, view: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+        """An array that lasts until `finish`, in the shape of `view` and as a buffer."""
+        if (size := view.size * dtype.itemsize) > _MOST_KEPT:
+            copy = allocate(f"a copy of {port}", view.shape, dtype)
+        else:
+            self._borrowed.append(block := _block(size))
+            copy = np.ndarray(view.shape, dtype, block)
+        buffer = folded(copy)
+        assert buffer is not None
+        return copy, buffer
 
 
-def _stand_in(port: str, view: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """A new array, in the shape of `view` and as a buffer."""
-    copy = allocate(f"a copy of {port}", view.shape, dtype)
-    buffer = folded(copy)
-    assert buffer is not None
-    return copy, buffer
+def _block(size: int) -> Array:
+    with contextlib.suppress(IndexError):
+        if len(block := _kept.popleft()) >= size:
+            return block
+    return np.empty(size, np.uint8)

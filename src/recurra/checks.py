@@ -84,10 +84,12 @@ def checked_lengths(lengths: Any, batch: int | None, steps: int) -> Array:
         raise TypeError(f"lengths has dtype {array.dtype}; expected integers")
     if array.ndim != 1 or batch not in (None, len(array)):
         raise ValueError(f"lengths has shape {array.shape}; expected ({batch or 'batch'},)")
-    if (wrong := (array < 0) | (array > steps)).any():
-        row = int(wrong.argmax())
+    checked = array.astype(np.int64)
+    unsigned = checked.view(np.uint64)  # a negative length is now a huge one
+    if len(array) and unsigned[unsigned.argmax()] > steps:
+        row = int((unsigned > steps).argmax())
         raise ValueError(f"lengths[{row}] is {array[row]}; expected 0 to {steps}, the steps in x")
-    return array.astype(np.int64)
+    return checked
 
 
 def checked_packed_lengths(lengths: Any, name: str, total: int) -> tuple[Array, Array]:

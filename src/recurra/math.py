@@ -47,7 +47,8 @@ def maximum(a: Value | float, b: Value | float) -> Value:
 
 def clip(x: Value, low: Value | float, high: Value | float) -> Value:
     """Limits `x`. The gradient passes on the closed interval."""
-    return where(x < low, low, where(x > high, high, x))
+    below = x < low  # one condition selects x, so the tape keeps one mask and not two
+    return where(where(below, 1, x > high), where(below, low, high), x)
 
 
 def sqrt(x: Value) -> Value:

@@ -80,7 +80,7 @@ class SeqData:
     def transposed(self, axes: Sequence[str] = AXES) -> SeqData:
         """A view of the same memory with another order of axes."""
         data = self._data.transpose([*map(self._axes.index, _checked_axes(axes))])
-        return SeqData(data, axes, lengths=self._lengths, fill=self._fill)
+        return self._of(data, tuple(axes), self._lengths, self._fill)
 
     def to_packed(self) -> Packed:
         """A copy without the padding. Empty rows come last."""
@@ -145,6 +145,14 @@ class SeqData:
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
         return f"SeqData({sizes}, dtype={self.dtype}, fill={self._fill})"
+
+    @classmethod
+    def _of(cls, data: Array, axes: tuple[str, ...], lengths: Array, fill: float | None) -> SeqData:
+        """From parts that have been checked."""
+        self = cls.__new__(cls)
+        self._data, self._axes, self._lengths, self._fill = data, axes, lengths, fill
+        lengths.flags.writeable = False
+        return self
 
     def _time_first(self) -> Array:
         return self._data.transpose([*map(self._axes.index, AXES)])

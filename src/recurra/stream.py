@@ -124,8 +124,8 @@ class Stream:
         self._state = [allocate("the state", shape, self._dtype) for shape in shapes]
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
         self._step = functools.partial(run, *self._state, *self._state)
-        self._whole_frame = None if signature.inputs else (batch, spec.input_size)
-        self._plain_frame = self._whole_frame if signature.dtype == self._dtype else None
+        plain = not signature.inputs and signature.dtype == self._dtype
+        self._plain_frame = (batch, spec.input_size) if plain else None
         self._output_shape = (batch, spec.output_size)
 
     def _rows(self, rows: ArrayLike) -> Array:
@@ -148,13 +148,15 @@ class Stream:
             y = out = allocate("the output", shape, signature.dtype)
         else:
             y = checked_out("out", out, signature.dtype, shape)
-        if x.shape == self._whole_frame and lengths is None and reset is None and inputs is None:
-            self._step(x.astype(self._dtype), wide := empty(shape, self._dtype))
+        if lengths is None and reset is None and inputs is None and not signature.inputs:
+            wide = empty(self._output_shape, self._dtype)
+            self._step(np.array(x, self._dtype, ndmin=2), wide)
             y[...] = wide
             return out  # type: ignore[no-any-return]
 
         def as_chunk(array: Array) -> Array:
-            return np.expand_dims(np.atleast_2d(array), int(signature.batch_major))
+            rows = np.atleast_2d(array)
+            return rows[:, None] if signature.batch_major else rows[None]
 
         if reset is not None:
             flags = checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)

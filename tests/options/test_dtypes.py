@@ -12,8 +12,8 @@ import recurra
 from gradients import random_problem
 from nets import assert_close, assert_same_bits, random_input, random_net, random_state
 from option_checks import SIZE
+from recurra import SeqData
 from recurra.cells import AUGRU, RNN
-from recurra.seqdata import SeqData
 
 HALVES = ["float16", "bfloat16"]
 PAIRS = [("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")]

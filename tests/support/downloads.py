@@ -8,7 +8,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-_PIP = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+PIP = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
 
 
 def speaker_encoder_wheel():
@@ -16,7 +16,7 @@ def speaker_encoder_wheel():
     return _fetched(
         "Resemblyzer-0.1.4-py3-none-any.whl",
         "8f12eb2f1a9982d32e8db7856de754709b59c93a77bcf0ff536584b619a9dd1f",
-        [*_PIP, "resemblyzer==0.1.4"],
+        [*PIP, "resemblyzer==0.1.4"],
     )
 
 

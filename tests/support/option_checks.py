@@ -55,6 +55,7 @@ def assert_backward_is_right(spec, backend, recompute=False):
         assert_close((y, state), expected)
     assert_matches_finite_differences(replace(problem, spec=replace(spec, fill=0)), backend)
     if recompute:
+        assert_close(problem.forward(backend, recompute=4)[:2], (y, state))
         assert_all_close(problem.gradients(backend, recompute=4), problem.gradients(backend))
 
 

@@ -1,4 +1,4 @@
-"""The examples, run as a user runs them, and the code in the training and cell pages."""
+"""The examples, run as a user runs them, and the code in the pages on the NumPy API."""
 
 import os
 import re
@@ -44,8 +44,9 @@ def test_the_own_cell_learns_to_add():
     assert numbers("says {}", output) == pytest.approx(numbers("up to {}", output), abs=0.2)
 
 
-@pytest.mark.parametrize("page", ["training.md", "cells.md"])
-def test_the_code_of_a_page_runs_and_prints_what_it_says(page, capsys):
+@pytest.mark.parametrize("page", ["api.md", "seqdata.md", "training.md", "cells.md"])
+def test_the_code_of_a_page_runs_and_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     exec(compile(code, page, "exec"), {"__name__": __name__})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State, checked_extent, checked_weights
+from recurra.arguments import State, checked_extent, checked_weights
 from recurra.checks import MAX_COUNT, checked_lengths
 from recurra.limits import checked_size
 from recurra.schedule import Array
@@ -55,7 +55,7 @@ def forward(
     workspace  a flat uint8 array of at least `workspace_size` bytes, for this call alone
     """
     wanted = checked_wanted(spec, frozen)
-    signature = Signature(spec)
+    signature = wanted.signature
     arrays = checked_weights(spec, weights, copy=False)
     binding = signature.check(x, state, lengths, reset, inputs)
     extent = binding.axes.extent
@@ -74,8 +74,8 @@ def forward(
     kept.stamp()
     method.forward(extent, binding.buffers, kept.arrays, arrays)
     kept.seal(method.header_size)
-    shared = [np.ndim(a) < b.ndim for a, b in zip(state or final, final, strict=True)]
-    tape = Tape(signature, binding, wanted, method, kept, arrays, shared)
+    shared = [k for k, array in enumerate(state or ()) if np.ndim(array) < final[k].ndim]
+    tape = Tape(binding, wanted, method, kept, arrays, shared)
     return signature.finished(binding, y, out), final, tape
 
 

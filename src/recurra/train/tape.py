@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State
+from recurra.arguments import State
 from recurra.binding import Binding
 from recurra.checks import checked_target
 from recurra.graph.derive import gradient_port
@@ -31,22 +31,24 @@ class DataGradients(NamedTuple):
     inputs: dict[str, Any] | None
 
 
+_FRESH = DataGradients(None, None, None)
+
+
 class Tape:
     """Made by `recurra.train.forward`. Use it from one thread at a time."""
 
     def __init__(
         self,
-        signature: Signature,
         forward: Binding,
         wanted: Wanted,
         method: Whole | Spans,
         memory: Memory,
         weights: Arrays,
-        shared: Sequence[bool],
+        shared: Sequence[int],
     ) -> None:
-        self._signature, self._axes = signature, forward.axes
+        self._signature, self._axes = wanted.signature, forward.axes
         self._wanted, self._method, self._memory, self._weights = wanted, method, memory, weights
-        self._shared = shared  # for each state, whether all rows started from one value
+        self._shared = shared  # the states whose initial value all rows had in common
         self._reset = {RESET: forward.buffers[RESET].copy()} if RESET in forward.buffers else {}
         self._has_data = False
 
@@ -112,12 +114,14 @@ class Tape:
             gradients = {name: np.empty_like(self._weights[name]) for name in self._wanted.weights}
         else:
             gradients = self._checked_gradients(into)
-        binding = Binding(self._axes, self._signature.compute_dtype)
-        self._use_workspace(binding, workspace, gradients)
+        kept = self._memory.arrays
+        if workspace is not None:
+            binding = Binding(self._axes, self._signature.compute_dtype)
+            self._use_workspace(binding, workspace, gradients)
+            kept = kept | binding.buffers
         if mode == "set":
             for gradient in gradients.values():
                 gradient.fill(0)
-        kept = self._memory.arrays | binding.buffers
         self._method.backward_weights(self._axes.extent, kept, self._weights, gradients)
         return gradients
 
@@ -142,7 +146,7 @@ class Tape:
 
     def _checked_out(self, out: Any) -> DataGradients:
         if out is None:
-            return DataGradients(None, None, None)
+            return _FRESH
         if not isinstance(out, tuple) or len(out) != len(DataGradients._fields):
             raise TypeError(f"out must be a tuple (x, state, inputs), got {type(out).__name__}")
         checked, names = DataGradients(*out), self._signature.inputs.keys()
@@ -155,16 +159,15 @@ class Tape:
             raise ValueError(f"out.inputs must be a dict of {list(names)}")
         return checked
 
-    def _state_result(self, binding: Binding, out: Any) -> tuple[State, State]:
+    def _state_result(self, binding: Binding, out: Any) -> tuple[State, Sequence[Array]]:
         """The gradients as the caller gets them, and those of each row, where they differ."""
         signature, sizes = self._signature, self._wanted.spec.state_sizes
         whole = (signature.passes, *self._axes.rows())
-        rows = [whole[:1] if shared else whole for shared in self._shared]
+        rows = [whole[:1] if k in self._shared else whole for k in range(len(sizes))]
         totals = signature.state_arrays(binding, rows, "out.state", out)
-        each_row = tuple(
-            allocate("the state", (*whole, width), signature.compute_dtype) if shared else total
-            for total, width, shared in zip(totals, sizes, self._shared, strict=True)
-        )
+        each_row = list(totals)
+        for k in self._shared:
+            each_row[k] = allocate("the state", (*whole, sizes[k]), signature.compute_dtype)
         binding.write_state([final_port(gradient_port(s)) for s in signature.states], each_row)
         return totals, each_row
 
@@ -172,9 +175,10 @@ class Tape:
         """Also checks that nothing that the caller wants written is in use."""
         if workspace is not None:
             binding.use_workspace(workspace, self._method.workspace_size(self._axes.extent))
-        binding.check_apart("weights", self._weights)
-        binding.check_apart("into", gradients)
-        self._memory.check_apart(binding.owned)
+        if binding.owned:
+            binding.check_apart("weights", self._weights)
+            binding.check_apart("into", gradients)
+            self._memory.check_apart(binding.owned)
 
     def _checked_gradients(self, into: Any) -> Arrays:
         if not isinstance(into, Mapping):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from recurra import schedule
+from recurra.arguments import Signature
 from recurra.graph.derive import gradient_port
 from recurra.graph.trace import X, input_port
 from recurra.schedule import Pass, Schedule, Training
@@ -23,6 +24,10 @@ class Wanted:
     state: bool
     inputs: bool
     weights: tuple[str, ...]
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature(self.spec)
 
     def training(self, forward: Schedule, defer_weights: bool) -> tuple[Schedule, Training]:
         """The lowest passes of `forward`, which no wanted gradient reaches, and the others."""
