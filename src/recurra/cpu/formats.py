@@ -57,12 +57,16 @@ class Format(NamedTuple):
         """The registers that a tile gives up for this format."""
         return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
 
-    def widened(self, level: Isa, weights: Value) -> Value:
+    def widened(self, level: Isa, paired: bool, weights: Value) -> list[Value]:
+        """The registers that one load gives. See `Panels.paired`."""
+        if paired:
+            words = weights.viewed(I32)
+            return [half.convert("bitcast", F32) for half in (words << 16, words & -(1 << 16))]
         if self.name == "bfloat16":
-            return (weights.convert("zext", I32) << 16).convert("bitcast", F32)
+            return [(weights.convert("zext", I32) << 16).convert("bitcast", F32)]
         if self.name == "float16" and level.converts_half:
-            return weights.convert("bitcast", F16).convert("fpext", F32)
-        return _widened_half(weights) if self.name == "float16" else weights
+            return [weights.convert("bitcast", F16).convert("fpext", F32)]
+        return [_widened_half(weights) if self.name == "float16" else weights]
 
     def multiply_add(self, level: Isa, operand: Value, weights: Value, total: Value) -> Value:
         """`level` is the one whose instructions may be used; its vectors may be shorter."""

@@ -60,6 +60,11 @@ class Panels(NamedTuple):
     def registers(self) -> int:
         return self.width // self.joined
 
+    @property
+    def paired(self) -> bool:
+        """Whether two registers' weights take turns in memory, which halves the work to widen."""
+        return self.format.name == "bfloat16" and self.registers % 2 == 0
+
 
 class Variant(NamedTuple):
     """What else a kernel is compiled for. Only the first two change how weights are packed."""

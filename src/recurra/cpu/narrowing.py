@@ -58,4 +58,6 @@ def _in_panels(layout: Layout, stage: Products, part: Array) -> Array:
     columns = vectors.swapaxes(0, 1).reshape(-1, lanes, terms)
     columns = np.pad(columns, [(0, panels.number * panels.width - len(columns)), (0, 0), (0, 0)])
     lines = columns.reshape(panels.number, -1, terms).swapaxes(1, 2)
+    if panels.paired and part.itemsize == 2:
+        lines = lines.reshape(-1, 2, panels.joined * lanes).swapaxes(1, 2)
     return np.ascontiguousarray(lines).reshape(panels.number, -1).view(np.uint8)

@@ -181,7 +181,10 @@ def _tile(
         initial = header(has_bias + 1, form.unsigned(layout.level), form.lane)
     else:
         initial = header(0, has_bias, layout.element)
-    arithmetic = partial(form.widened, layout.level), partial(form.multiply_add, layout.level)
+    arithmetic = (
+        partial(form.widened, layout.level, panels.paired),
+        partial(form.multiply_add, layout.level),
+    )
     tile = Tile(height, initial, *arithmetic)
 
     weights = Pointer(start + (has_bias + form.header) * line, form.lane)
@@ -190,7 +193,7 @@ def _tile(
     with loop(0, len(offsets)) as term:
         scalars = record + (table(offsets)[term] if offsets[1:] else offsets[0]), 1, operand.stride
         later = [(address + term * (depth * pace // UNROLL), pace) for address, pace in ahead]
-        vectors = weights + term * (depth * line), line, columns(form.lane)
+        vectors = weights + term * (depth * line), line, columns(form.lane)[:: 1 + panels.paired]
         tile.accumulate(depth, scalars, vectors, later)
 
     home = layout.home[first]._replace(pitch=panels.width)

@@ -22,7 +22,7 @@ class Tile:
         self,
         height: int,
         initial: Sequence[Value],
-        widen: Callable[[Value], Value] = lambda vector: vector,
+        widen: Callable[[Value], list[Value]] = lambda vector: [vector],
         multiply_add: Callable[[Value, Value, Value], Value] = fma,
     ) -> None:
         self._widen, self._multiply_add = widen, multiply_add
@@ -48,6 +48,7 @@ class Tile:
         """
         scalar_base, scalar_stride, row_stride = scalars
         vector_base, vector_stride, columns = vectors
+        lanes = self._lanes * len(self._sums[0]) // len(columns)  # one load may serve several
 
         def add_terms(first: Index, terms: int) -> None:
             sums = self.values
@@ -58,8 +59,8 @@ class Tile:
             for k in range(terms):
                 if scalar_stride > 1:  # each term's scalars lie on another cache line
                     (left + (k + _TERMS_AHEAD) * scalar_stride).prefetch()
-                loaded = [(right + (k * vector_stride + c)).load(self._lanes) for c in columns]
-                loaded = list(map(self._widen, loaded))
+                loaded = [(right + (k * vector_stride + c)).load(lanes) for c in columns]
+                loaded = [vector for load in loaded for vector in self._widen(load)]
                 for r, row in enumerate(sums):
                     scalar = left[k * scalar_stride + r * row_stride].splat(self._lanes)
                     row[:] = map(self._multiply_add, [scalar] * len(row), loaded, list(row))
