@@ -41,7 +41,13 @@ class Guest:
 
 @functools.lru_cache(maxsize=64)
 def _planned(schedule: Schedule, threads: int) -> tuple[Program, Array]:
-    program, sizes = Program(schedule), (guest_entry.STEPS, guest_entry.BATCHES)
-    launches = (program.launch(s, b, Threads(threads)) for s in sizes[0] for b in sizes[1])
-    plans = b"".join(one.header + struct.pack("Q", one.scratch_bytes) for one in launches)
-    return program, np.frombuffer(plans, np.uint64)
+    """Once a plan of several steps has all the threads, more steps change nothing."""
+    program, plans = Program(schedule), []
+    for batch in guest_entry.BATCHES:
+        settled = False
+        for steps in guest_entry.STEPS:
+            if not settled:
+                launch = program.launch(steps, batch, Threads(threads))
+                settled = steps > 1 and launch.plan.threads == threads
+            plans += launch.header, struct.pack("Q", launch.scratch_bytes)
+    return program, np.frombuffer(b"".join(plans), np.uint64)

@@ -22,7 +22,7 @@ class Plan(abi.Call):
 class Guest(Record):
     """A program with its weights."""
 
-    plans = Address()  # [STEPS][BATCHES]
+    plans = Address()  # [BATCHES][STEPS]
     packed = Address()
     slot_count = Integer()
     host = Address()
@@ -44,7 +44,7 @@ def emit_job(work: Value, address: Value) -> Value:
     """Gives 0, or the bytes of memory that it could not get."""
     job, call = Job(address), abi.Call.local()
     guest, ragged = Guest(job.guest), job.lengths.differs(0)
-    index = _class(STEPS, job.steps) * len(BATCHES) + _class(BATCHES, job.batch)
+    index = _class(BATCHES, job.batch) * len(STEPS) + _class(STEPS, job.steps)
     plan = Plan.at(guest.plans, index)
     with loop(0, len(abi.Call.fields)) as k:
         call.words[k] = plan.words[k]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from recurra.onnx import schema
 from recurra.onnx.graphs import Graph, Node
 from recurra.onnx.wire import Message, field
@@ -68,21 +66,15 @@ def element_type(graph: Graph, name: str) -> int:
 
 def value(graph: Graph, name: str) -> Array:
     """A constant's value. Raises ValueError, with the reason, if there is none to be had."""
-    import onnx
-
     nodes, initializers = recipe(graph, name, defaults=True)
     body = [field(schema.Graph.NODE, bytes(node.message)) for node in nodes]
     body += (field(schema.Graph.INITIALIZER, bytes(tensor)) for tensor in initializers)
-    body.append(field(schema.Graph.OUTPUT, field(schema.ValueInfo.NAME, name)))
     opsets = graph.model.message.messages(schema.Model.OPSET)
     parts = [field(schema.Model.OPSET, bytes(opset)) for opset in opsets]
-    try:
-        model = onnx.load_from_string(b"".join([*parts, field(schema.Model.GRAPH, b"".join(body))]))
-        onnx.load_external_data_for_model(model, str(graph.model.folder or "."))
-        if not nodes:
-            return onnx.numpy_helper.to_array(model.graph.initializer[0])
-        from onnx.reference import ReferenceEvaluator
+    parts.append(field(schema.Model.GRAPH, b"".join(body)))
+    from recurra.onnx.folding import folded  # imports onnx
 
-        return np.asarray(next(iter(ReferenceEvaluator(model).run(None, {}))))
+    try:
+        return folded(b"".join(parts), graph.model.path and graph.model.path.parent)[name]
     except Exception as error:  # onnx raises whatever NumPy or protobuf does
         raise ValueError(f"cannot compute {name!r}: {error}") from error

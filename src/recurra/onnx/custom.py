@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
+from recurra.limits import dtype_named
 from recurra.onnx import capi, compute, shared_object
 from recurra.onnx.capi import Function
 from recurra.onnx.replacement import Replacement
@@ -139,7 +139,7 @@ class _Operators:
         api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
         if type not in DTYPES:
             raise TypeError(f"a weight has the ONNX type {type}")
-        dtype, data = np.dtype(DTYPES[type]), api.get(Function.GetTensorMutableData, value)
+        dtype, data = dtype_named(DTYPES[type]), api.get(Function.GetTensorMutableData, value)
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(data)
         return np.frombuffer(memory, dtype).reshape(shape)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,9 @@ from recurra.onnx.schema import Attribute
 from recurra.onnx.wire import Message
 
 RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM"), ("com.microsoft", quantized.OP_TYPE)}
+CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 Source = str | bytes | os.PathLike[str]
+_LOCATION = re.compile(b"\x0a\x08location")  # the key of an entry of a tensor's external data
 _MAX_DEPTH = 64  # protobuf itself refuses graphs that are nested half as deep
 _FIRST_OVERRIDABLE = 4  # the IR version from which an input can stand in for an initializer
 
@@ -24,7 +27,7 @@ class Model:
     """Raises ValueError, now or as its parts are read, if the data is no model."""
 
     def __init__(self, source: Source) -> None:
-        self.folder = None if isinstance(source, bytes) else Path(source).absolute().parent
+        self.path = None if isinstance(source, bytes) else Path(source).absolute()
         self._read(source if isinstance(source, bytes) else _mapped(Path(source)))
         functions = self.message.messages(schema.Model.FUNCTION)
         bodies = (Graph(self, body, schema.Function.NODE) for body in functions)
@@ -60,11 +63,12 @@ class Model:
 
     @cached_property
     def has_external_data(self) -> bool:
-        tensors = [*self.graph.initializers.values()]
-        for node in self.graph.walk():
-            tensors += (t for a in node.attribute_messages for t in a.messages(Attribute.TENSOR))
-            tensors += (t for graph in node.subgraphs for t in graph.initializers.values())
-        return any(tensor.integer(schema.Tensor.LOCATION) for tensor in tensors)
+        """Within nodes it is only searched for, so the answer may be a false yes."""
+        tensors = self.graph.initializers.values()
+        return any(tensor.integer(schema.Tensor.LOCATION) for tensor in tensors) or any(
+            _LOCATION.search(message.data, message.start, message.stop)
+            for message in (node.message for node in self.graph.nodes)
+        )
 
 
 class Graph:
@@ -155,13 +159,13 @@ class Node:
         return self.message.texts(schema.Node.OUTPUT)
 
     @cached_property
-    def attribute_messages(self) -> list[Message]:
+    def _attributes(self) -> list[Message]:
         return self.message.messages(schema.Node.ATTRIBUTE)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """Numbers, strings and lists of them; anything else is left as its `Message`."""
-        return {a.text(Attribute.NAME): _value(a) for a in self.attribute_messages}
+        return {a.text(Attribute.NAME): _value(a) for a in self._attributes}
 
     @cached_property
     def operator(self) -> ops.Node:
@@ -185,7 +189,7 @@ class Node:
         outer = self.graph
         return [
             Graph(outer.model, body, outer=outer, place=f"{outer.place}{self.label}/{name}/")
-            for attribute in self.attribute_messages
+            for attribute in (self._attributes if self.op_type in CONTROL_FLOW else ())
             for body in attribute.messages(Attribute.GRAPH)
             for name in [attribute.text(Attribute.NAME)]
         ]

@@ -4,10 +4,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from recurra.cpu import hardware
 from recurra.schedule import Array
 
 OP_TYPE = "DynamicQuantizeLSTM"
 INPUTS = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # after those of an LSTM
+_FASTER_ON = ("avx2",)  # the instruction sets on which ours has been measured against it, and won
+
+
+def obstacle() -> str | None:
+    """ONNX Runtime uses the machine's best level, whichever Recurra is set to."""
+    ours, best = hardware.host().isa.name, hardware.runnable()[0].name
+    if ours == best and ours in _FASTER_ON:
+        return None
+    return f"Recurra's int8 ({ours}) is not known to be faster than ONNX Runtime's ({best})"
 
 
 def dequantized(arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -24,6 +24,8 @@ from recurra.spec import Spec
 
 _HALVES = ("float16", "bfloat16")
 _DATA = ("X", "sequence_lens", *STATES)
+_REARRANGEMENTS = ("Squeeze", "Unsqueeze", "Transpose", "Reshape", "Identity")
+_MOST_REARRANGEMENTS = 8
 _tickets = itertools.count(1)
 
 
@@ -41,6 +43,8 @@ class Replacement:
         self.failure: BaseException | None = None
         self.memory: list[Any] = []  # all that the kernel points to
         self._quantized = node.op_type == quantized.OP_TYPE
+        if self._quantized and (reason := quantized.obstacle()):
+            raise ValueError(reason)
         self._inputs, _ = node.named_inputs(), node.named_outputs()
         self._weights = [port for port in self._inputs if port not in _DATA]
         for port in self._weights:
@@ -74,8 +78,10 @@ class Replacement:
             own = functools.partial(constants.value, self.node.graph, self._inputs[port])
             arrays[port] = own() if array is None else array
         arrays = quantized.dequantized(arrays) if self._quantized else arrays
-        spec, weights = self._narrowed(*self.node.operator.describe(arrays))
-        guest = Guest(_schedule(spec), weights, self._threads)
+        spec, weights = self.node.operator.describe(arrays)
+        spec = self._narrowed(spec, weights)
+        layer = int(self._quantized or _follows_recurrent_node(self.node))
+        guest = Guest(_schedule(spec, layer), weights, self._threads)
         states = [
             compute.State.encode(
                 input=places.get(port, 0),
@@ -106,20 +112,33 @@ class Replacement:
         )
         return self._keep(kernel)
 
-    def _narrowed(self, spec: Spec, weights: dict[str, Array]) -> tuple[Spec, dict[str, Array]]:
-        """Weights that have 16 bits already are kept so, at no loss."""
+    def _narrowed(self, spec: Spec, weights: dict[str, Array]) -> Spec:
+        """Weights that are narrow already stay so."""
         if spec.dtype != self._dtype:
             raise TypeError(f"its W is {spec.dtype}, but seemed to be {self._dtype}")
+        asked = None if self._quantized else self._weight_dtype
         own = "int8" if self._quantized else self._dtype if self._dtype in _HALVES else None
         try:
-            spec = dataclasses.replace(spec, weight_dtype=self._weight_dtype or own)
-            return spec, narrow.rounded(spec, weights)
+            spec = dataclasses.replace(spec, weight_dtype=asked or own)
+            narrow.check(spec, weights)
         except ValueError as error:
-            raise (PrecisionError if self._weight_dtype else ValueError)(error) from None
+            raise (PrecisionError if asked else ValueError)(error) from None
+        return spec
 
     def _keep(self, record: bytes) -> int:
         self.memory.append(array := np.frombuffer(record, np.uint64))
         return array.ctypes.data
+
+
+def _follows_recurrent_node(node: Node) -> bool:
+    """Whether X is the output of one, rearranged."""
+    for _ in range(_MOST_REARRANGEMENTS):
+        if not (source := node.graph.producers.get([*node.inputs, ""][0])):
+            return False
+        if source.op_type not in _REARRANGEMENTS:
+            return source.is_recurrent
+        node = source
+    return False
 
 
 def _y_port(direction: int) -> str:
@@ -127,10 +146,13 @@ def _y_port(direction: int) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _schedule(spec: Spec) -> Schedule:
-    """ONNX gives the directions an axis of their own, so here each has its own buffer."""
+def _schedule(spec: Spec, layer: int) -> Schedule:
+    """ONNX gives the directions an axis of their own, so here each has its own buffer.
+
+    With int8 weights, only layer 0 keeps 16 bits for its input.
+    """
     whole, passes = schedule.inference(spec), []
     for one in whole.passes:
         window = one.windows[Y]._replace(buffer=_y_port(one.index), offset=0)
-        passes.append(dataclasses.replace(one, windows={**one.windows, Y: window}))
+        passes.append(dataclasses.replace(one, layer=layer, windows={**one.windows, Y: window}))
     return dataclasses.replace(whole, passes=tuple(passes))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from recurra.onnx import schema
 from recurra.onnx.graphs import Model, Node
 from recurra.onnx.schema import Attribute
-from recurra.onnx.wire import Piece, field, spliced
+from recurra.onnx.wire import Message, Piece, field, spliced
 
 DOMAIN, TICKET = "ai.recurra", "ticket"
 OPERATORS = {"float32": "Recurrent", "float64": "Recurrent64"}
@@ -16,9 +16,8 @@ def private_name(ticket: int, part: object) -> str:
     return f"{DOMAIN}/{ticket}/{part}"
 
 
-def rewritten(model: Model, stand_ins: Mapping[Node, bytes]) -> list[Piece]:
+def rewritten(model: Model, changes: Mapping[Message, bytes]) -> list[Piece]:
     opset = field(schema.Opset.DOMAIN, DOMAIN) + field(schema.Opset.VERSION, 1)
-    changes = {node.message: fields for node, fields in stand_ins.items()}
     return [*spliced(model.message, changes), field(schema.Model.OPSET, opset)]
 
 

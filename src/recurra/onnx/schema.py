@@ -27,7 +27,11 @@ class Attribute:
 
 
 class Tensor:
-    TYPE, NAME, LOCATION = 2, 8, 14
+    TYPE, NAME, EXTERNAL_DATA, LOCATION = 2, 8, 13, 14
+
+
+class Entry:
+    KEY, VALUE = 1, 2
 
 
 class ValueInfo:

@@ -7,19 +7,19 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import onnxruntime
 
 from recurra.limits import checked_choice
-from recurra.onnx import custom, host
+from recurra.onnx import custom, external, host
 from recurra.onnx.graphs import Model, Node, Source
 from recurra.onnx.replacement import PrecisionError, Replacement
 from recurra.onnx.rewriting import DOMAIN, rewritten
 from recurra.spec import WEIGHT_DTYPES, Spec
 
 logger = logging.getLogger("recurra")
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _REFUSED = "ONNX Runtime refused the model with Recurra's nodes in it"
 
 
@@ -123,13 +123,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         given = self._model_path, self._model_bytes, self._sess_options
         try:
             custom.register(options)
-            with custom.expecting(taken), open(os.memfd_create("model"), "wb") as file:
-                pieces = rewritten(model, {one.node: one.stand_in() for one in taken})
-                if model.has_external_data:
-                    _name_data_folder(options, model)
-                    self._model_path, self._model_bytes = None, b"".join(pieces)
-                else:  # from bytes, ONNX Runtime would make two more copies
-                    file.writelines(pieces)
+            with custom.expecting(taken), ExitStack() as stack:
+                changes = {one.node.message: one.stand_in() for one in taken}
+                if model.has_external_data:  # older versions look for it only if given bytes
+                    changes |= stack.enter_context(external.located(model, options, bool(given[2])))
+                    self._model_path, self._model_bytes = None, b"".join(rewritten(model, changes))
+                else:  # of bytes, ONNX Runtime would make two more copies
+                    file = stack.enter_context(open(os.memfd_create("model"), "wb"))
+                    file.writelines(rewritten(model, changes))
                     file.flush()
                     self._model_path = f"/proc/self/fd/{file.fileno()}"
                 self._sess_options = options
@@ -147,16 +148,6 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             return {node: str(failure) for node, failure in failures.items()} or everyone
         finally:
             self._model_path, self._model_bytes = given[:2]
-
-
-def _name_data_folder(options: Any, model: Model) -> None:
-    """ONNX Runtime logs a warning when an entry is set again."""
-    try:
-        named = options.get_session_config_entry(_DATA_FOLDER)
-    except RuntimeError:
-        named = None
-    if model.folder and named != str(model.folder):
-        options.add_session_config_entry(_DATA_FOLDER, str(model.folder))
 
 
 def _report(node: Node, spec: Spec | None, reason: str) -> NodeReport:

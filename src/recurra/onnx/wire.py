@@ -76,9 +76,11 @@ class Message:
             elif kind == _NUMBER:
                 position = _read_number(data, start, stop)[1]
             else:
-                position = start + _FIXED_SIZES.get(kind, stop)
-            if position > stop or key < 8:
-                raise _damaged(begin)
+                position = start + _FIXED_SIZES.get(kind, 0)
+            if key < 8 or kind not in (_NUMBER, _BYTES, *_FIXED_SIZES):
+                raise ValueError(f"it is not an ONNX model, or it is damaged at byte {begin}")
+            if position > stop:
+                raise _truncated(begin)
             fields[key >> 3].append((begin, start, position))
         return fields
 
@@ -114,8 +116,8 @@ def spliced(root: Message, changes: Mapping[Message, bytes]) -> list[Piece]:
     return pieces(root)
 
 
-def _damaged(position: int) -> ValueError:
-    return ValueError(f"it is not an ONNX model, or it is damaged at byte {position}")
+def _truncated(position: int) -> ValueError:
+    return ValueError(f"it is truncated or damaged at byte {position}, or not an ONNX model")
 
 
 def _read_number(data: memoryview, position: int, stop: int) -> tuple[int, int]:
@@ -126,7 +128,7 @@ def _read_number(data: memoryview, position: int, stop: int) -> tuple[int, int]:
         value |= (byte & 127) << 7 * k
         if byte < 128:
             return value % 2**64, position + k + 1
-    raise _damaged(position)
+    raise _truncated(position)
 
 
 def _number(value: int) -> bytes:

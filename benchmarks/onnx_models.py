@@ -1,0 +1,93 @@
+"""Whole ONNX models in a stock session and in Recurra's, timed in turns.
+
+    python benchmarks/onnx_models.py [--threads 1 2] [--weight-dtype int8] [--only silero]
+
+Exits with 1 if a model misses its target. The first run downloads the models (100 MB).
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from recurra.cli.measure import median_seconds
+from recurra.cli.report import duration
+from recurra.onnx import InferenceSession
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+import onnx_real
+
+MOSTLY_RECURRENT, NO_SLOWER = 1.2, 0.97  # the second allows for noise
+EXTRA_START = 0.1  # seconds
+
+
+def cases():
+    """(name, model, input, the least speed-up)"""
+
+    def speaker(batch):
+        frames = np.random.default_rng(0).random((batch, 160, 40), np.float32) / 10
+        return f"speaker, {batch} x 160 frames", onnx_real.speaker_encoder, {"x": frames}
+
+    def phonemes(batch):
+        codes = onnx_real.spelled("recurrent").repeat(batch, 0)
+        return f"phonemes, {batch} x 10 letters", onnx_real.phoneme_encoder, {"x": codes}
+
+    for case in speaker(1), speaker(10), phonemes(1), phonemes(32):
+        yield *case, MOSTLY_RECURRENT
+    frame = onnx_real.recording()[None, 16000:16576]
+    feed = {"input": frame, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+    yield "silero, a frame", onnx_real.silero, feed, NO_SLOWER
+    image = {"input1": onnx_real.drawn("recurrent")}
+    yield "ddddocr, a word", onnx_real.ddddocr, image, NO_SLOWER
+    yield "ddddocr int8, a word", lambda: onnx_real.ddddocr("common_old"), image, NO_SLOWER
+
+
+def race(path, feed, threads, arguments):
+    """The seconds that the stock session and ours take to start, and to run."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    makers = (
+        lambda: onnxruntime.InferenceSession(path, options),
+        lambda: InferenceSession(path, options, weight_dtype=arguments.weight_dtype),
+    )
+    sessions, starts = [None, None], [np.inf, np.inf]
+    for k in 0, 1, 0, 1:
+        sessions[k], start = None, time.perf_counter()
+        sessions[k] = makers[k]()
+        starts[k] = min(starts[k], time.perf_counter() - start)
+    runs = [lambda session=session: session.run(None, feed) for session in sessions]
+    rest = 0.06 * (threads > 1)  # for the other session's workers to stop spinning
+    rounds = [[median_seconds(run, 0.06, rest) for run in runs] for _ in range(arguments.rounds)]
+    return starts, rounds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--weight-dtype")
+    parser.add_argument("--only", default="", help="a part of the names of the cases to run")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments, missed = parser.parse_args(), 0
+    print(f"{'':28}{'threads':>8}{'stock':>11}{'Recurra':>11}{'ratio':>7}{'start-up':>11}")
+    for name, model, feed, target in cases():
+        for threads in arguments.threads if arguments.only in name else ():
+            with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+                Path(file.name).write_bytes(model())
+                starts, rounds = race(file.name, feed, threads, arguments)
+            stock, ours = (
+                duration(statistics.median(times)) for times in zip(*rounds, strict=True)
+            )
+            ratio, extra = statistics.median(a / b for a, b in rounds), starts[1] - starts[0]
+            missed += (miss := ratio < target or extra > EXTRA_START)
+            figures = f"{threads:8}{stock:>11}{ours:>11}{ratio:7.2f}{extra * 1e3:+8.0f} ms"
+            print(f"{name:28}{figures}{'  MISSED' * miss}")
+    sys.exit(missed > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Real models as ONNX files, with input for them."""
+
+import functools
+import io
+import runpy
+import subprocess
+import tarfile
+import warnings
+import wave
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+import downloads
+
+
+def silero(name="silero_vad"):
+    """Silero VAD, by the Silero team (MIT)."""
+    sha256 = "7b7f5436cfcb02fae583a05b512ea96467fd449fe54cb49a5e4f06c51a1e43b8"
+    return _from_wheel("silero-vad", "6.2.3", sha256, f"silero_vad/data/{name}.onnx")
+
+
+def ddddocr(name="common"):
+    """ddddocr's text recogniser, by sml2h3 (MIT); "common_old" is quantised."""
+    sha256 = "c7c70f4ae2d0335440ae8b272eea48c9f6888ecef46785fe2311f0c97a133935"
+    return _from_wheel("ddddocr", "1.6.1", sha256, f"ddddocr/{name}.onnx")
+
+
+def _from_wheel(package, version, sha256, member):
+    name = f"{package.replace('-', '_')}-{version}-py3-none-any.whl"
+    wheel = downloads.fetched(name, sha256, [*downloads.PIP, f"{package}=={version}"])
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.read(member)
+
+
+def recording():
+    """The samples of a LibriVox clip, at 16 kHz."""
+    command = ["dpkg-deb", "--fsys-tarfile", downloads.speech_package()]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        name = max(name for name in archive.getnames() if name.endswith(".wav"))
+        with wave.open(archive.extractfile(name)) as clip:
+            return np.frombuffer(clip.readframes(clip.getnframes()), "<i2") / np.float32(32768)
+
+
+def drawn(text):
+    """Black on white, 64 pixels high, as ddddocr takes it."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font = ImageFont.load_default(44)
+    image = Image.new("L", (int(font.getlength(text)) + 20, 64), 255)
+    ImageDraw.Draw(image).text((10, 4), text, 0, font)
+    return np.asarray(image, np.float32)[None, None] / 255
+
+
+@functools.cache
+def speaker_encoder():
+    """Resemblyzer's: mel frames `x` [batch, steps, 40] to embeddings."""
+    import torch
+
+    import speech
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(40, 256, 3, batch_first=True)
+            self.linear = torch.nn.Linear(256, 256)
+
+        def forward(self, x):
+            voices = self.linear(self.lstm(x)[1][0][-1]).relu()
+            return voices / voices.norm(dim=1, keepdim=True)
+
+    model = Encoder()
+    assert not model.load_state_dict(speech.encoder_weights(), strict=False).missing_keys
+    return _exported(model, torch.zeros(1, 160, 40))
+
+
+@functools.cache
+def phoneme_encoder():
+    """That of g2p-en: the codes of letters `x` [batch, steps] to the decoder's first state."""
+    import torch
+
+    arrays = _phoneme_example()["checkpoint"]()
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding.from_pretrained(torch.tensor(arrays["enc_emb"]))
+            self.gru = torch.nn.GRU(256, 256, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(self.embedding(x))[1][0]
+
+    model = Encoder()
+    for name, parameter in model.gru.named_parameters():
+        parameter.data = torch.tensor(arrays[f"enc_{name[0]}_{name.split('_')[1]}"])
+    return _exported(model, torch.zeros(1, 8, dtype=torch.int64))
+
+
+def spelled(word):
+    return np.array([[_phoneme_example()["LETTERS"].index(letter) for letter in [*word, "</s>"]]])
+
+
+@functools.cache
+def _phoneme_example():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "phonemes.py"))
+
+
+def _exported(model, x):
+    import torch
+
+    file, axes = io.BytesIO(), {"x": {0: "batch", 1: "steps"}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model.eval(), (x,), file, input_names=["x"], dynamic_axes=axes, dynamo=False
+        )
+    return file.getvalue()
