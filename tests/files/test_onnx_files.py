@@ -181,7 +181,7 @@ def test_models_without_a_usable_node(path):
     net = random_net(cells.GRU(), "reference", 3, 4)
     model = writing.model(net.spec, net.weights)
     path.write_bytes(model.SerializeToString()[:-200])
-    with pytest.raises(ValueError, match="damaged"):
+    with pytest.raises(ValueError, match="truncated"):
         load(path)
     model.graph.input.append(helper.make_tensor_value_info("W_l0", TensorProto.FLOAT, [1, 12, 3]))
     del model.graph.initializer[0]
@@ -191,4 +191,29 @@ def test_models_without_a_usable_node(path):
     del model.graph.node[0]
     onnx.save(model, path)
     with pytest.raises(ValueError, match="no RNN, GRU or LSTM node"):
+        load(path)
+
+
+@pytest.mark.slow
+def test_sileros_nested_nodes(path):
+    """The file holds PyTorch's weights, and computes ONNX's from them in each branch."""
+    path.write_bytes(onnx_real.silero())
+    with pytest.raises(ValueError, match=r"2 recurrent layers(.|\n)*LSTM 128 -> 128"):
+        load(path)
+    (choice,) = (node for node in onnx.load(path).graph.node if node.op_type == "If")
+    for branch in choice.attribute:
+        tensors = {n.output[0]: n.attribute[0].t for n in branch.g.node if n.op_type == "Constant"}
+        weights = load(path, f"If_0/{branch.name}").weights
+        assert len(weights) == 4
+        for name, array in weights.items():
+            (key,) = (key for key in tensors if key.endswith(f"rnn.{name.removesuffix('_l0')}"))
+            assert_same_bits(array, numpy_helper.to_array(tensors[key]))
+
+
+@pytest.mark.slow
+def test_ddddocrs_node(path):
+    path.write_bytes(onnx_real.ddddocr())
+    assert load(path).spec == recurra.Spec(cells.LSTM(), 512, 512, **BOTH)
+    path.write_bytes(onnx_real.ddddocr("common_old"))
+    with pytest.raises(ValueError, match="DynamicQuantizeLSTM"):
         load(path)

@@ -81,6 +81,24 @@ def test_a_cell_in_a_tensor_iterator(backwards, ov, path):
     assert_close(load(path)(data := uniform(2, 5, 3))[0], stock(ov, path, data))
 
 
+def test_a_sequence_in_the_branches_of_an_if(ov, path):
+    from onnx import TensorProto, helper
+
+    from recurra.onnx import writing
+
+    source = random_net(cells.LSTM(), "reference", 3, 4, 2, layout="batch_major")
+    model = writing.model(source.spec, source.weights, steps=5, batch=2)
+    graph = model.graph
+    branch = helper.make_graph(graph.node, "branch", [], graph.output)
+    del graph.node[:]
+    graph.node.append(helper.make_node("If", ["c"], ["z"], then_branch=branch, else_branch=branch))
+    graph.input.append(helper.make_tensor_value_info("c", TensorProto.BOOL, []))
+    graph.output[0].name = "z"
+    ov.save_model(ov.Core().read_model(model.SerializeToString()), path)
+    x = random_input(source, 2, 5)
+    assert_close(load(path)(x)[0], stock(ov, path, x, np.array(True)))
+
+
 def test_several_cells_are_listed(ov, path):
     op = ov.opset13
     x, h, w = (op.parameter(shape, np.float32) for shape in ([2, 3], [2, 4], [4, 3]))

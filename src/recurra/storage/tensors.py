@@ -6,21 +6,20 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from recurra.limits import require_memory
+from recurra.limits import dtype_named, require_memory
 from recurra.storage.atomic import FilePath
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "I8": np.dtype(np.int8),
-    "I16": np.dtype(np.int16),
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "I8": "int8",
+    "I16": "int16",
 }
 
 
@@ -40,7 +39,7 @@ class Tensors(Mapping[str, NDArray[Any]]):
         entry = self._file.get_slice(name)
         if (code := entry.get_dtype()) not in _DTYPES:
             raise ValueError(f"the array {name!r} has type {code}, which is no type for weights")
-        return tuple(entry.get_shape()), _DTYPES[code]
+        return tuple(entry.get_shape()), dtype_named(_DTYPES[code])
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if name not in self._names:
