@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2
 needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 
-.PHONY: demo demo-phonemes fuzz gpu-check gpu-wheels lint stress test test-full
+.PHONY: chart demo demo-phonemes fuzz gpu-check gpu-wheels lint stress test test-full
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -24,6 +24,14 @@ test: lint
 
 test-full: lint $(call needs,full openvino)
 	$(PYTEST)
+
+chart: $(call needs,full openvino)
+	mkdir -p build
+	for threads in 1 2; do \
+	    $(BIN)/recurra bench stream sequence batch ragged train train-ragged drop-in float16 int8 \
+	        --threads $$threads --json > build/bench$$threads.json || exit; \
+	done
+	$(BIN)/python benchmarks/chart.py build/bench1.json build/bench2.json > docs/speed.svg
 
 stress: $(call needs,core)
 	$(BIN)/python tests/support/stress.py $(ARGS)
