@@ -78,10 +78,27 @@ def test_an_operator_of_ones_own_runs_and_reports_a_reorder_before(own):
     assert_close(prepared.run({"x": x})["y"], expected)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ([("h", "state", "N H"), ("c", "state", "N H")], "2 outputs have the role 'state'"),
+        ([("y", "sequence", "T N Q")], r"tells the outputs' axes \['Q'\]"),
+        ([("y", "sequence", "T N 2H")], "the shape of y must be like"),
+    ],
+)
+def test_ports_that_do_not_fit_their_spec_are_refused(outputs, message):
+    def ports(settings):
+        return replace(own_ports(settings), outputs=[ops.Port(*port) for port in outputs])
+
+    with pytest.raises(ValueError, match=message):
+        replace(OWN, ports=ports).node().run(random_tensors(OWN.node(), SIZES | {"D": 2}))
+
+
 def test_parameters_have_defaults_and_are_read_and_set_by_name():
     operator = ops.find("tengine", "GRU")
     node = operator.node(hidden_size=np.int64(8))
     assert (node["output_len"], node["clip"], node["hidden_size"]) == (1, 0.0, 8)
+    assert "has_clip" in node and "layout" not in node
     node["clip"], node["mxnet_flag"] = 3, True
     assert [type(node[name]) for name in ("clip", "mxnet_flag", "hidden_size")] == [float, int, int]
     assert (node["clip"], node["mxnet_flag"], operator.node()["clip"]) == (3.0, 1, 0.0)

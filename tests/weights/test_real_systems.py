@@ -13,6 +13,8 @@ from operator_runs import onnx_runtime, openvino
 from recurra import Spec, cells, ops
 from recurra.weights import exported, imported
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in Keras
+
 WIDTH = 11
 HARD_SIGMOID = cells.Activation("hard_sigmoid", 1 / 6, 0.5)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -70,6 +70,9 @@ class Node:
     def __setitem__(self, name: str, value: Any) -> None:
         self._settings[name] = self._parameter(name).checked(value)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._settings)
+
     @property
     def settings(self) -> Settings:
         return MappingProxyType(self._settings)
@@ -117,7 +120,9 @@ class Node:
         """
         ports = self._ports()
         orders = checked_orders(ports, layouts)
-        net = Net(*self.describe(constants), backend=backend)
+        spec, weights = self.describe(constants)
+        _check_ports_fit(ports, spec)
+        net = Net(spec, weights, backend=backend)
         return Prepared(net, ports, orders, ports.named(constants), self.operator.zeroes_empty_rows)
 
     def run(self, tensors: Tensors, *, backend: str = "auto") -> dict[str, Array]:
@@ -137,6 +142,24 @@ class Node:
 
     def __repr__(self) -> str:
         return f"Node({self.operator}, {self._settings})"
+
+
+def _check_ports_fit(ports: Ports, spec: Spec) -> None:
+    states = len(spec.cell.states)
+    for side, role, allowed in (
+        ("inputs", "sequence", [1 + len(spec.cell.inputs)]),
+        ("inputs", "state", [0, states]),
+        ("inputs", "lengths", [0, 1]),
+        ("outputs", "sequence", [0, 1]),
+        ("outputs", "state", [0, states]),
+        ("outputs", "lengths", [0]),
+        ("outputs", "weight", [0]),
+    ):
+        if (count := sum(port.role == role for port in getattr(ports, side))) not in allowed:
+            expected = " or ".join(map(str, allowed))
+            raise ValueError(
+                f"{count} {side} have the role {role!r}; {spec.cell!r} takes {expected}"
+            )
 
 
 def _weight_tensors(ports: Ports, tensors: Tensors) -> Weights:

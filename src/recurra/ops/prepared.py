@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike
 
 from recurra.checks import as_array, checked_array
 from recurra.limits import allocate
-from recurra.ops.orders import arranged, in_place, width_of
-from recurra.ops.ports import Port, Ports
+from recurra.ops.orders import View, in_place, net_order
+from recurra.ops.ports import ROLES, Ports
 from recurra.rnn import Net
 from recurra.schedule import Array
+
+_REMEMBERED = 32  # combinations of input shapes
 
 
 class Reorder(NamedTuple):
@@ -27,7 +29,7 @@ class Reorder(NamedTuple):
 
 
 class Prepared:
-    """Immutable, so many threads may run one. `net` does the work; `reorders` lists the copies."""
+    """Many threads may run one. `net` does the work, and `reorders` lists the copies around it."""
 
     def __init__(
         self,
@@ -47,18 +49,22 @@ class Prepared:
         ]
         self._ports = replace(ports, inputs=as_laid_out, sizes=ports.solved(weights))
         fixed = self._checked({name: value for name, value in constants.items() if name in orders})
-        self._sizes(fixed)
+        self._ports.solved({name: array.shape for name, array in fixed.items()})
         self._constants = {name: array.copy() for name, array in fixed.items()}
-        data = (*self._inputs.values(), *ports.outputs)
-        self._own = {port.name: self._own_order(port) for port in data}
-        self._copied = {port.name for port in data if not in_place(port, orders[port.name], ports)}
-        self.reorders = tuple(
-            Reorder(name, "before", orders[name], own)
-            if name in self._inputs
-            else Reorder(name, "after", own, orders[name])
-            for name, own in self._own.items()
-            if name in self._copied
-        )
+        self._known: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = {}
+
+        self._reads: dict[str, list[View]] = {role: [] for role in ROLES}
+        self._writes: dict[str, list[View]] = {role: [] for role in ROLES}
+        reorders = []
+        for port in (*self._inputs.values(), *ports.outputs):
+            name, own = port.name, net_order(port, ports, net.spec.layout)
+            is_input, order = name in self._inputs, orders[name]
+            (self._reads if is_input else self._writes)[port.role].append(View(name, order, own))
+            if not in_place(port, order, ports):
+                move = ("before", order, own) if is_input else ("after", own, order)
+                reorders.append(Reorder(name, *move))
+        self.reorders = tuple(reorders)
+        self._copies_y = any(reorder.when == "after" for reorder in reorders)
 
     def run(self, tensors: Mapping[str, ArrayLike | None]) -> dict[str, Array]:
         """Every output, as a fresh C-contiguous array whose axes are in its layout's order."""
@@ -66,32 +72,27 @@ class Prepared:
         if again := [name for name in given if name not in self._inputs or name in self._constants]:
             raise ValueError(f"{again} were fixed by prepare; prepare again to change them")
         arrays = self._constants | self._checked(given)
-        if missing := [n for n, p in self._inputs.items() if not p.optional and n not in arrays]:
-            raise ValueError(f"the inputs {missing} are missing")
-        sizes = self._sizes(arrays)
-        results = {
-            p.name: allocate(p.name, tuple(sizes[a] for a in self._orders[p.name]), self._dtype)
-            for p in self._ports.outputs
-        }
-        self._run(arrays, results, sizes["N"])
+        shapes = self._output_shapes(tuple([(name, a.shape) for name, a in arrays.items()]))
+        results = {name: allocate(name, shape, self._dtype) for name, shape in shapes.items()}
+        self._run(arrays, results)
         return results
 
-    def _run(self, arrays: dict[str, Array], results: dict[str, Array], batch: int) -> None:
-        spec, inputs, outputs = self.net.spec, self._inputs.values(), self._ports.outputs
-        x, *further = map(_vectors, self._views(inputs, "sequence", arrays))
-        (lengths,) = self._views(inputs, "lengths", arrays) or [None]
-        (y,) = self._views(outputs, "sequence", results) or [None]
-        final = self._views(outputs, "state", results)
-        copied = any(port.name in self._copied for port in outputs)
+    def _run(self, arrays: dict[str, Array], results: dict[str, Array]) -> None:
+        spec, reads, writes = self.net.spec, self._reads, self._writes
+        x, *further = [_vectors(view.of(arrays)) for view in reads["sequence"]]
+        (lengths,) = [view.of(arrays) for view in reads["lengths"]] or [None]
+        (y,) = [view.of(results) for view in writes["sequence"]] or [None]
+        final = tuple([view.of(results) for view in writes["state"]])
+        batch = x.shape[0 if spec.layout == "batch_major" else 1]
         written, _ = self.net(
             x,
-            self._state(self._views(inputs, "state", arrays), batch),
+            self._state([view.of(arrays) for view in reads["state"]], batch),
             lengths=lengths,
-            inputs=dict(zip(spec.cell.inputs, further, strict=True)) or None,
-            out=None if y is None or copied else _vectors(y),
-            state_out=tuple(final) or None,
+            inputs=dict(zip(spec.cell.inputs, further, strict=True)) if further else None,
+            out=None if y is None or self._copies_y else _vectors(y),
+            state_out=final or None,
         )
-        if y is not None and copied:
+        if y is not None and self._copies_y:
             y[...] = written.reshape(y.shape)
         if self._zeroes_empty_rows and lengths is not None:
             for array in final:
@@ -102,29 +103,12 @@ class Prepared:
         if all(array is None for array in given):
             return None
         spec = self.net.spec
-        return tuple(
-            np.broadcast_to(
-                self._dtype.type(state.initial) if array is None else array,
-                (spec.num_layers * spec.directions, batch, width),
-            )
-            for array, state, width in zip(given, spec.cell.states, spec.state_sizes, strict=True)
-        )
-
-    def _views(self, ports: Any, role: str, arrays: Mapping[str, Array]) -> list[Any]:
-        return [
-            arranged(arrays[name], self._orders[name], self._own[name]) if name in arrays else None
-            for name in (port.name for port in ports if port.role == role)
-        ]
-
-    def _own_order(self, port: Port) -> str:
-        """The net's order of the port's axes."""
-        if port.role == "lengths":
-            return "N"
-        width = width_of(port, self._ports)
-        if port.role == "state":
-            return f"DN{width}"
-        steps = kept if (kept := self._ports.kept) and kept in port.axes else "T"
-        return (f"N{steps}" if self.net.spec.layout == "batch_major" else f"{steps}N") + "D" + width
+        for k, array in enumerate(given):
+            if array is None or array.shape[1] != batch:
+                value = self._dtype.type(spec.cell.states[k].initial) if array is None else array
+                shape = spec.num_layers * spec.directions, batch, spec.state_sizes[k]
+                given[k] = np.broadcast_to(value, shape)
+        return tuple(given)
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Array]:
         return {
@@ -134,9 +118,21 @@ class Prepared:
             for name, value in given.items()
         }
 
-    def _sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
-        sizes = self._ports.solved({name: array.shape for name, array in arrays.items()})
-        return {letter: int(size.value) for letter, size in sizes.items()}
+    def _output_shapes(self, inputs: tuple[Any, ...]) -> dict[str, tuple[int, ...]]:
+        """Checks the inputs' names and shapes, unless an earlier run had the same."""
+        if (known := self._known.get(inputs)) is not None:
+            return known
+        shapes, outputs = dict(inputs), self._ports.outputs
+        if missing := [n for n, p in self._inputs.items() if not p.optional and n not in shapes]:
+            raise ValueError(f"the inputs {missing} are missing")
+        sizes = self._ports.solved(shapes)
+        if unknown := {axis for port in outputs for axis in port.axes} - sizes.keys():
+            raise ValueError(f"no input and no parameter tells the outputs' axes {sorted(unknown)}")
+        found = {p.name: tuple(int(sizes[a].value) for a in self._orders[p.name]) for p in outputs}
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        self._known[inputs] = found
+        return found
 
 
 def _vectors(sequence: Array) -> Array:
