@@ -1,0 +1,1 @@
+"""`make gpu-check`: checks and times the CUDA kernels on a GPU. See docs/backends.md."""
