@@ -79,7 +79,7 @@ def quantised_model(case, integer, per_column):
 
 @pytest.mark.parametrize(("integer", "per_column"), [(np.int8, True), (np.uint8, False)])
 def test_a_quantised_lstm_is_about_as_close_to_float32_as_stock(integer, per_column, monkeypatch):
-    monkeypatch.setattr(quantized, "obstacle", lambda: None)
+    monkeypatch.setattr(quantized, "obstacle", lambda *_: None)
     case = Case("LSTM", {"direction": "bidirectional"}, [], **SIZES)
     model, feed = quantised_model(case, integer, per_column), case.feed()
     session, expected = ours(model, weight_dtype="float16"), case.expected(feed)
@@ -96,3 +96,11 @@ def test_a_quantised_lstm_is_left_where_ours_is_not_known_to_win(monkeypatch):
     session = InferenceSession(model.SerializeToString(), options())
     assert "not known to be faster" in session.explain()[0].reason
     assert_agree(session.run(None, case.feed()), stock(model).run(None, case.feed()), 0)
+
+
+def test_a_large_quantised_lstm_is_taken_only_on_request(monkeypatch):
+    avx2 = hardware.ISAS["avx2"]
+    monkeypatch.setattr(hardware, "runnable", lambda: [avx2])
+    monkeypatch.setattr(hardware, "host", lambda: hardware.Hardware(avx2, avx2.target()))
+    assert quantized.obstacle(256, None) is None and quantized.obstacle(512, "int8") is None
+    assert "weight_dtype='int8' takes it" in quantized.obstacle(512, "float16")

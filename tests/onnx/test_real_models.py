@@ -37,7 +37,7 @@ def test_ddddocr_at_several_widths():
 
 
 def test_quantised_ddddocr_reads_the_same(monkeypatch):
-    monkeypatch.setattr(quantized, "obstacle", lambda: None)
+    monkeypatch.setattr(quantized, "obstacle", lambda *_: None)
     sessions = ours(model := onnx_real.ddddocr("common_old")), stock(model)
     for word in WORDS:
         (got,), (expected,) = (s.run(None, {"input1": onnx_real.drawn(word)}) for s in sessions)

@@ -42,7 +42,7 @@ class Guest:
 @functools.lru_cache(maxsize=64)
 def _planned(schedule: Schedule, threads: int) -> tuple[Program, Array]:
     """Once a plan of several steps has all the threads, more steps change nothing."""
-    program, plans = Program(schedule), []
+    program, plans = Program(schedule), list[bytes]()
     for batch in guest_entry.BATCHES:
         settled = False
         for steps in guest_entry.STEPS:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from recurra.cpu.runtime import address_of
 from recurra.limits import dtype_named
 from recurra.onnx import capi, compute, shared_object
 from recurra.onnx.capi import Function
@@ -55,7 +56,7 @@ class _Operators:
 
     def _callback(self, arguments: int, function: Callable[..., int | None]) -> Any:
         self._kept.append(callback := capi.prototype(arguments)(function))
-        return ctypes.cast(callback, ctypes.c_void_p).value
+        return address_of(callback)
 
     def _register(self, options: int, base: int) -> Any:
         if not self._domain:
@@ -141,7 +142,7 @@ class _Operators:
             raise TypeError(f"a weight has the ONNX type {type}")
         dtype, data = dtype_named(DTYPES[type]), api.get(Function.GetTensorMutableData, value)
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(data)
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 _operators = functools.cache(_Operators)

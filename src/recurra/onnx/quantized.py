@@ -9,15 +9,21 @@ from recurra.schedule import Array
 
 OP_TYPE = "DynamicQuantizeLSTM"
 INPUTS = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # after those of an LSTM
+_BAND = 32  # rows transposed at a time, which then stay in the cache
 _FASTER_ON = ("avx2",)  # the instruction sets on which ours has been measured against it, and won
+_LARGEST_UNASKED = 256  # hidden size
 
 
-def obstacle() -> str | None:
-    """ONNX Runtime uses the machine's best level, whichever Recurra is set to."""
+def obstacle(hidden_size: int, weight_dtype: str | None) -> str | None:
+    """Why such a node is better left. ONNX Runtime uses the best level, whichever is ours."""
     ours, best = hardware.host().isa.name, hardware.runnable()[0].name
-    if ours == best and ours in _FASTER_ON:
-        return None
-    return f"Recurra's int8 ({ours}) is not known to be faster than ONNX Runtime's ({best})"
+    if ours != best or ours not in _FASTER_ON:
+        return f"Recurra's int8 ({ours}) is not known to be faster than ONNX Runtime's ({best})"
+    if hidden_size > _LARGEST_UNASKED and weight_dtype != "int8":
+        return (
+            "an int8 node of this size gains little and starts slowly; weight_dtype='int8' takes it"
+        )
+    return None
 
 
 def dequantized(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -32,5 +38,10 @@ def dequantized(arrays: Mapping[str, Array]) -> dict[str, Array]:
                 f"{scale.shape} and {zero.shape}, which do not fit each other"
             )
         scale, zero = (a.astype(np.float32).reshape(len(matrix), -1, 1) for a in (scale, zero))
-        result[name] = (np.ascontiguousarray(matrix.swapaxes(1, 2)) - zero) * scale
+        result[name] = turned = np.empty(matrix.swapaxes(1, 2).shape, np.float32)
+        for start in range(0, matrix.shape[1], _BAND):
+            band = slice(start, start + _BAND)
+            turned[..., band] = matrix[:, band].swapaxes(1, 2)
+        turned -= zero
+        turned *= scale
     return result

@@ -43,7 +43,8 @@ class Replacement:
         self.failure: BaseException | None = None
         self.memory: list[Any] = []  # all that the kernel points to
         self._quantized = node.op_type == quantized.OP_TYPE
-        if self._quantized and (reason := quantized.obstacle()):
+        hidden_size = node.operator["hidden_size"] or 0
+        if self._quantized and (reason := quantized.obstacle(hidden_size, weight_dtype)):
             raise ValueError(reason)
         self._inputs, _ = node.named_inputs(), node.named_outputs()
         self._weights = [port for port in self._inputs if port not in _DATA]

@@ -8,6 +8,8 @@ import os
 import platform
 import struct
 
+from recurra.cpu.runtime import address_of
+
 MACHINES = {"x86_64": 62, "aarch64": 183}  # ELF's numbers
 _HEADER, _SEGMENT, _SYMBOL, _ENTRY = "<16sHHIQQQIHHHHHH", "<IIQQQQQQ", "<IBBHQQ", "<QQ"
 _SHARED_OBJECT = 3
@@ -23,7 +25,7 @@ def exporting(name: str, address: int) -> str:
     handle = os.memfd_create("recurra-onnx")
     os.write(handle, image(name, address, platform.machine()))
     path = f"/proc/self/fd/{handle}"
-    if ctypes.cast(getattr(ctypes.CDLL(path), name, None), ctypes.c_void_p).value != address:
+    if address_of(getattr(ctypes.CDLL(path), name, None)) != address:
         raise OSError("the system's loader does not take absolute symbols; glibc 2.28 does")
     return path
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -84,21 +85,25 @@ class Trial:
                 session.run(None, feed)
             events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
         starts = [event["ts"] for event in events if event["name"] == "model_run"][_WARM_RUNS:]
-        total, calls = 0, defaultdict(list)
+        calls = defaultdict(list)
         for event in events:
-            op_type = event["args"].get("op_name")
             if event["name"].endswith("_kernel_time") and starts and event["ts"] >= starts[0]:
-                total += 0 if op_type in CONTROL_FLOW else event["dur"]  # it holds others' time
-                if any(op_type == name for _, name in RECURRENT):
-                    calls[event["name"].removesuffix("_kernel_time")].append(event)
+                op_type, index = event["args"]["op_name"], event["args"]["node_index"]
+                calls[event["name"].removesuffix("_kernel_time"), op_type, index].append(event)
+        times = {
+            key: statistics.median(event["dur"] for event in own) * len(own)
+            for key, own in calls.items()
+            if key[1] not in CONTROL_FLOW  # their times hold those of their nodes
+        }
         return [
             {
-                "name": name,
+                "name": key[0],
                 "x": next(iter(own[0]["args"]["input_type_shape"][0].values())),
                 "calls": len(own) // len(starts),
-                "share": sum(event["dur"] for event in own) / max(total, 1),
+                "share": times[key] / (sum(times.values()) or 1),
             }
-            for name, own in calls.items()
+            for key, own in calls.items()
+            if any(key[1] == op_type for _, op_type in RECURRENT)
         ]
 
 
