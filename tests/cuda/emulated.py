@@ -6,8 +6,11 @@ import numpy as np
 
 import oracles
 from emulator import Emulator, NumpyDevice
+from gradients import assert_all_close
 from recurra import schedule
 from recurra.cuda.device import LENGTHS, OFFSETS, SEED
+from recurra.cuda.geometry import Team
+from recurra.cuda.plan import Plan
 from recurra.cuda.program import PRECISIONS, Program
 
 # As a share of each array's largest element: a few roundings of the format, over a few steps.
@@ -128,3 +131,20 @@ def assert_slopes_match_the_oracle(problem, gradients, tolerance):
         slope = (loss(name, 1e-6 * direction) - loss(name, -1e-6 * direction)) / 2e-6
         error = abs(np.vdot(gradient, direction) - slope)
         assert error <= tolerance * max(np.linalg.norm(gradient), 1), name
+
+
+def assert_matches_reference(run, **options):
+    """Every element of the results and the gradients, which it returns."""
+    found, expected = run.train(**options), by_reference(run.problem)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_all_close(ours, {name: theirs[name] for name in ours}, TOLERANCE[run.precision])
+    return found
+
+
+def force_team(monkeypatch, method, blocks, threads, rows):
+    """Stands in for the planner, to reach with a small problem what only a large one would get."""
+
+    def plan(problem, hardware, methods):
+        return Plan(method, Team(problem.precision, method, blocks, threads, rows), 0, {})
+
+    monkeypatch.setattr("recurra.cuda.program._plan", plan)

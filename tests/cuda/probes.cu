@@ -44,20 +44,27 @@ KERNEL(call) {
     if constexpr (PROBE == 3) probe_mma<float>(call.given + thread, sums);
     for (float sum : sums) report(as_bits(sum));
   } else if constexpr (PROBE == 4) {
-    cluster_arrive();
-    cluster_wait();
-    cluster_store(reinterpret_cast<char*>(shared + other_thread), other_block, mine);
-    cluster_arrive();
-    cluster_wait();
-    for (unsigned word : shared[thread].word) report(word);
+    Mailbox* box = reinterpret_cast<Mailbox*>(shared + THREADS);
+    if (thread == 0) mailbox_open(box);
+    for (int phase = 0; phase < 3; ++phase) {
+      cluster_barrier();
+      Quad letter = mine;
+      letter.word[phase] += 1000;
+      mailbox_send(box, reinterpret_cast<char*>(shared + other_thread), other_block, letter);
+      if (thread == 0) mailbox_expect(box, THREADS * sizeof(Quad));
+      for (const long long start = cycles(); !mailbox_poll(box, phase % 2);)
+        if (cycles() - start > 1LL << 32) trap();
+      for (unsigned word : shared[thread].word) report(word);
+    }
+    cluster_barrier();
   } else {
     Quad* board = reinterpret_cast<Quad*>(call.scratch + 32);
     board[me] = mine;
     block_barrier();
     if (thread == 0) {
       grid_signal(call.scratch);
-      for (int polls = 0; grid_poll(call.scratch) < BLOCKS;)
-        if (++polls == 1 << 24) trap();
+      for (const long long start = cycles(); grid_poll(call.scratch) < BLOCKS;)
+        if (cycles() - start > 1LL << 32) trap();
     }
     block_barrier();
     const Quad* theirs = board + other_block * THREADS + other_thread;

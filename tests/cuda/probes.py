@@ -19,7 +19,7 @@ ROWS = [
     ["mma float16"] * 4,
     ["mma bfloat16"] * 4,
     ["mma tf32"] * 4,
-    ["cluster_store and its barrier"] * 4,
+    ["cluster_barrier and mailboxes"] * 12,
     ["grid_signal, grid_poll and grid_load"] * 5,
 ]
 MMA_TYPES = {1: np.float16, 2: ml_dtypes.bfloat16, 3: np.float32}
@@ -37,7 +37,7 @@ def kernels(hardware):
             + handwritten("shim")
             + body,
             THREADS,
-            THREADS * 16,
+            THREADS * 16 + 8,
             BLOCKS if probe == CLUSTER else 1,
             probe == GRID,
         )

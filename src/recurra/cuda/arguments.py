@@ -89,6 +89,7 @@ class Sweep:
         else:
             array = self._scratch[source]
             base, stride = call.device.address(array), array.shape[1]
+        stride *= 4 if source.wide else size
         return _ARRAY.pack(base, stride, min(keep, call.steps), fill, add, pad)
 
 

@@ -5,7 +5,8 @@ No name from a user's cell reaches the text. Values and arrays are numbered.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from recurra.cuda.expressions import FUNCTIONS, draw, literal
 from recurra.cuda.geometry import Layout, Round
@@ -19,9 +20,10 @@ Lines = list[str]
 
 
 class CellWriter:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, persistent: bool = False) -> None:
+        """A persistent kernel keeps vectors in registers, and leaves windows' options to others."""
         self.arrays: list[Source] = []
-        self._layout = layout
+        self._layout, self._persistent = layout, persistent
         self._names: dict[object, str] = {}
         self._members = ["unsigned seed[2];"]
         self._methods: Lines = []
@@ -45,43 +47,65 @@ class CellWriter:
             value, (name, column), each = self._value(leaf), leaf.attr, f"EACH({leaf.width})"
             first = self._array(Source("state", initial_port(name)))
             last = self._array(Source("state", final_port(name)))
-            begin.append(f"load_state({value}, {first}, {column}, row, {literal(initial)});")
+            begin.append(f"load_state({value}, {first}, {column}, row);")
             end.append(f"store_state({value}, {last}, {column}, row);")
             restart.append(f"{each} {value}[e] = {literal(initial)};")
             hold.append(f"const auto new{k} = {self._value(new)};")  # states may change places
             advance.append(f"{value} = new{k};")
-        self.method("begin(int row)", begin)
+        self.method("begin(int row)", ["restart();", *begin])
         self.method("end(int row)", end)
         self.method("restart()", restart)
         self.method("advance()", hold + advance)
 
-    def fetches(self, loads: dict[Node, Place], position: Callable[[Place], str]) -> Lines:
-        return [
-            f"load({self._fetched(node, place)}, {self.where(place)}, {position(place)});"
-            for node, place in loads.items()
-        ]
+    def fetches(self, loads: dict[Node, Place]) -> Lines:
+        """Leaves numbers as they are in memory, so that nothing waits for them to arrive."""
+        groups: dict[tuple[int, str], Lines] = defaultdict(list)
+        lines = []
+        for node, place in loads.items():
+            at, fetched = _position(place), self._fetched(node, place)
+            if not self._persistent:  # there, rows that are not live keep what nothing uses
+                lines.append(f"{fetched} = {{}};")
+                if place.source.kind == "port":
+                    at = f"kept(call, sweep.arrays[{self._array(place.source)}], at)"
+            entry = f"entry<{_type(place)}>({self._where(place, at, node)})"
+            groups[node.width, f"{at}.live && holds"].append(f"{fetched}[e] = {entry};")
+        return lines + _guarded(groups)
 
     def arrivals(self, loads: dict[Node, Place]) -> Lines:
         """Turns what was fetched into values."""
         lines = []
         for node, place in loads.items():
-            bias = "" if place.source.wide else self._plus_bias(node)
-            lines.append(self._assign(node, f"widen({self._fetched(node, place)}[e]){bias}"))
+            lines.append(self._assign(node, f"widen({self._fetched(node, place)}[e])"))
+            lines += [] if place.source.wide else self._add_bias(node)
         return lines
 
-    def stores(
-        self, verb: str, stores: dict[Place, Node], position: Callable[[Place], str]
-    ) -> Lines:
-        return [
-            f"{verb}<{_type(place)}>({self._value(node)}, {self.where(place)}, {position(place)});"
-            for place, node in stores.items()
-        ]
+    def stores(self, stores: dict[Place, Node]) -> Lines:
+        groups: dict[tuple[int, str], Lines] = defaultdict(list)
+        for place, node in stores.items():
+            at, value = _position(place), f"{self._value(node)}[e]"
+            where = self._where(place, at, node)
+            if place.source.kind == "port" and not self._persistent:
+                groups[node.width, "owns"].append(f"deliver({where}, {value});")
+            elif place.source.zero_padded and not self._persistent:
+                line = f"narrow(entry<Data>({where}), at.live ? {value} : 0);"
+                groups[node.width, "(at.live || at.padding) && owns"].append(line)
+            else:
+                line = f"narrow(entry<{_type(place)}>({where}), {value});"
+                groups[node.width, f"{at}.live && owns"].append(line)
+        return _guarded(groups)
+
+    def pads(self, stores: dict[Place, Node]) -> Lines:
+        groups: dict[tuple[int, str], Lines] = defaultdict(list)
+        for place, node in stores.items():
+            if place.source.kind == "port" or place.source.zero_padded:
+                groups[node.width, "owns"].append(f"pad<Data>({self._where(place, 'at', node)});")
+        return _guarded(groups)
 
     def compute(self, nodes: Iterable[Node]) -> Lines:
         lines = []
         for node in nodes:
             if node.op == "vector":
-                self._vector(node)
+                lines += self._vector(node)
             elif node.op == "noise":
                 lines.append(draw(self._value(node), node.width, node.attr))
             elif node.op == "constant":
@@ -93,35 +117,31 @@ class CellWriter:
 
     def exchange(self, one: Round, meanwhile: Lines) -> Lines:
         """The round's products and sums. `meanwhile` runs while the team gathers."""
-        posts, spreads, multiplies, collects = [], [], [], []
+        posts, notices, multiplies, collects = [], [], [], []
         for stage in one.products:
             name = self._product(stage)
             posts += [
                 f"{name}.post(*this, {k}, {self._value(a)});" for k, a in enumerate(stage.reads)
             ]
-            spreads.append(f"spread<{name.upper()}>();")
+            notices.append(name.upper())
             multiplies.append(f"{name}.multiply(*this);")
             for k, node in enumerate(stage.nodes):
                 collects.append(f"{name}.collect(*this, {k}, {self._value(node)});")
-                if bias := self._plus_bias(node):
-                    collects.append(self._assign(node, f"{self._value(node)}[e]{bias}"))
+                collects += self._add_bias(node)
         if one.products:
             multiplies.append("block_barrier();  // multiplied")
         if one.sums:
             name = self._name(one, "S")
             self._constants(name, self._layout.notices[one]._asdict())
-            spreads.append(f"spread<{name}>();")
+            notices.append(name)
             for k, node in enumerate(one.sums):
                 posts.append(f"post_sum<{name}>({k}, {self._value(node.args[0])});")
                 collects.append(f"{self._value(node)}[0] = read_sum<{name}>({k});")
-        meeting = ["prepare_spread();", *spreads, "arrive();", *meanwhile, "wait();"]
+        meeting = [f"arrive<{', '.join(notices)}>();", *meanwhile, "wait();"]
         return posts + meeting + multiplies + collects
 
-    def where(self, place: Place) -> str:
-        return f"{self._array(place.source)}, {place.column}"
-
-    def array(self, place: Place) -> str:
-        return f"sweep.arrays[{self._array(place.source)}]"
+    def _where(self, place: Place, at: str, node: Node) -> str:
+        return f"{self._array(place.source)}, {place.column}, {at}, unit({node.width}, e)"
 
     def _array(self, source: Source) -> int:
         if source not in self.arrays:
@@ -144,17 +164,21 @@ class CellWriter:
     def _assign(self, node: Node, expression: str) -> str:
         return f"EACH({node.width}) {self._value(node)}[e] = {expression};"
 
-    def _vector(self, node: Node) -> str:
-        place = Place(Source("weight", node.attr.name), node.attr.offset)
-        line = f"load_vector({self._value(node)}, {self.where(place)});"
+    def _vector(self, node: Node) -> Lines:
+        array = self._array(Source("weight", node.attr.name))
+        line = f"load({self._value(node)}, {array}, {node.attr.offset}, Position{{0, true}});"
+        if not self._persistent:
+            return [f"{self._value(node)} = {{}};", line]
         if line not in self._preparation:
             self._preparation.append(line)
-        return self._value(node)
+        return []
 
-    def _plus_bias(self, node: Node) -> str:
+    def _add_bias(self, node: Node) -> Lines:
         if node.op != "product" or not node.attr.bias:
-            return ""
-        return f" + {self._vector(Node('vector', node.width, attr=node.attr.bias))}[e]"
+            return []
+        bias = Node("vector", node.width, attr=node.attr.bias)
+        total = f"{self._value(node)}[e] + {self._value(bias)}[e]"
+        return [*self._vector(bias), self._assign(node, total)]
 
     def _constants(self, name: str, constants: dict[str, int]) -> None:
         listed = ", ".join(f"{key.upper()} = {int(value)}" for key, value in constants.items())
@@ -180,3 +204,15 @@ class CellWriter:
 
 def _type(place: Place) -> str:
     return "float" if place.source.wide else "Data"
+
+
+def _position(place: Place) -> str:
+    return "turn" if place.source.kind == "turns" else "at"
+
+
+def _guarded(groups: dict[tuple[int, str], Lines]) -> Lines:
+    """Accesses under one condition share their address arithmetic; each under its own would not."""
+    lines = []
+    for (width, test), body in groups.items():
+        lines += [f"EACH({width}) if ({test}({width}, e)) {{", *(f"  {one}" for one in body), "}"]
+    return lines

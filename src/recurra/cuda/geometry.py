@@ -10,7 +10,7 @@ from recurra.graph.nodes import Node
 from recurra.graph.stage import Products
 
 WARP, QUAD_BYTES, SLAB_BYTES, TILE_ROWS = 32, 16, 64, 16
-COUNTER_BYTES = 128
+HEADER_BYTES = 128
 
 
 class Precision(NamedTuple):
@@ -139,15 +139,12 @@ class Layout:
                 size = len(one.sums) * ceiling(team.lanes, WARP) * 4
                 share = ceiling(size, QUAD_BYTES) * QUAD_BYTES
                 self._add(one, share * team.blocks, share)
-        self.shared_bytes = 0 if team.method == "grid" else 2 * self.board_bytes
+        boards = HEADER_BYTES + 2 * self.board_bytes if self.board_bytes else 0
+        # What each team needs of zeroed global memory, and each block of shared memory
+        self.global_bytes, self.shared_bytes = (boards, 0) if team.method == "grid" else (0, boards)
         for stage, tiling in self.tilings.items():
             self.partials[stage] = self.shared_bytes
             self.shared_bytes += tiling.partial_bytes(team.rows)
-
-    @property
-    def global_bytes(self) -> int:
-        """What each team needs of zeroed global memory."""
-        return COUNTER_BYTES + 2 * self.board_bytes if self.team.method == "grid" else 0
 
     def _add(self, owner: Products | Round, stride: int, share: int) -> None:
         self.notices[owner] = Notice(self.board_bytes, stride, share)

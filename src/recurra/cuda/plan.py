@@ -147,13 +147,14 @@ def _registers(layout: Layout, loop: Segment) -> int:
     lasting = [node for node in loop.nodes if node.op in ("state", "vector", "product", "noise")]
     biased = [n for n in (*loop.loads, *loop.nodes) if n.op == "product" and n.attr.bias]
     values = [*lasting, *biased, *loop.loads, *loop.loads, *set(loop.stores.values())]
+    in_flight = 2 if team.method == "grid" else 0  # reads from L2 are started early
     arrays = {place.source for place in (*loop.loads.values(), *loop.stores)}
     return (
         _FIXED_REGISTERS
         + 2 * len(arrays)
         + sum(team.held(node.width) for node in values)
         + sum(tiling.registers for tiling in tilings)
-        + max((4 * tiling.tiles for tiling in tilings), default=0)
+        + max((4 * t.tiles + min(t.slabs, 12) * in_flight for t in tilings), default=0)
     )
 
 

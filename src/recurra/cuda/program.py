@@ -23,7 +23,7 @@ from recurra.schedule import Pass, Schedule
 
 __all__ = ["PRECISIONS", "Program"]
 logger = logging.getLogger("recurra")
-_MAX_COUNT = 1 << 30  # of steps, and of rows: the kernels count each in 32 bits
+_MAX_COUNT = 1 << 30  # of steps times rows, which the kernels count in 32 bits
 _ALLOWED = {
     "auto": METHODS,
     "standard": ("stepwise",),
@@ -104,8 +104,10 @@ class Program:
         Weights are read as they are when the work runs, and their gradients are added to.
         """
         layers = self._layers(batch)
-        if steps > _MAX_COUNT:
-            raise CannotRun(f"a call on a GPU may have {_MAX_COUNT} steps at most, got {steps}")
+        if max(steps, 1) * batch > _MAX_COUNT:
+            raise CannotRun(
+                f"{steps} steps of {batch} rows are over a GPU's limit, {_MAX_COUNT} in all"
+            )
         arrays = {name: array for name, array in buffers.items() if array is not None}
         if OFFSETS in arrays and total is None:
             raise TypeError("packed data needs its total number of rows")
@@ -134,14 +136,13 @@ class Program:
             raise CannotRun(f"the CUDA kernels compute in float32, not {self._schedule.dtype}")
         if (capability := self._hardware.capability) < OLDEST:
             raise CannotRun(f"the CUDA kernels need sm_{OLDEST} or later, got sm_{capability}")
-        if batch > _MAX_COUNT:
-            raise CannotRun(f"a call on a GPU may have {_MAX_COUNT} rows at most")
         layers = []
         for passes, step, ports in self._groups:
             problem = Problem(
                 segmented(step, ports, True).loop[0], self._precision, batch, len(passes)
             )
-            chosen = _plan(problem, self._hardware, _ALLOWED[self._algorithm])
+            methods = _ALLOWED[self._algorithm if step.carries else "standard"]  # or it has no loop
+            chosen = _plan(problem, self._hardware, methods)
             if isinstance(chosen, str):
                 name, number = self._algorithm, passes[0].layer
                 raise CannotRun(f"algorithm {name!r} does not fit layer {number} ({chosen})")

@@ -124,7 +124,7 @@ class Segmented:
         outside = {node for node in self.step.nodes if self._is_loaded(node, segment)}
         outside |= {c.leaf for c in self.step.carries if segment is not self.loop[0]}
         segment.nodes = ordered(roots, outside)
-        for node in [*(a for node in segment.nodes for a in node.args), *roots]:
+        for node in [*(a for user in segment.nodes for a in user.args), *roots]:
             if node in outside and node not in segment.loads:
                 segment.loads[node] = self._place(node, segment)
 

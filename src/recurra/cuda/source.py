@@ -12,6 +12,7 @@ from recurra.cuda.device import Kernel
 from recurra.cuda.geometry import Layout, Precision, Round, Team, map_team, rounds
 from recurra.cuda.places import Place, Source
 from recurra.cuda.segments import Segment
+from recurra.graph.nodes import Node
 from recurra.graph.stage import Section
 from recurra.graph.trace import Carry
 
@@ -56,45 +57,43 @@ def persistent(loop: Segment, carries: Sequence[Carry], team: Team, batch: int =
     """With a `batch`, the kernel serves that one only."""
     *exchanging, last = work = rounds(loop)
     layout = Layout(team, work)
-    cell = CellWriter(layout)
+    cell = CellWriter(layout, persistent=True)
     cell.state_methods(carries)
-    cell.method("fetch(const Position& at)", cell.fetches(loop.loads, lambda _: "at"))
-    # Each value is stored at the first meeting after it is made: the last round's, in the next step.
-    lines, meanwhile, stores = cell.arrivals(loop.loads), ["fetch(next);"], dict(loop.stores)
-    made = set(loop.loads)
+    cell.method("fetch(const Position& at)", cell.fetches(loop.loads))
+    # A value is stored at the first meeting after it is made, which may be in the next step.
+    lines, made, stores = cell.arrivals(loop.loads), set(loop.loads), dict(loop.stores)
+    meanwhile = ["fetch(clock.next);", "clock.look_ahead();", "store_late(clock.previous);"]
     for one in exchanging:
         made.update(one.nodes)
-        due = {place: stores.pop(place) for place in list(stores) if stores[place] in made}
-        meanwhile += ["store_late(previous);"] * (one is work[0])
-        meanwhile += cell.stores("store", due, lambda _: "at")
+        meanwhile += cell.stores(_take(stores, made))
         lines += cell.compute(one.nodes) + cell.exchange(one, meanwhile)
         made.update(one.sums, *(stage.nodes for stage in one.products))
         meanwhile = []
-    lines += meanwhile + cell.compute(last.nodes)
-    late = cell.stores("store", stores, lambda _: "at")
-    if not exchanging:
-        lines, late = lines + late, []
-    cell.method("store_late(const Position& at)", late)
-    cell.method("step(const Position& previous, const Position& at, const Position& next)", lines)
-    padded = {
-        p: v for p, v in loop.stores.items() if p.source.kind == "port" or p.source.zero_padded
-    }
-    cell.method("clear(const Position& at)", cell.stores("pad", padded, lambda _: "at"))
+    lines += meanwhile + cell.compute(last.nodes) + ([] if exchanging else cell.stores(stores))
+    cell.method("store_late(const Position& at)", cell.stores(stores) if exchanging else [])
+    cell.method("step(Clock& clock, const Position& at)", lines)
+    cell.method("clear(const Position& at)", cell.pads(loop.stores))
     return _routine("persistent", cell, layout, batch=batch)
 
 
 def _straight(cell: CellWriter, segment: Segment, work: list[Round]) -> Lines:
-    def position(place: Place) -> str:
-        return "turn" if place.source.kind == "turns" else "at"
-
-    def windowed(place: Place) -> str:
-        is_port = place.source.kind == "port"
-        return f"kept(call, {cell.array(place)}, at)" if is_port else position(place)
-
-    lines = cell.fetches(segment.loads, windowed) + cell.arrivals(segment.loads)
+    """Loads come late and stores early, as a row with sums may be very wide for one block."""
+    lines, loads, stores = [], dict(segment.loads), dict(segment.stores)
+    made: set[Node] = set()
     for one in work:
-        lines += cell.compute(one.nodes) + (cell.exchange(one, []) if one.sums else [])
-    return lines + cell.stores("deliver", segment.stores, position)
+        used = {a for node in (*one.nodes, *one.sums) for a in node.args}
+        due = {node: loads.pop(node) for node in list(loads) if node in used or one is work[-1]}
+        made.update(due, one.nodes)
+        lines += cell.fetches(due) + cell.arrivals(due) + cell.compute(one.nodes)
+        lines += cell.stores(_take(stores, made))
+        lines += cell.exchange(one, []) if one.sums else []
+        made.update(one.sums)
+    return lines
+
+
+def _take(stores: dict[Place, Node], made: set[Node]) -> dict[Place, Node]:
+    """Removes and returns the stores whose values are there."""
+    return {place: stores.pop(place) for place in list(stores) if stores[place] in made}
 
 
 def _routine(
@@ -116,7 +115,7 @@ def _routine(
         "TF32": precision.tensor_cores and precision.bytes == 4,
     }
     parts = [
-        "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()),
+        *(f"[[maybe_unused]] constexpr int {name} = {int(n)};" for name, n in constants.items()),
         handwritten("shim"),
         f"using Data = {precision.type};\n",
         *map(handwritten, ("arguments", "values", "team", "product")),

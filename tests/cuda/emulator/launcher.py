@@ -1,4 +1,4 @@
-"""Stands in for the driver: builds kernels, refuses the launches that a GPU would, runs the rest."""
+"""Stands in for the driver: it builds kernels, and runs the launches that a GPU would accept."""
 
 import ctypes
 import functools

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -21,7 +22,6 @@ namespace {
 
 constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 4096;
 constexpr char POISON = char(0xFF);  // a NaN of every type
-constexpr long MOST_IDLE_POLLS = 200000;
 
 struct Fiber;
 struct Meeting {
@@ -33,11 +33,21 @@ struct Warp {
   Meeting meeting;
   Lane lanes[2][32];
 };
+struct Letter {
+  char* to;
+  char quad[16];
+};
+struct Mailbox {
+  Meeting phase;  // `arrived` says whether the bytes have been announced
+  int missing = 0;
+  std::vector<Letter> on_the_way;
+};
 struct Block {
   std::vector<char> shared;
   std::deque<Warp> warps;
   Meeting meeting;
-  int first_of_cluster, started = 0, running;
+  std::map<long, Mailbox> mailboxes;  // by place in shared memory
+  int first_of_cluster, running;
   Meeting cluster;  // used in a cluster's first block
 };
 // Fibers outlive launches, since making one costs system calls.
@@ -46,7 +56,7 @@ struct Fiber {
   Context context;
   Block* block;
   Warp* warp;
-  int index, cluster_arrivals;
+  int index;
   bool fresh = true;
 };
 
@@ -66,6 +76,8 @@ jmp_buf scheduler;
 Fiber* current;
 const char* failure;
 bool paused;
+long long idle_polls;  // since a thread last did anything else
+long long now;
 
 void suspend() {
   if (!_setjmp(current->place)) _longjmp(scheduler, 1);
@@ -73,7 +85,6 @@ void suspend() {
 
 void fiber_main() {
   for (;;) {
-    ++current->block->started;
     launch.entry(launch.arguments);
     --current->block->running;
     suspend();
@@ -132,7 +143,6 @@ void schedule() {
   const auto has_ready = [](Warp& warp) { return !warp.ready.empty(); };
   const auto can_run = [&](Block& block) { return any(block.warps, has_ready); };
   const unsigned loyalty = 1u << draw() % 12;
-  long idle = 0;
   for (Block* block = nullptr; !failure;) {
     if (!block || paused || draw() % loyalty == 0 || !can_run(*block)) block = any(blocks, can_run);
     if (!block) break;
@@ -142,9 +152,10 @@ void schedule() {
       Fiber* fiber = warp->ready.back();
       warp->ready.pop_back();
       resume(fiber);
-      idle = paused ? idle + 1 : 0;
+      idle_polls = paused ? idle_polls + 1 : 0;
     }
-    if (idle > MOST_IDLE_POLLS) failure = "a spin never ends";
+    if (idle_polls > 20000) now += 1 << 24;  // time passes only when all threads spin
+    if (idle_polls > 200000) failure = "a spin never ends";
   }
 }
 
@@ -165,7 +176,6 @@ void run_together(int first, int count) {
                        block.shared.data() + GUARD_BYTES};
       fiber.block = &block;
       fiber.warp = &block.warps[t / 32];
-      fiber.cluster_arrivals = 0;
       fiber.warp->ready.push_back(&fiber);
     }
   }
@@ -178,7 +188,24 @@ void run_together(int first, int count) {
   }
 }
 
-Meeting& cluster_meeting() { return blocks[current->block->first_of_cluster].cluster; }
+Mailbox& mailbox_of(Block& block, void* box) {
+  const auto found = block.mailboxes.find(static_cast<char*>(box) - context.shared);
+  if (found == block.mailboxes.end()) machine_fail("a mailbox that is not open");
+  return found->second;
+}
+
+void settle(Mailbox& box) {
+  if (box.phase.arrived && !box.missing) arrive(box.phase, 2);
+}
+
+void deliver(Mailbox& box) {
+  for (const Letter& letter : box.on_the_way) {
+    memcpy(letter.to, letter.quad, 16);
+    box.missing -= 16;
+    settle(box);
+  }
+  box.on_the_way.clear();
+}
 
 }  // namespace
 
@@ -189,13 +216,11 @@ void machine_fail(const char* why) {
 
 void machine_block_barrier() { meet(current->block->meeting, launch.threads); }
 
-void machine_cluster_arrive() {
-  if (current->cluster_arrivals++ != cluster_meeting().held) machine_fail("arrived twice");
-  arrive(cluster_meeting(), launch.threads * launch.cluster);
-  wait(cluster_meeting(), 0);
+void machine_cluster_barrier() {
+  meet(blocks[current->block->first_of_cluster].cluster, launch.threads * launch.cluster);
 }
 
-void machine_cluster_wait() { wait(cluster_meeting(), current->cluster_arrivals); }
+long long machine_cycles() { return now; }
 
 void machine_pause() {
   paused = true;
@@ -203,13 +228,31 @@ void machine_pause() {
   suspend();
 }
 
-char* machine_remote(char* local, int rank) {
-  const long offset = local - context.shared;
+void machine_open(void* box) { current->block->mailboxes[static_cast<char*>(box) - context.shared]; }
+
+void machine_expect(void* place, int bytes) {
+  Mailbox& box = mailbox_of(*current->block, place);
+  if (box.phase.arrived++) machine_fail("a mailbox was told twice what to expect");
+  box.missing += bytes;
+  settle(box);
+}
+
+// In one launch of two, nothing arrives until it is waited for.
+void machine_send(void* place, char* to, int rank, const void* quad) {
+  const long offset = to - context.shared;
   if (rank < 0 || rank >= launch.cluster) machine_fail("no such block in the cluster");
   if (offset < 0 || offset >= launch.shared_bytes) machine_fail("a write outside shared memory");
   Block& other = blocks[current->block->first_of_cluster + rank];
-  if (!other.started || !other.running) machine_fail("a write to a block that is not running");
-  return other.shared.data() + GUARD_BYTES + offset;
+  if (!other.running) machine_fail("a write to a block that has ended");
+  Mailbox& box = mailbox_of(other, place);
+  memcpy(box.on_the_way.emplace_back(Letter{other.shared.data() + GUARD_BYTES + offset}).quad, quad, 16);
+  if (launch.seed % 2 || !box.phase.waiting.empty()) deliver(box);
+}
+
+void machine_receive(void* place, int parity) {
+  Mailbox& box = mailbox_of(*current->block, place);
+  deliver(box);
+  while (box.phase.held % 2 == parity) wait(box.phase, box.phase.held + 1);
 }
 
 const Lane* machine_warp_exchange(Lane mine) {
@@ -224,6 +267,7 @@ extern "C" const char* machine_launch(const Launch* given) {
   launch = *given;
   draw.seed(launch.seed);
   failure = nullptr;
+  idle_polls = 0;
   const int total = launch.grid_x * launch.grid_y, together = launch.cooperative ? total : launch.cluster;
   std::vector<int> order(total / together);
   std::iota(order.begin(), order.end(), 0);

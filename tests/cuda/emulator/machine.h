@@ -7,9 +7,12 @@ extern "C" {
 extern Context context;  // of the thread that is running
 void machine_fail(const char* why);
 void machine_block_barrier();
-void machine_cluster_arrive();
-void machine_cluster_wait();
+void machine_cluster_barrier();
 void machine_pause();
-char* machine_remote(char* local, int rank);
+long long machine_cycles();
+void machine_open(void* box);
+void machine_expect(void* box, int bytes);
+void machine_send(void* box, char* to, int rank, const void* quad);
+void machine_receive(void* box, int parity);
 const Lane* machine_warp_exchange(Lane mine);  // what each of the warp's 32 threads gave
 }

@@ -20,8 +20,11 @@ inline int sweep_index() { return context.sweep; }
 inline char* shared_memory() { return context.shared; }
 inline void trap() { machine_fail("the kernel trapped"); }
 inline void block_barrier() { machine_block_barrier(); }
-inline void cluster_arrive() { machine_cluster_arrive(); }
-inline void cluster_wait() { machine_cluster_wait(); }
+inline long long cycles() { return machine_cycles(); }
+inline void cluster_barrier() { machine_cluster_barrier(); }
+inline void mailbox_open(Mailbox* box) { machine_open(box); }
+inline void mailbox_expect(Mailbox* box, int bytes) { machine_expect(box, bytes); }
+inline bool mailbox_poll(Mailbox* box, int parity) { return machine_receive(box, parity), true; }
 inline void grid_signal(unsigned* counter) { ++*counter; }
 inline unsigned grid_poll(const unsigned* counter) { return machine_pause(), *counter; }
 
@@ -34,8 +37,9 @@ Number* aligned(Number* address) {
 template <class Number>
 Number grid_load(const Number* from) { return *aligned(from); }
 
-inline void cluster_store(char* local, int rank, Quad value) {
-  *aligned(reinterpret_cast<Quad*>(machine_remote(local, rank))) = value;
+inline void mailbox_send(Mailbox* box, char* to, int rank, Quad value) {
+  aligned(reinterpret_cast<Quad*>(to));
+  machine_send(box, to, rank, &value);
 }
 
 inline float as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

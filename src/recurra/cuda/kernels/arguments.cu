@@ -5,8 +5,8 @@
 // Rows of numbers: a per-step buffer, a state, scratch, or a weight.
 struct Array {
   char* base;  // null: absent
-  int stride;  // elements from one row to the next
-  int keep;    // this and the rest: as in a schedule's Window
+  unsigned stride;  // bytes from one row to the next
+  int keep;  // this and the rest: as in a schedule's Window
   float fill;
   short add, pad;
 };
@@ -30,7 +30,7 @@ struct Arguments {
 };
 
 struct Position {
-  long long record;  // the row of a per-step array
+  unsigned record;  // the row of a per-step array
   bool live;
   bool padding;  // past the row's end, in an array that has room for it
   int step, row, length;
@@ -45,11 +45,19 @@ DEVICE int length_of(const Arguments& call, int row) {
   return length < 0 ? 0 : length > call.steps ? call.steps : int(length);
 }
 
-DEVICE Position locate(const Arguments& call, int step, int row, int length) {
+DEVICE unsigned first_record(const Arguments& call, int step) {
+  const bool packed = call.offsets && 0 <= step && step < call.steps;
+  return packed ? unsigned(call.offsets[step]) : unsigned(step) * batch_of(call);
+}
+
+DEVICE Position locate(const Arguments& call, int step, int row, int length, unsigned first) {
   const bool inside = row < batch_of(call) && 0 <= step && step < call.steps;
   const bool live = inside && step < length;
-  const long long first = call.offsets && live ? call.offsets[step] : 1LL * step * batch_of(call);
   return {first + row, live, inside && !live && !call.offsets, step, row, length};
+}
+
+DEVICE Position locate(const Arguments& call, int step, int row, int length) {
+  return locate(call, step, row, length, first_record(call, step));
 }
 
 // In an array that holds only each row's last steps.
@@ -62,19 +70,45 @@ DEVICE Position kept(const Arguments& call, const Array& array, Position at) {
 
 // In an initial or final state.
 DEVICE Position in_state(const Arguments& call, const Array& array, int row) {
-  return {row, array.base && row < batch_of(call)};
+  return {unsigned(row), array.base && row < batch_of(call)};
 }
 
 // In the stepwise algorithm's scratch, whose two halves serve even and odd turns.
 DEVICE Position in_turn(const Arguments& call, int turn, int row) {
-  return {1LL * (turn & 1) * batch_of(call) + row, row < batch_of(call)};
+  return {unsigned((turn & 1) * batch_of(call) + row), row < batch_of(call)};
 }
 
 DEVICE Position at_turn(const Arguments& call, const Sweep& sweep, int turn, int row) {
   return locate(call, sweep.descending ? call.steps - 1 - turn : turn, row, length_of(call, row));
 }
 
-// Whether a reset lies between this step and the one before it in time.
-DEVICE bool has_boundary(const Arguments& call, const Sweep& sweep, const Position& at) {
-  return call.reset && at.live && (at.step || !sweep.reverse) && call.reset[at.record];
+// Not 0 if a reset lies between this step and the one before it in time.
+DEVICE int has_boundary(const Arguments& call, const Sweep& sweep, const Position& at) {
+  return call.reset && at.live && (at.step || !sweep.reverse) ? call.reset[at.record] : 0;
 }
+
+// One row's way through a persistent loop. What it reads from memory it reads a step early.
+struct Clock {
+  const Arguments& call;
+  const Sweep& sweep;
+  const int direction = sweep.descending ? -1 : 1;
+  Position previous{}, now, next;
+  int boundary, next_boundary = 0;
+  unsigned first_after_next = 0;
+
+  DEVICE Clock(const Arguments& call, const Sweep& sweep, int step, int row, int length)
+      : call(call), sweep(sweep), now(locate(call, step, row, length)),
+        next(locate(call, step + direction, row, length)), boundary(has_boundary(call, sweep, now)) {}
+
+  DEVICE void look_ahead() {
+    next_boundary = has_boundary(call, sweep, next);
+    first_after_next = first_record(call, next.step + direction);
+  }
+
+  DEVICE void tick() {
+    previous = now;
+    now = next;
+    next = locate(call, now.step + direction, now.row, now.length, first_after_next);
+    boundary = next_boundary;
+  }
+};

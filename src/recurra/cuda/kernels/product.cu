@@ -18,7 +18,8 @@ struct Product : Shape {
   static_assert(Shape::SHARE == OPERANDS * RUN * sizeof(Data) && RESULTS * UNITS < PITCH);
   static_assert(Shape::PARTIALS + SLICES * ROWS * PITCH * 4 <= SHARED_BYTES);
 
-  Quad matrix[TILES][2][SLABS];
+  static constexpr int QUADS = TILES * 2 * SLABS;
+  Quad matrix[QUADS] = {};  // by tile, then upper or lower eight rows, then slab
   const int g = thread_index() % 32 / 4, q = thread_index() % 4;
   const int slice = thread_index() / 32 % SLICES;
   const int first_row = thread_index() / 32 / SLICES * TILES * 16 + g;
@@ -33,15 +34,20 @@ struct Product : Shape {
   template <class Narrow>
   DEVICE static unsigned bits_of(Narrow number) { return number.bits; }
 
-  // The first `count` of GRANULE numbers that lie `step` apart, and zeros after them.
-  DEVICE static Quad gather(const Data* from, long long step, int count) {
+  // The first `count` of GRANULE numbers that lie `step` bytes apart, and zeros after them. The first
+  // is read in any case, so that no read waits behind a branch.
+  DEVICE static Quad gather(const char* from, unsigned step, int count) {
+    constexpr bool WHOLE = DEPTH % GRANULE == 0;  // all are there, or none
     Quad quad{};
-    if (!TRANSPOSED && count >= GRANULE && reinterpret_cast<unsigned long long>(from) % 16 == 0) {
-      quad = *reinterpret_cast<const Quad*>(from);
+    if (!TRANSPOSED && WHOLE && reinterpret_cast<unsigned long long>(from) % 16 == 0) {
+      if (count > 0) quad = *reinterpret_cast<const Quad*>(from);
     } else {
-      UNROLL for (int k = 0; k < GRANULE; ++k)
-        quad.word[k * 4 / GRANULE] |= bits_of(k < count ? from[k * step] : Data{})
-                                      << (k * sizeof(Data) % 4 * 8);
+      UNROLL for (int k = 0; k < GRANULE; ++k) {
+        const unsigned index = WHOLE || k < count ? k : 0;
+        const unsigned bits = bits_of(*reinterpret_cast<const Data*>(from + 1ULL * index * step));
+        quad.word[k * 4 / GRANULE] |= (WHOLE || k < count ? bits : 0) << (k * sizeof(Data) % 4 * 8);
+      }
+      UNROLL for (int k = 0; k < 4; ++k) quad.word[k] &= count > 0 ? ~0u : 0;
     }
     if constexpr (TF32) {
       UNROLL for (int k = 0; k < 4; ++k) quad.word[k] = as_bits(round_to_tf32(as_float(quad.word[k])));
@@ -50,22 +56,29 @@ struct Product : Shape {
   }
 
   // The matrix of result r and operand o is the array `first_array + r * OPERANDS + o`.
+  DEVICE Quad read_matrix(const Team& team, int first_array, unsigned index) const {
+    const unsigned row = first_row + index / SLABS * 8, result = row / UNITS;
+    const unsigned column = ((slice * SLABS + index % SLABS) * 4 + q) * GRANULE;
+    const int unit = WIDTH == 1 ? 0 : team.rank * UNITS + row % UNITS;
+    const int start = column / (RUN * OPERANDS) * RUN + column % RUN;
+    const bool exists = result < RESULTS && unit < WIDTH && start < DEPTH;
+    const int array = first_array + (exists ? result * OPERANDS + column / RUN % OPERANDS : 0);
+    const Array& block = team.sweep.arrays[array];
+    const unsigned down = exists ? (TRANSPOSED ? start : unit) : 0;
+    const unsigned across = exists ? (TRANSPOSED ? unit : start) : 0;
+    const char* from = block.base + 1ULL * down * block.stride + across * sizeof(Data);
+    return gather(from, TRANSPOSED ? block.stride : sizeof(Data), exists ? DEPTH - start : 0);
+  }
+
+  // Unrolled, the assembler would start every read at once and run out of registers. Registers
+  // cannot be indexed, so each new batch of quads pushes the others along.
   DEVICE void prepare(const Team& team, int first_array) {
-    UNROLL for (int eighth = 0; eighth < TILES * 2; ++eighth) {
-      const unsigned row = first_row + eighth * 8, result = row / UNITS;
-      const int unit = WIDTH == 1 ? 0 : team.rank * UNITS + row % UNITS;
-      const bool exists = result < RESULTS && unit < WIDTH;
-      UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-        const unsigned column = ((slice * SLABS + slab) * 4 + q) * GRANULE;
-        const int operand = column / RUN % OPERANDS;
-        const int start = column / (RUN * OPERANDS) * RUN + column % RUN;
-        const Array& block = team.sweep.arrays[first_array + (exists ? result * OPERANDS : 0) + operand];
-        const long long stride = block.stride;
-        const Data* from = reinterpret_cast<const Data*>(block.base) +
-                           (TRANSPOSED ? start * stride + unit : unit * stride + start);
-        matrix[eighth / 2][eighth % 2][slab] =
-            gather(from, TRANSPOSED ? stride : 1, exists ? DEPTH - start : 0);
-      }
+    constexpr int AT_ONCE = QUADS % 4 ? 2 : 4;
+    _Pragma("unroll 1")
+    for (int first = 0; first < QUADS; first += AT_ONCE) {
+      UNROLL for (int k = 0; k < QUADS - AT_ONCE; ++k) matrix[k] = matrix[k + AT_ONCE];
+      UNROLL for (int k = 0; k < AT_ONCE; ++k)
+        matrix[QUADS - AT_ONCE + k] = read_matrix(team, first_array, first + k);
     }
   }
 
@@ -79,6 +92,8 @@ struct Product : Shape {
   }
 
   DEVICE Quad operand_quad(const Team& team, int row, int slab) const {
+    // All reads from L2 are started at once, up to a barrier. So many would not fit in registers.
+    if (GRID && SLABS > 12 && slab == SLABS / 2) block_barrier();
     return team.read<Quad>(team.share<Shape>(row, 0) + ((slice * SLABS + slab) * 4 + q) * 16);
   }
 
@@ -89,7 +104,7 @@ struct Product : Shape {
       const Quad b = operand_quad(team, first + g % ROWS, slab);
       UNROLL for (int k = 0; k < 4; k += 2)
         UNROLL for (int tile = 0; tile < TILES; ++tile) {
-          const Quad &upper = matrix[tile][0][slab], &lower = matrix[tile][1][slab];
+          const Quad &upper = matrix[tile * 2 * SLABS + slab], &lower = (&upper)[SLABS];
           mma(Data{}, sums[tile][k / 2 % CHAINS], upper.word[k], lower.word[k], upper.word[k + 1],
               lower.word[k + 1], b.word[k], b.word[k + 1]);
         }
@@ -107,7 +122,7 @@ struct Product : Shape {
       const Quad b = operand_quad(team, row, slab);
       UNROLL for (int k = 0; k < 4; ++k)
         UNROLL for (int eighth = 0; eighth < TILES * 2; ++eighth)
-          sums[eighth] += as_float(matrix[eighth / 2][eighth % 2][slab].word[k]) * as_float(b.word[k]);
+          sums[eighth] += as_float(matrix[eighth * SLABS + slab].word[k]) * as_float(b.word[k]);
     }
     UNROLL for (int eighth = 0; eighth < TILES * 2; ++eighth) {
       const float pair = sums[eighth] + shuffle_xor(sums[eighth], 1);

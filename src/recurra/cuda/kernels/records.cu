@@ -2,10 +2,10 @@
 
 KERNEL(call) {
   Cell cell(call);
-  const long long batch = batch_of(call), records = ONE_STEP ? batch : batch * call.steps;
+  const unsigned batch = batch_of(call), records = ONE_STEP ? batch : batch * call.steps;
   cell.prepare();
-  for (long long first = cell.index * ROWS; first < records; first += cell.count * ROWS) {
-    const long long record = first + cell.team_row;
+  for (unsigned first = cell.index * ROWS; first < records; first += cell.count * ROWS) {
+    const unsigned record = first + cell.team_row;
     if constexpr (ONE_STEP) {
       cell.run(at_turn(call, cell.sweep, call.turn, record), in_turn(call, call.turn, record));
     } else {

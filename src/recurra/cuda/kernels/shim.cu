@@ -4,6 +4,7 @@
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };
 struct alignas(16) Quad { unsigned word[4]; };
+struct Mailbox { unsigned long long state; };  // PTX's mbarrier, in shared memory
 
 #ifdef RECURRA_SHIM
 #include RECURRA_SHIM
@@ -19,6 +20,7 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE int sweep_index() { return blockIdx.y; }
+DEVICE long long cycles() { return clock64(); }
 DEVICE void trap() { __trap(); }
 
 DEVICE char* shared_memory() {
@@ -29,18 +31,47 @@ DEVICE char* shared_memory() {
 DEVICE void block_barrier() { __syncthreads(); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
-// Every thread of the cluster arrives and then waits. Writes before the one are seen after the other.
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+DEVICE void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
 
-// Writes to block `rank` of the cluster, at the place that `local` has in this block.
-DEVICE void cluster_store(char* local, int rank, Quad value) {
+DEVICE unsigned shared_address(const void* local) { return __cvta_generic_to_shared(local); }
+
+// The place, in block `rank` of the cluster, that `local` has in this block.
+DEVICE unsigned remote_address(const void* local, int rank) {
   unsigned remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(remote) : "r"(unsigned(__cvta_generic_to_shared(local))), "r"(rank));
-  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};"
-               :: "r"(remote), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]),
-                  "r"(value.word[3]) : "memory");
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
+  return remote;
+}
+
+// A mailbox counts the bytes that other blocks send. Its phases are numbered from 0, and each ends
+// once one thread has said how many bytes to expect, and they have come. A cluster barrier must lie
+// between opening it and any sending.
+DEVICE void mailbox_open(Mailbox* box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               :: "r"(shared_address(box)) : "memory");
+}
+
+DEVICE void mailbox_expect(Mailbox* box, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(box)), "r"(bytes) : "memory");
+}
+
+DEVICE void mailbox_send(Mailbox* box, char* to, int rank, Quad value) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+      :: "r"(remote_address(to, rank)), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]),
+         "r"(value.word[3]), "r"(remote_address(box, rank)) : "memory");
+}
+
+// Whether the latest phase of this parity has ended. It may sleep a little first.
+DEVICE bool mailbox_poll(Mailbox* box, int parity) {
+  int ended;
+  asm volatile("{ .reg .pred p;"
+               "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+               "  selp.b32 %0, 1, 0, p; }"
+               : "=r"(ended) : "r"(shared_address(box)), "r"(parity) : "memory");
+  return ended;
 }
 
 // Adds 1 to a counter in global memory. Who polls the sum sees the writes that came before.

@@ -6,7 +6,7 @@ KERNEL(call) {
   const Sweep& sweep = cell.sweep;
   const int turn = call.turn;
   cell.prepare();
-  for (long long first = cell.index * ROWS; first < batch_of(call); first += cell.count * ROWS) {
+  for (int first = cell.index * ROWS; first < batch_of(call); first += cell.count * ROWS) {
     const int row = first + cell.team_row;
     if (turn == 0) {
       cell.begin(row);

@@ -13,7 +13,7 @@ CONSTEXPR int held_of(int width) { return width == 1 ? 1 : ceiling(run_of(width)
 
 template <int WIDTH, class Number = float>
 struct Value {
-  Number held[held_of(WIDTH)];
+  Number held[held_of(WIDTH)] = {};
   DEVICE Number& operator[](int e) { return held[e]; }
   DEVICE Number operator[](int e) const { return held[e]; }
 };
@@ -46,60 +46,42 @@ struct Thread {
   DEVICE bool owns(int width, int e) const { return width == 1 ? !rank && !lane : holds(width, e); }
 
   template <class Number>
-  DEVICE Number* cells(int array, int column, const Position& at) const {
+  DEVICE Number& entry(int array, int column, const Position& at, unsigned unit) const {
     const Array& rows = sweep.arrays[array];
-    return reinterpret_cast<Number*>(rows.base) + at.record * rows.stride + column;
+    char* row = rows.base + 1ULL * at.record * rows.stride;
+    return (reinterpret_cast<Number*>(row) + unit)[column];
   }
 
-  // Leaves the numbers as they are in memory, so that nothing waits for them to arrive.
-  template <int WIDTH, class Number>
-  DEVICE void load(Value<WIDTH, Number>& value, int array, int column, const Position& at) const {
-    const Number* from = cells<Number>(array, column, at);
-    EACH(WIDTH) value[e] = at.live && holds(WIDTH, e) ? from[unit(WIDTH, e)] : Number{};
+  template <class Number>
+  DEVICE void pad(int array, int column, const Position& at, unsigned unit) const {
+    const Array& rows = sweep.arrays[array];
+    if (at.padding && rows.pad) narrow(entry<Number>(array, column, at, unit), rows.fill);
   }
 
-  template <class Number, int WIDTH>
-  DEVICE void store(const Value<WIDTH>& value, int array, int column, const Position& at) const {
-    Number* to = cells<Number>(array, column, at);
-    EACH(WIDTH) if (at.live && owns(WIDTH, e)) narrow(to[unit(WIDTH, e)], value[e]);
-  }
-
-  template <class Number, int WIDTH>
-  DEVICE void pad(const Value<WIDTH>&, int array, int column, const Position& at) const {
-    if (!at.padding || !sweep.arrays[array].pad) return;
-    Number* to = cells<Number>(array, column, at);
-    EACH(WIDTH) if (owns(WIDTH, e)) narrow(to[unit(WIDTH, e)], sweep.arrays[array].fill);
-  }
-
-  // `store` and `pad`, with all of a window's options.
-  template <class Number, int WIDTH>
-  DEVICE void deliver(Value<WIDTH> value, int array, int column, const Position& at) const {
+  // Writes a number or the fill, with all of a window's options.
+  DEVICE void deliver(int array, int column, const Position& at, unsigned unit, float value) const {
     const Position there = kept(call, sweep.arrays[array], at);
-    if (sweep.arrays[array].add) {
-      const Number* old = cells<Number>(array, column, there);
-      EACH(WIDTH) if (there.live && owns(WIDTH, e)) value[e] += widen(old[unit(WIDTH, e)]);
-    }
-    store<Number>(value, array, column, there);
-    pad<Number>(value, array, column, there);
+    if (!there.live) return pad<Data>(array, column, there, unit);
+    Data& to = entry<Data>(array, column, there, unit);
+    narrow(to, sweep.arrays[array].add ? value + widen(to) : value);
   }
 
   template <int WIDTH>
-  DEVICE void load_vector(Value<WIDTH>& value, int array, int column) const {
-    Value<WIDTH, Data> given;
-    load(given, array, column, Position{0, true});
-    EACH(WIDTH) value[e] = widen(given[e]);
+  DEVICE void load(Value<WIDTH>& value, int array, int column, const Position& at) const {
+    EACH(WIDTH) if (at.live && holds(WIDTH, e))
+      value[e] = widen(entry<Data>(array, column, at, unit(WIDTH, e)));
   }
 
+  // An absent state leaves the value as it is.
   template <int WIDTH>
-  DEVICE void load_state(Value<WIDTH>& value, int array, int column, int row, float absent) const {
-    const Position at = in_state(call, sweep.arrays[array], row);
-    Value<WIDTH, Data> given;
-    load(given, array, column, at);
-    EACH(WIDTH) value[e] = at.live ? widen(given[e]) : absent;
+  DEVICE void load_state(Value<WIDTH>& value, int array, int column, int row) const {
+    load(value, array, column, in_state(call, sweep.arrays[array], row));
   }
 
   template <int WIDTH>
   DEVICE void store_state(const Value<WIDTH>& value, int array, int column, int row) const {
-    store<Data>(value, array, column, in_state(call, sweep.arrays[array], row));
+    const Position at = in_state(call, sweep.arrays[array], row);
+    EACH(WIDTH) if (at.live && owns(WIDTH, e))
+      narrow(entry<Data>(array, column, at, unit(WIDTH, e)), value[e]);
   }
 };
