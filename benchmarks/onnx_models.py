@@ -37,8 +37,10 @@ def cases():
         codes = onnx_real.spelled("recurrent").repeat(batch, 0)
         return f"phonemes, {batch} x 10 letters", onnx_real.phoneme_encoder, {"x": codes}
 
-    for case in speaker(1), speaker(10), phonemes(1), phonemes(32):
+    for case in speaker(1), phonemes(1):
         yield *case, MOSTLY_RECURRENT
+    for case in speaker(10), phonemes(32):  # stock is near the processor's peak rate here
+        yield *case, NO_SLOWER
     frame = onnx_real.recording()[None, 16000:16576]
     feed = {"input": frame, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     yield "silero, a frame", onnx_real.silero, feed, NO_SLOWER

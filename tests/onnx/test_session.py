@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from onnx_graphs import Case, assert_agree, options, ours
 from processes import run_python
 from recurra.onnx import InferenceSession, host
+from recurra.onnx.replacement import Replacement
 
 RAGGED = Case("LSTM", {"direction": "bidirectional"}, ["P"])
 
@@ -202,6 +204,26 @@ def test_making_and_dropping_sessions_leaks_nothing(count, tmp_path):
         str(path),
         str(count),
     )
+
+
+def test_ctrl_c_while_onnx_runtime_makes_the_session(monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return shapes(*arguments)
+
+    shapes, handler = Replacement.output_shapes, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(Replacement, "output_shapes", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ours(RAGGED.model())
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_if_onnx_runtime_refuses_our_nodes_it_runs_stock_with_a_warning(monkeypatch):
+    monkeypatch.setattr(Replacement, "stand_in", lambda _: b"")
+    with pytest.warns(RuntimeWarning, match="refused the model with Recurra's nodes"):
+        session = InferenceSession(RAGGED.model().SerializeToString(), options())
+    assert not session.explain()[0].taken
+    assert_agree(session.run(None, RAGGED.feed()), RAGGED.expected(RAGGED.feed()))
 
 
 def test_errors_in_the_model_are_onnx_runtimes_own(tmp_path):

@@ -83,8 +83,6 @@ class Api:
     def __init__(self, base: int) -> None:
         """`base` is the address of an `OrtApiBase`."""
         self.address: int = prototype(1)(ctypes.c_size_t.from_address(base).value)(VERSION)
-        if not self.address:
-            raise RuntimeError(f"this ONNX Runtime lacks version {VERSION} of the C interface")
         self._table = ctypes.cast(self.address, ctypes.POINTER(ctypes.c_size_t))
 
     def raw(self, function: Function, *arguments: Any) -> Any:

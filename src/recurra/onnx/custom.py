@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import signal
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,23 +29,32 @@ _lock = fork_safe_lock()
 _pending: dict[int, Replacement] = {}  # by ticket
 
 
-def register(options: Any) -> None:
-    """Makes the operators known to sessions with these `SessionOptions`."""
+@contextmanager
+def expecting(options: Any, replacements: Sequence[Replacement]) -> Iterator[None]:
+    """While a session is made with these `SessionOptions`, and the replacements' nodes."""
     with _lock:
         if options not in (operators := _operators()).options:
             options.register_custom_ops_library(operators.path)
             operators.options.add(options)
-
-
-@contextmanager
-def expecting(replacements: Sequence[Replacement]) -> Iterator[None]:
-    """While a session is made with their nodes."""
     _pending.update({one.ticket: one for one in replacements})
     try:
         yield
     finally:
         for one in replacements:
             del _pending[one.ticket]
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """A handler that raised as a callback began, as Ctrl-C's does, would leave its result junk."""
+    is_main, arrived = threading.current_thread() is threading.main_thread(), []
+    with ExitStack() as stack:
+        stack.callback(lambda: [handler(number, None) for handler, number in arrived])
+        for number in signal.valid_signals() if is_main else ():
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, lambda n, _, own=handler: arrived.append((own, n)))
+        yield
 
 
 class _Operators:
@@ -55,7 +66,14 @@ class _Operators:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # sessions may die after the modules do
 
     def _callback(self, arguments: int, function: Callable[..., int | None]) -> Any:
-        self._kept.append(callback := capi.prototype(arguments)(function))
+        def guarded(*words: int) -> Any:
+            try:
+                return function(*words)
+            except Exception as error:  # it cannot pass through ONNX Runtime
+                message = f"in Recurra: {error!r}".encode(errors="replace")
+                return self._api.raw(Function.CreateStatus, capi.RUNTIME_EXCEPTION, message)
+
+        self._kept.append(callback := capi.prototype(arguments)(guarded))
         return address_of(callback)
 
     def _register(self, options: int, base: int) -> Any:
@@ -113,20 +131,15 @@ class _Operators:
             api.call(Function.ShapeInferContext_SetOutputTypeShape, context, index, info)
             api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
 
-    def _create_kernel(self, _: int, __: int, info: int, result: int) -> Any:
-        """No exception may pass through ONNX Runtime, so the replacement keeps it."""
-        replacement = None
+    def _create_kernel(self, _: int, __: int, info: int, result: int) -> None:
+        ticket = self._api.get(Function.KernelInfoGetAttribute_int64, info, TICKET.encode())
+        replacement, constant = _pending[ticket], functools.partial(self._constant, info)
         try:
-            ticket = self._api.get(Function.KernelInfoGetAttribute_int64, info, TICKET.encode())
-            replacement = _pending[ticket]
-            kernel = replacement.kernel(functools.partial(self._constant, info), self._api.address)
-            ctypes.c_size_t.from_address(result).value = kernel
-        except BaseException as error:
-            if replacement:
-                replacement.failure = error
-            message = f"Recurra cannot run this node: {error!r}".encode(errors="replace")
-            return self._api.raw(Function.CreateStatus, capi.RUNTIME_EXCEPTION, message)
-        return None
+            kernel = replacement.kernel(constant, self._api.address)
+        except Exception as error:
+            replacement.failure = str(error) or repr(error)
+            raise
+        ctypes.c_size_t.from_address(result).value = kernel
 
     def _constant(self, kernel_info: int, index: int) -> Array | None:
         """A view of an input, if ONNX Runtime has its value already."""

@@ -13,6 +13,7 @@ import onnxruntime
 from recurra import threads
 from recurra.cpu import hardware
 from recurra.limits import MAX_THREADS
+from recurra.onnx.capi import VERSION
 from recurra.onnx.shared_object import MACHINES
 
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second runs no ONNX node
@@ -25,6 +26,8 @@ def obstacle(options: Any, providers: Iterable[Any]) -> str | None:
     if unfit := hardware.obstacle() if system == "linux" and machine in MACHINES else reason:
         _warn_once(f"every node is left to ONNX Runtime: {unfit}")
         return unfit
+    if [*map(int, onnxruntime.__version__.split(".")[:2])] < [1, VERSION]:
+        return f"ONNX Runtime {onnxruntime.__version__} is older than 1.{VERSION}"
     names = {provider[0] if isinstance(provider, tuple) else provider for provider in providers}
     if others := (names & set(onnxruntime.get_available_providers())) - _CPU_PROVIDERS:
         return f"the session uses {', '.join(sorted(others))}"

@@ -29,10 +29,6 @@ _MOST_REARRANGEMENTS = 8
 _tickets = itertools.count(1)
 
 
-class PrecisionError(ValueError):
-    """The node cannot have the `weight_dtype` that was asked for."""
-
-
 class Replacement:
     """Raises ValueError or TypeError, with the reason, for a node that must stay as it is."""
 
@@ -40,7 +36,8 @@ class Replacement:
         self.node, self._threads, self._weight_dtype = node, threads, weight_dtype
         self.ticket = next(_tickets)  # by which the node that stands in finds its way back here
         self.spec: Spec | None = None  # once ONNX Runtime has asked for the kernel
-        self.failure: BaseException | None = None
+        self.failure = ""  # why there is no kernel
+        self.refuses_precision = False  # the cause is the `weight_dtype` that was asked for
         self.memory: list[Any] = []  # all that the kernel points to
         self._quantized = node.op_type == quantized.OP_TYPE
         hidden_size = node.operator["hidden_size"] or 0
@@ -122,8 +119,9 @@ class Replacement:
         try:
             spec = dataclasses.replace(spec, weight_dtype=asked or own)
             narrow.check(spec, weights)
-        except ValueError as error:
-            raise (PrecisionError if asked else ValueError)(error) from None
+        except ValueError:
+            self.refuses_precision = bool(asked)
+            raise
         return spec
 
     def _keep(self, record: bytes) -> int:

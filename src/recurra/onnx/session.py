@@ -15,7 +15,7 @@ import onnxruntime
 from recurra.limits import checked_choice
 from recurra.onnx import custom, external, host
 from recurra.onnx.graphs import Model, Node, Source
-from recurra.onnx.replacement import PrecisionError, Replacement
+from recurra.onnx.replacement import Replacement
 from recurra.onnx.rewriting import DOMAIN, rewritten
 from recurra.spec import WEIGHT_DTYPES, Spec
 
@@ -105,14 +105,15 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 taken.append(Replacement(node, host.thread_count(options), self._weight_dtype))
             except (ValueError, TypeError) as error:
                 reasons[node] = str(error)
-        while taken and (failures := self._attempt(create, model, options, taken)):
-            reasons |= failures
-            taken = [one for one in taken if one.node not in failures]
+        with custom.signals_deferred():
+            while taken and (failures := self._attempt(create, model, options, taken)):
+                reasons |= failures
+                taken = [one for one in taken if one.node not in failures]
+            self._kernels = [one.memory for one in taken]
         if not taken:
             create()
         for reason in {reason for reason in reasons.values() if reason.startswith(_REFUSED)}:
             _warn(reason)
-        self._kernels = [one.memory for one in taken]
         specs = {one.node: one.spec for one in taken}
         return [_report(node, specs.get(node), reasons[node]) for node in nodes]
 
@@ -122,8 +123,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         """Makes the session, or else says which nodes stood in the way."""
         given = self._model_path, self._model_bytes, self._sess_options
         try:
-            custom.register(options)
-            with custom.expecting(taken), ExitStack() as stack:
+            with custom.expecting(options, taken), ExitStack() as stack:
                 changes = {one.node.message: one.stand_in() for one in taken}
                 if model.has_external_data:  # older versions look for it only if given bytes
                     changes |= stack.enter_context(external.located(model, options, bool(given[2])))
@@ -138,14 +138,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             return {}
         except Exception as error:
             self._sess_options = given[2]
+            for one in taken:
+                if one.refuses_precision:
+                    self._refusal = f"{one.node.op_type} {one.node.label!r}: {one.failure}"
             failures = {one.node: one.failure for one in taken if one.failure}
-            for node, failure in failures.items():
-                if not isinstance(failure, Exception):  # such as Ctrl-C
-                    raise failure from None
-                if isinstance(failure, PrecisionError):
-                    self._refusal = f"{node.op_type} {node.label!r}: {failure}"
-            everyone = {one.node: f"{_REFUSED}: {error}" for one in taken}
-            return {node: str(failure) for node, failure in failures.items()} or everyone
+            return failures or {one.node: f"{_REFUSED}: {error}" for one in taken}
         finally:
             self._model_path, self._model_bytes = given[:2]
 
