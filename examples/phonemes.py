@@ -44,10 +44,10 @@ def checkpoint():
         return dict(np.load(io.BytesIO(archive.read("g2p_en/checkpoint20.npz"))))
 
 
-def nets(arrays, backend="auto"):
+def nets(arrays, **options):
     """The encoder and the decoder."""
     named = {k.replace("_w_", ".weight_").replace("_b_", ".bias_"): a for k, a in arrays.items()}
-    return [recurra.from_state_dict(named, part, backend=backend) for part in ("enc.", "dec.")]
+    return [recurra.from_state_dict(named, part, **options) for part in ("enc.", "dec.")]
 
 
 def letter_codes(word):
@@ -56,8 +56,8 @@ def letter_codes(word):
 
 
 class Pronouncer:
-    def __init__(self, arrays, backend="auto"):
-        self.encoder, decoder = nets(arrays, backend)
+    def __init__(self, arrays, backend="auto", **options):
+        self.encoder, decoder = nets(arrays, backend=backend, **options)
         self.arrays, self.decoder = arrays, decoder.stream()
 
     def __call__(self, word):

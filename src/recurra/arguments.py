@@ -20,12 +20,12 @@ from recurra.checks import (
 )
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
-from recurra.limits import allocate, checked_size, require_memory
+from recurra.limits import allocate, checked_size, dtype_named, require_memory
 from recurra.schedule import RESET, Array, Extent, final_port, initial_port
 from recurra.seqdata import SeqData
 from recurra.spec import Spec
 
-__all__ = ["Signature", "State", "as_array", "checked_array", "checked_lengths", "checked_weights"]
+__all__ = ["Signature", "State", "checked_extent", "checked_lengths", "checked_weights"]
 
 State = tuple[Array, ...]
 _BOOL = np.dtype(bool)
@@ -62,9 +62,9 @@ class Signature:
     """What a spec asks of each call."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.dtype = spec, np.dtype(spec.dtype)
+        self.spec, self.dtype = spec, dtype_named(spec.dtype)
         self.compute_dtype = np.dtype(spec.compute_dtype)
-        self.narrower = () if self.dtype in HALVES else HALVES  # these widen to `dtype` exactly
+        self.narrower = () if spec.dtype in HALVES else HALVES  # these widen to `dtype` exactly
         self.batch_major = spec.layout == "batch_major"
         self.passes = spec.num_layers * spec.directions
         self.inputs = dict(spec.cell.inputs)
@@ -72,7 +72,7 @@ class Signature:
         self.initial_ports = [initial_port(name) for name in self.states]
         self.final_ports = [final_port(name) for name in self.states]
         self._widths = spec.state_sizes
-        self._state_dtypes = (*self.narrower, self.compute_dtype)
+        self._state_dtypes = (*self.narrower, spec.compute_dtype)
 
     def measure(self, x: Any, lengths: Any) -> tuple[Axes, Array]:
         if isinstance(x, SeqData):

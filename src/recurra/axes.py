@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recurra.checks import Array
+from recurra.limits import require_memory
 from recurra.schedule import Extent
 from recurra.seqdata import SeqData
 
@@ -88,6 +89,7 @@ class Described(Axes):
         self.time, self._by_beam = time, free == [False, True]
         self._order = by_beam if self._by_beam else by_batch
         steps, rows = x.data.shape[time], x.data.shape[batch] * x.data.shape[beam]
+        require_memory("lengths, with their order,", 24 * x.lengths.size)  # they may be broadcast
         lengths = (x.lengths.T if self._by_beam else x.lengths).flatten()
         super().__init__(x.data.shape[:-1], Extent(steps, rows, lengths))
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from recurra.limits import dtype_named, require_memory
+
 Array = NDArray[Any]
 MAX_COUNT = (1 << 63) - 1  # steps or rows
-HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+HALVES = ("float16", "bfloat16")
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -19,7 +20,7 @@ def as_array(name: str, value: Any) -> Array:
         if hasattr(value, "mask"):
             raise TypeError(f"{name} is a masked array; use lengths to leave steps out")
     elif str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which PyTorch will not hand over
-        return np.asarray(value.float()).astype(ml_dtypes.bfloat16)
+        return np.asarray(value.float()).astype(dtype_named("bfloat16"))
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -31,7 +32,7 @@ def checked_array(
     value: Any,
     dtype: np.dtype[Any],
     shape: tuple[int, ...] | None = None,
-    also: Collection[np.dtype[Any]] = (),
+    also: Collection[str] = (),
 ) -> Array:
     """Lists are converted. Arrays are not, as a silent cast would cost time or precision."""
     is_list = isinstance(value, list | tuple)
@@ -39,10 +40,10 @@ def checked_array(
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     array = as_array(name, value)
     if is_list:
-        kind = np.float32 if dtype in HALVES else dtype
+        kind = np.float32 if dtype.name in HALVES else dtype
         if not array.size or np.can_cast(array.dtype, kind, "same_kind"):
             array = array.astype(dtype)
-    if array.dtype != dtype and array.dtype not in also:
+    if array.dtype != dtype and not (array.dtype.isnative and array.dtype.name in also):
         raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}")
     if shape is not None and array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
@@ -84,6 +85,7 @@ def checked_lengths(lengths: Any, batch: int | None, steps: int) -> Array:
         raise TypeError(f"lengths has dtype {array.dtype}; expected integers")
     if array.ndim != 1 or batch not in (None, len(array)):
         raise ValueError(f"lengths has shape {array.shape}; expected ({batch or 'batch'},)")
+    require_memory("lengths, with their order,", 24 * len(array))  # they may be a broadcast view
     checked = array.astype(np.int64)
     unsigned = checked.view(np.uint64)  # a negative length is now a huge one
     if len(array) and unsigned[unsigned.argmax()] > steps:
@@ -99,6 +101,7 @@ def checked_packed_lengths(lengths: Any, name: str, total: int) -> tuple[Array, 
         raise ValueError("lengths must not increase from row to row in packed data")
     if lengths.sum() != total:
         raise ValueError(f"lengths add up to {lengths.sum()}; expected {total}, the rows of {name}")
+    require_memory("the offsets of the packed steps", 32 * int(lengths[:1].sum()))
     return lengths, len(lengths) - np.bincount(lengths).cumsum()[:-1]
 
 

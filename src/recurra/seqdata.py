@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from recurra.checks import MAX_COUNT, Array, as_array, checked_array, checked_packed_lengths
-from recurra.limits import allocate, checked_choice, checked_size
+from recurra.limits import allocate, checked_choice, checked_size, dtype_named
 from recurra.spec import CHOICES, checked_fill
 
 AXES = ("time", "batch", "beam", "vector")
@@ -177,8 +177,9 @@ def _checked_axes(axes: Any) -> tuple[str, ...]:
 def _checked_data(data: Any, dtype: DTypeLike | None) -> Array:
     if dtype is None:
         dtype = np.float32 if isinstance(data, list | tuple) else as_array("data", data).dtype
-    checked_choice("the data's dtype", str(np.dtype(dtype)), CHOICES["dtype"])
-    return checked_array("data", data, np.dtype(dtype))
+    chosen = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    checked_choice("the data's dtype", str(chosen), CHOICES["dtype"])
+    return checked_array("data", data, chosen)
 
 
 def _checked_lengths(lengths: Any, steps: int, batch: int, beam: int) -> Array:

@@ -10,7 +10,6 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from recurra.graph.cell import Cell
@@ -31,6 +30,7 @@ CHOICES = {
 }
 WEIGHT_DTYPES = ("float16", "bfloat16", "int8")
 _MAX_OUTPUT_LEN = 1 << 40
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 
 
 class _Implied(str):
@@ -200,9 +200,10 @@ class Spec:
 
 def checked_fill(fill: Any, dtype: str) -> float:
     """There is one NaN and one zero, so that specs with the same fill are equal."""
-    if isinstance(fill, bool) or not isinstance(fill, numbers.Real | ml_dtypes.bfloat16):
+    is_number = isinstance(fill, numbers.Real) or type(fill).__name__ == "bfloat16"
+    if isinstance(fill, bool) or not is_number:
         raise TypeError(f"fill must be a number, got {fill!r}")
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    largest = _LARGEST_BFLOAT16 if dtype == "bfloat16" else float(np.finfo(dtype).max)
     if largest < abs(fill if isinstance(fill, int) else float(fill)) < math.inf:
         raise ValueError(f"fill is {fill!r}, which is beyond the range of {dtype}")
     return math.nan if math.isnan(fill) else float(fill) + 0.0

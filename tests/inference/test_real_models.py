@@ -1,13 +1,8 @@
 """Pretrained models on real input come about as close to float64 as PyTorch's float32 does."""
 
 import copy
-import io
 import re
 import runpy
-import subprocess
-import tarfile
-import wave
-import zipfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-import downloads
 import recurra
+import speech
 
 pytestmark = pytest.mark.slow
 
@@ -30,44 +25,15 @@ def assert_about_as_close(ours, single, double):
     assert ours.max() <= 4 * theirs.max()
 
 
-def mel_frames(samples):
-    """The encoder's input: 40 bands of power on Slaney's mel scale, 25 ms every 10, at -30 dBFS."""
-    samples = np.pad(samples * 10**-1.5 / np.sqrt(np.mean(samples**2)), 200)
-    windows = np.lib.stride_tricks.sliding_window_view(samples, 400)[::160] * np.hanning(401)[:-1]
-    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), 42)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
-    hertz = np.fft.rfftfreq(400, 1 / 16000)
-    bands = [
-        np.interp(hertz, edges[k : k + 3], [0, 2 / (edges[k + 2] - edges[k]), 0]) for k in range(40)
-    ]
-    return (np.abs(np.fft.rfft(windows)) ** 2 @ np.transpose(bands)).astype(np.float32)
-
-
-@pytest.fixture(scope="module")
-def clips():
-    """Five clips of one reader, then five of another speaker."""
-    command = ["dpkg-deb", "--fsys-tarfile", downloads.speech_package()]
-    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
-        frames = []
-        for name in sorted((n for n in archive.getnames() if n.endswith(".wav")), reverse=True):
-            with wave.open(archive.extractfile(name)) as clip:
-                samples = np.frombuffer(clip.readframes(clip.getnframes()), "<i2")
-            frames.append(mel_frames(samples / 32768))
-    assert len(frames) == 10
-    return frames
-
-
 @torch.no_grad()
-def test_speaker_encoder(clips, backend):
-    with zipfile.ZipFile(downloads.speaker_encoder_wheel()) as archive:
-        file = io.BytesIO(archive.read("resemblyzer/pretrained.pt"))
-    weights = torch.load(file, map_location="cpu", weights_only=True)["model_state"]
+def test_speaker_encoder(backend):
+    weights = speech.encoder_weights()
     single = torch.nn.ModuleDict({"lstm": torch.nn.LSTM(40, 256, 3)})
     assert not single.load_state_dict(weights, strict=False).missing_keys
     double = copy.deepcopy(single).double()
     net = recurra.from_state_dict(weights, "lstm.", layout="batch_major", backend=backend)
 
-    parts = [clip[:160] for clip in clips]  # the length that the encoder was trained on
+    parts = [clip[:160] for clip in speech.clips()]  # the length that the encoder was trained on
     lengths = [len(part) for part in parts]
     x = np.stack([np.pad(part, [(0, 160 - len(part)), (0, 0)]) for part in parts])
     y, (h, _) = net(x, lengths=lengths)
@@ -77,10 +43,7 @@ def test_speaker_encoder(clips, backend):
         [double.lstm(torch.tensor(part).double())[0].numpy() for part in parts],
     )
 
-    voices = np.maximum(
-        h[-1] @ weights["linear.weight"].numpy().T + weights["linear.bias"].numpy(), 0
-    )
-    voices /= np.linalg.norm(voices, axis=1, keepdims=True)
+    voices = speech.voices(weights, h)
     nearest = (voices @ voices.T - np.eye(10)).argmax(axis=1)
     assert (nearest // 5).tolist() == [0] * 5 + [1] * 5
 

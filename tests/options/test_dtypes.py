@@ -12,6 +12,7 @@ import recurra
 from gradients import random_problem
 from nets import assert_close, assert_same_bits, random_input, random_net, random_state
 from option_checks import SIZE
+from processes import run_python
 from recurra import SeqData
 from recurra.cells import AUGRU, RNN
 
@@ -93,6 +94,19 @@ def test_training(data, compute, recompute, backend):
     for name, gradient in expected.items():
         assert_same_bits(found[name], gradient if name in spec.parameters else cast(gradient, data))
     assert recurra.train.initial_weights(spec)["bias_hh_l0"].dtype == compute
+
+
+def test_bfloat16_is_loaded_only_when_it_is_asked_for():
+    code = """
+        import sys
+        import recurra
+        from nets import random_net
+
+        random_net(recurra.cells.RNN(), "reference", 1, 1, dtype="float16")([[1.0]])
+        assert "ml_dtypes" not in sys.modules
+        print(recurra.SeqData([[[[1.5]]]], dtype="bfloat16").dtype)
+    """
+    assert run_python(code).stdout.split() == ["bfloat16"]
 
 
 def test_the_compute_type_follows_the_data_type_unless_it_was_chosen():

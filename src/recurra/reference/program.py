@@ -56,6 +56,8 @@ class Program:
         gradients: Mapping[str, Array] | None = None,
         threads: Threads | None = None,
     ) -> None:
+        if not extent.batch:
+            return
         arrays = {name: array for name, array in buffers.items() if array is not None}
         for name, width in self._schedule.spares.items():
             if name not in arrays:

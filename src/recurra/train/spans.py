@@ -114,7 +114,7 @@ class Spans:
         return dispatch.program(alone, *self._choices)
 
     def _starts(self, extent: Extent) -> range:
-        return range(0, extent.steps, self._length)
+        return range(0, extent.steps if extent.batch else 0, self._length)
 
     def _spans(self, extent: Extent, one: Pass) -> list[tuple[int, Extent]]:
         """Each span with its number, in the order in which the pass takes them."""
