@@ -6,10 +6,12 @@ import functools
 import math
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from recurra.limits import MAX_THREADS, checked_size
+from recurra.limits import CGROUPS, MAX_THREADS, MEMBERSHIP, checked_size, group_settings
 
 
 class OpenMP(NamedTuple):
@@ -42,7 +44,7 @@ def get_num_threads() -> int:
 def default() -> Threads:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     cores = len(allowed) if allowed else os.cpu_count() or 1
-    return Threads(max(1, int(min(cores, cpu_quota(Path("/sys/fs/cgroup")), MAX_THREADS))))
+    return Threads(max(1, int(min(cores, cpu_quota(), MAX_THREADS))))
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -55,10 +57,28 @@ def fork_safe_lock() -> threading.RLock:
     return lock
 
 
-def cpu_quota(cgroup: Path) -> float:
-    """The cores' worth of time that the container may use."""
+_sizing = fork_safe_lock()
+
+
+@contextmanager
+def stack_size(size: int) -> Iterator[None]:
+    """For the threads started inside, whatever the application has chosen for its own."""
+    with _sizing:
+        chosen = threading.stack_size(size)
+        try:
+            yield
+        finally:
+            threading.stack_size(chosen)
+
+
+def cpu_quota(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
+    """The cores' worth of time that the container, service or job may use."""
+    quotas = [math.inf]
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if all((cgroup / name).exists() for name in names):
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            return int(quota) / int(period) if quota.isdigit() else math.inf
-    return math.inf
+        settings = map(str.split, group_settings(cgroups, membership, *names))
+        quotas += [int(quota) / int(period) for quota, period in settings if quota.isdigit()]
+    return min(quotas)
+
+
+if hasattr(os, "register_at_fork"):  # a forked worker often pins itself before its first call
+    os.register_at_fork(after_in_child=default.cache_clear)

@@ -6,11 +6,12 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from recurra.cpu import hardware
-from recurra.jit import elf
+from recurra.jit import cache, compiler, elf
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64
 from recurra.jit.library import Library
@@ -94,3 +95,53 @@ print(net([[1.0]])[0].item(), "llvmlite.binding" in sys.modules)
 """
     runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
     assert runs == ["1.0 True\n", "1.0 False\n"]
+
+
+def key(number):
+    return f"{number:064x}"
+
+
+def test_the_least_recently_used_files_are_evicted(folder, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE_MIB", "1")
+    data = bytes(300_000)
+    for number in range(3):
+        cache.write(key(number), data)
+        os.utime(folder / f"{key(number)}.kernel", (number, number))
+    assert cache.read(key(0)) == data
+    cache.write(key(3), data)
+    assert [cache.read(key(number)) for number in range(4)] == [data, None, data, data]
+
+
+def test_eviction_takes_a_killed_writers_file_and_none_of_the_users(folder, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE_MIB", "1")
+    folder.mkdir()
+    users = {"notes.txt", "my.kernel", "download.partial"}
+    for name in *users, f"{key(0)}.a1b2_c3d.partial":
+        (folder / name).write_bytes(bytes(1 << 20))
+    cache.write(key(1), b"code")
+    assert {path.name for path in folder.iterdir()} == {*users, f"{key(1)}.kernel"}
+
+
+def test_a_size_of_zero_turns_the_cache_off(folder, monkeypatch):
+    monkeypatch.setenv("RECURRA_CACHE_MIB", "0")
+    assert [compiles(), compiles(), folder.exists()] == [True, True, False]
+
+
+@pytest.mark.parametrize("text", ["-1", "1.5", "1G"])
+def test_a_bad_size_is_named(monkeypatch, text):
+    monkeypatch.setenv("RECURRA_CACHE_MIB", text)
+    with pytest.raises(ValueError, match=f"RECURRA_CACHE_MIB is '{text}'"):
+        compiles()
+
+
+def test_a_compile_goes_ahead_when_no_thread_can_be_had(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert compiles()
+
+
+def test_an_error_in_llvm_reaches_the_caller():
+    with pytest.raises(RuntimeError, match="parsing error"):
+        compiler.compile_object("nonsense", hardware.host().target)

@@ -1,9 +1,14 @@
-"""Object files on disk. A cache that is damaged, full or read-only costs only a compile."""
+"""Object files on disk. A cache that is damaged, full or read-only costs only a compile.
+
+Processes share it with no lock: a file appears whole, and one that vanishes is compiled again.
+A file's modification time is that of its last use.
+"""
 
 import contextlib
 import hashlib
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,10 +16,20 @@ import platformdirs
 
 logger = logging.getLogger("recurra")
 _DIGEST_BYTES = 32
+_USUAL_MIB = 256
+_OURS = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")  # the folder may hold others' files
 
 
 def directory() -> Path:
     return Path(os.environ.get("RECURRA_CACHE_DIR") or platformdirs.user_cache_dir("recurra"))
+
+
+def capacity() -> int:
+    """In bytes."""
+    text = os.environ.get("RECURRA_CACHE_MIB", "").strip() or str(_USUAL_MIB)
+    if not text.isdecimal():
+        raise ValueError(f"RECURRA_CACHE_MIB is {text!r}; expected a whole number of MiB")
+    return int(text) << 20
 
 
 def _checksum(key: str, data: bytes) -> bytes:
@@ -30,19 +45,38 @@ def read(key: str) -> bytes | None:
     if content[:_DIGEST_BYTES] != _checksum(key, data := content[_DIGEST_BYTES:]):
         logger.warning("%s is damaged; compiling it again", path)
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     return data
 
 
 def write(key: str, data: bytes) -> None:
-    """Readers see the whole file or none, since it gets its name only when it is complete."""
-    folder, temporary = directory(), ""
+    """`key` is a SHA-256 digest. The file gets its name only when it is complete."""
+    folder, temporary, content = directory(), "", _checksum(key, data) + data
+    if (room := capacity() - len(content)) < 0:
+        return
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(".partial", dir=folder)
+        _evict(folder, room)
+        handle, temporary = tempfile.mkstemp(".partial", f"{key}.", folder)
         with os.fdopen(handle, "wb") as file:
-            file.write(_checksum(key, data) + data)
-        os.replace(temporary, folder / f"{key}.kernel")
+            file.write(content)
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it already
+            os.replace(temporary, folder / f"{key}.kernel")
     except OSError as error:
         logger.warning("cannot write to %s, so each process will compile anew: %s", folder, error)
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def _evict(folder: Path, room: int) -> None:
+    """Keeps the most recently used files that fit in `room` bytes."""
+    files = []
+    for entry in os.scandir(folder):
+        if _OURS.fullmatch(entry.name):
+            with contextlib.suppress(OSError):
+                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(files, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -6,9 +6,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from recurra.jit.target import Target
-from recurra.threads import fork_safe_lock
+from recurra.jit.worker import apart
 
-_lock = fork_safe_lock()  # a fork in the middle of a compile would leave LLVM locked in the child
 _FOLDING_ROUNDS = 4  # each sees through one more level of records that point to records
 
 
@@ -20,34 +19,34 @@ def _machine(target: Target) -> Any:
     )
 
 
+@apart
 def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
     """The generators write their loops as they should run, so the IR needs only tidying.
 
     `fold` takes longer, and specialises general code for the constants that it is given.
     """
-    with _lock:
-        machine = _machine(target)
-        module = llvm.parse_assembly(text, llvm.create_context())
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+    for _ in range(_FOLDING_ROUNDS if fold else 0):
+        passes.add_ipsccp_pass()
         passes.add_simplify_cfg_pass()
-        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
-        for _ in range(_FOLDING_ROUNDS if fold else 0):
-            passes.add_ipsccp_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_sroa_pass()
-        passes.run(module, builder)
-        return bytes(machine.emit_object(module))
+        passes.add_instruction_combine_pass()
+        passes.add_sroa_pass()
+    passes.run(module, builder)
+    return bytes(machine.emit_object(module))
 
 
+@apart
 def load(data: bytes, target: Target, names: Sequence[str]) -> tuple[object, list[int]]:
     """The owner of the loaded code, and the addresses of the named functions."""
-    with _lock:
-        empty = llvm.parse_assembly("", llvm.create_context())
-        engine = llvm.create_mcjit_compiler(empty, _machine(target))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(data))
-        engine.finalize_object()
-        return engine, [engine.get_function_address(name) for name in names]
+    empty = llvm.parse_assembly("", llvm.create_context())
+    engine = llvm.create_mcjit_compiler(empty, _machine(target))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(data))
+    engine.finalize_object()
+    return engine, [engine.get_function_address(name) for name in names]

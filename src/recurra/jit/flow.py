@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from recurra.jit import ir
 from recurra.jit.ir import I64, PTR, VOID, Pointer, Type, Value, coerce, statement
 
+# A large frame is probed page by page, so that it cannot reach past a stack's guard unnoticed.
+_ATTRIBUTES = 'noinline nounwind "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm"'
+
 
 class Module:
     def __init__(self) -> None:
@@ -40,7 +43,7 @@ class Module:
         return Pointer(Value(PTR, name))
 
     def __str__(self) -> str:
-        attributes = 'attributes #0 = { noinline nounwind "no-builtins" "no-jump-tables"="true" }'
+        attributes = f"attributes #0 = {{ {_ATTRIBUTES} }}"
         return "\n".join([*self._declarations, *self._functions, attributes])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite
 
-from recurra.jit import cache, elf
+from recurra.jit import cache, elf, worker
 from recurra.jit.flow import Module
 from recurra.jit.target import Target
 
@@ -45,7 +45,8 @@ class Library:
         key = hashlib.sha256(repr(parts).encode()).hexdigest()
         data, how = cache.read(key), "loaded"
         if data is None or not elf.can_load(target):
-            from recurra.jit import compiler  # importing LLVM takes longer than all else here
+            with worker.lock:  # a child that is forked halfway could never finish the import
+                from recurra.jit import compiler  # this takes longer than all else here
         if data is None:
             data, how = compiler.compile_object(str(generate()), target), "compiled"
             cache.write(key, data)

@@ -1,0 +1,59 @@
+"""The thread on which LLVM works.
+
+LLVM needs more stack than a caller's thread may have, and would be deaf to Ctrl-C on the main one.
+"""
+
+import atexit
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import ParamSpec, TypeVar
+
+from recurra.threads import fork_safe_lock, stack_size
+
+_STACK_BYTES = 16 << 20
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+lock = fork_safe_lock()  # held while LLVM is imported or at work
+_exiting = False
+
+
+def apart(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """After Ctrl-C the caller goes on at once, and the work runs to its end unheeded."""
+
+    @functools.wraps(function)
+    def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if _exiting:
+            with lock:
+                return function(*args, **kwargs)
+        future: Future[Result] = Future()
+
+        def work() -> None:
+            try:
+                with lock:
+                    future.set_result(function(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        try:
+            with stack_size(_STACK_BYTES):
+                threading.Thread(target=work, name="recurra-compiler", daemon=True).start()
+        except RuntimeError:  # the system has no thread to spare, or Python is shutting down
+            work()
+        return future.result()
+
+    return waiting
+
+
+@atexit.register
+def _finish() -> None:
+    """LLVM's globals are destroyed at exit, which would crash a compile that is under way.
+
+    A script that Ctrl-C has ended need not wait: it dies by the signal, and nothing is destroyed.
+    """
+    global _exiting
+    if type(getattr(sys, "last_value", None)) is not KeyboardInterrupt or hasattr(sys, "ps1"):
+        _exiting = True
+        lock.acquire()
