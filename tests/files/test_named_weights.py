@@ -4,6 +4,8 @@ import argparse
 import io
 import os
 import zipfile
+from datetime import datetime
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -87,6 +89,15 @@ def test_a_checkpoint_is_searched_at_any_depth(path):
     assert_same_layer(path, average, "averages.0")
 
 
+@pytest.mark.parametrize("form", ["pt", "old pt"])
+def test_a_training_scripts_notes_are_skipped(form, path):
+    layer, allowed = nn.GRU(3, 4), set(torch.serialization.get_safe_globals())
+    notes = {"loss": np.float64(1), "mean": np.ones(3), "when": datetime(2020, 1, 1)}
+    WRITERS[form](notes | {"args": argparse.Namespace(data=path), "net": layer.state_dict()}, path)
+    assert_same_layer(path, layer)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("form", ["safetensors", "pt"])
 def test_16_bit_weights_are_widened(form, dtype, path):
@@ -142,9 +153,9 @@ def test_odd_checkpoints(path, monkeypatch):
     layer = nn.GRU(3, 4)
     torch.save(layer, path)
     refused(r"rnn\.GRU'; save the model's state_dict")
-    torch.save({"options": argparse.Namespace(), "model": layer.state_dict()}, path)
-    refused(r"argparse\.Namespace")
-    with torch.serialization.safe_globals([argparse.Namespace]):
+    torch.save({"other": Fraction(1, 3), "model": layer.state_dict()}, path)
+    refused(r"fractions\.Fraction")
+    with torch.serialization.safe_globals([Fraction]):
         assert_same_layer(path, layer)
     torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(path)
     refused("TorchScript")

@@ -10,9 +10,29 @@ from typing import Any
 import torch
 
 from recurra.limits import require_memory
+from recurra.threads import fork_safe_lock
 
 MAX_ENTRIES = 1 << 20
 MAX_DEPTH = 16
+# Plain data that training scripts keep beside their weights, and that PyTorch would refuse.
+_SKIPPED = [
+    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
+    *(f"pathlib{m}.{system}Path" for m in ("", "._local") for system in ("Posix", "Windows")),
+    *(f"numpy.{m}.multiarray.{f}" for m in ("core", "_core") for f in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray"),
+]
+_loading = fork_safe_lock()  # what PyTorch allows is one list for the whole process
+
+
+class _Skipped:
+    def __init__(self, *_: Any) -> None:
+        """Takes any arguments, and keeps none."""
+
+    def __setstate__(self, _: Any) -> None:
+        """Likewise."""
+
+
+_STAND_INS: list[Any] = [(_Skipped, name) for name in _SKIPPED]
 
 
 @contextlib.contextmanager
@@ -23,7 +43,8 @@ def opened(path: str) -> Iterator[Mapping[str, Any]]:
 def _loaded(path: str) -> Any:
     mapped = _can_be_mapped(path)
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        with _loading, torch.serialization.safe_globals(_STAND_INS):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # whatever a damaged pickle leads to
         needed = re.search(r"GLOBAL (\S+)", str(error))
         if needed and isinstance(error, pickle.UnpicklingError):
