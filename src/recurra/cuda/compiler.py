@@ -27,7 +27,9 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernel(kernel: Kernel, capability: int) -> Compiled:
     from cuda.core import Program, ProgramOptions
 
-    options = ProgramOptions(arch=f"sm_{capability}", std="c++17", ptxas_options="-v")
+    options = ProgramOptions(
+        arch=f"sm_{capability}", std="c++17", ptxas_options="-v", no_cache=True
+    )
     log = io.StringIO()
     code = Program(kernel.source, "c++", options).compile("cubin", logs=log).code
     return Compiled(bytes(code), log.getvalue())

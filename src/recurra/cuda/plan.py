@@ -154,7 +154,7 @@ def _registers(layout: Layout, loop: Segment) -> int:
         + 2 * len(arrays)
         + sum(team.held(node.width) for node in values)
         + sum(tiling.registers for tiling in tilings)
-        + max((4 * t.tiles + min(t.slabs, 12) * in_flight for t in tilings), default=0)
+        + max((4 * t.tiles + t.slabs * in_flight for t in tilings), default=0)
     )
 
 

@@ -92,9 +92,8 @@ struct Product : Shape {
   }
 
   DEVICE Quad operand_quad(const Team& team, int row, int slab) const {
-    // All reads from L2 are started at once, up to a barrier. So many would not fit in registers.
-    if (GRID && SLABS > 12 && slab == SLABS / 2) block_barrier();
-    return team.read<Quad>(team.share<Shape>(row, 0) + ((slice * SLABS + slab) * 4 + q) * 16);
+    const char* first = team.share<Shape>(row, 0) + (slice * SLABS * 4 + q) * 16;
+    return team.read<Quad>(first + slab * 64);
   }
 
   DEVICE void multiply_on_tensor_cores(const Team& team, int first) const {
