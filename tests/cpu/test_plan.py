@@ -13,9 +13,8 @@ MACHINE = hardware.Hardware(hardware.ISAS["avx512"], hardware.ISAS["avx512"].tar
 
 def lstm(hidden, directions=1, independent=True):
     weights = 8 * hidden * hidden
-    return plan.Problem(
-        directions, directions, independent, weights, weights // 2, 4 * weights, hidden >= 128
-    )
+    sizes = weights, weights // 2, 4 * weights, hidden >= 128, 2 * weights
+    return plan.Problem(directions, directions, independent, *sizes)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +26,9 @@ def lstm(hidden, directions=1, independent=True):
         (lstm(64, 2), 100, 1, (2, Split.PASSES, 1)),
         (lstm(64, 2), 100, 64, (4, Split.PASSES, 2)),
         (lstm(64, 2, independent=False), 100, 64, (4, Split.ROWS, 4)),
+        (lstm(128), 100, 4, (4, Split.ROWS, 4)),
+        (lstm(256), 100, 4, (4, Split.UNITS, 1)),
+        (lstm(256), 100, 8, (4, Split.ROWS, 4)),
         (lstm(512), 100, 1, (4, Split.UNITS, 1)),
         (lstm(512), 100, 256, (4, Split.ROWS, 4)),
     ],

@@ -141,6 +141,9 @@ class Host(Record):
     bytes_data = Address()
     integer_value = Address()
     retain = Address()
+    allocate = Address()
+    free = Address()
+    no_memory = Address()  # raises MemoryError
     integer_type = Address()
     none = Address()
     pool = Address(I64)

@@ -8,12 +8,13 @@ from functools import partial
 
 from recurra.cpu import abi, driver, guest_entry, pool, team
 from recurra.jit.flow import Module, Variable, either, loop, when
-from recurra.jit.ir import I32, I64, PTR, VOID, Pointer, Value, const, instruction
+from recurra.jit.ir import I32, I64, PTR, VOID, Pointer, Value, const, stack
 from recurra.jit.ir import call as invoke
 from recurra.jit.record import Address, Integer, Record
 from recurra.jit.target import Target
 
 ENTRIES = ("run", "worker", "job")
+_SLOTS_ON_STACK = 128  # a deep stack of layers has thousands, for its weights
 
 
 class _Array(Record):
@@ -38,28 +39,41 @@ def generate(target: Target) -> Module:
     return module
 
 
+def _array(item: Value) -> _Array:
+    return _Array(Pointer(item) + object.__basicsize__)
+
+
 def _emit_run(launch: Value, host_object: Value, arguments: Value, count: Value) -> Value:
-    header_size = object.__basicsize__
+    host, words = abi.Host(_array(host_object).data), len(abi.Slot.fields)
+    slots, result = Variable(stack(I64, words * _SLOTS_ON_STACK)), Variable(host.none)
+    with when(many := count > _SLOTS_ON_STACK):
+        slots.set(invoke(PTR, host.allocate, count * (8 * words)))
+    for lacking in either(slots.value.equals(0)):
+        if lacking:
+            result.set(invoke(PTR, host.no_memory))
+            continue
+        _run(launch, host, Pointer(arguments, PTR), count, slots.value)
+        invoke(VOID, host.retain, host.none)
+        with when(many):
+            invoke(VOID, host.free, slots.value)
+    return result.value
 
-    def array(item: Value) -> _Array:
-        return _Array(Pointer(item) + header_size)
 
-    host, items = abi.Host(array(host_object).data), Pointer(arguments, PTR)
+def _run(launch: Value, host: abi.Host, items: Pointer, count: Value, slots: Value) -> None:
     call, header = abi.Call.local(), Pointer(invoke(PTR, host.bytes_data, items[0]), I64)
     with loop(0, len(abi.Call.fields)) as k:
         call.words[k] = header[k]
-    call.host = host.words
-    call.slots = instruction(PTR, f"alloca [{len(abi.Slot.fields)} x i64], {count}")
+    call.host, call.slots = host.words, slots
     with loop(1, count) as k:
         item, slot = items[k], call.slot(k - 1)
         slot.data = const(PTR, 0)
         with when(item.differs(host.none)):
-            kind = Pointer(Pointer(item) + header_size, PTR)[-1]
+            kind = Pointer(Pointer(item) + object.__basicsize__, PTR)[-1]
             for is_address in either(kind.equals(host.integer_type)):
                 if is_address:
                     slot.data = invoke(PTR, host.integer_value, item)
                 else:
-                    _describe(slot, array(item))
+                    _describe(slot, _array(item))
 
     state = Variable(const(PTR, 0))
     with when(call.releases_gil.differs(0)):
@@ -67,8 +81,6 @@ def _emit_run(launch: Value, host_object: Value, arguments: Value, count: Value)
     invoke(VOID, launch, call.words)
     with when(call.releases_gil.differs(0)):
         invoke(VOID, host.restore_thread, state.value)
-    invoke(VOID, host.retain, host.none)
-    return host.none
 
 
 def _describe(slot: abi.Slot, array: _Array) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Iterator
 
@@ -73,7 +72,7 @@ class Launch:
         together = problem.siblings if problem.independent else 1
         starts = range(fields["span_start"], fields["span_stop"], self.plan.steps_per_return)
         firsts, turns = range(0, problem.passes, together), range(self.plan.turns)
-        for first, start, turn in itertools.product(firsts, starts, turns):
+        for first, start, turn in ((f, s, t) for f in firsts for s in starts for t in turns):
             piece = {
                 "passes": fields["passes"] + first * len(abi.Pass.fields) * 8,
                 "pass_count": together,

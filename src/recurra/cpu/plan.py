@@ -14,7 +14,9 @@ _WORK_WITH_GIL = 1_000_000
 _WORK_PER_RETURN = 4_000_000_000  # Python gets to see Ctrl-C this often
 _ROWS_AT_FULL_RATE = 3  # a product with fewer rows waits for its weights
 _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
-_L3_PER_L2 = 32  # roughly; a virtual machine does not tell how much of the L3 is ours
+# For weights of up to so many L2 caches, the rows that make it worth each thread's reading them all.
+# The last stands for the L3: a virtual machine does not tell how much of it is ours.
+_ROWS_BY_WEIGHTS = (4, 2), (32, 8)
 IN_PLACE_STEPS = 8  # up to so many steps of rows, packing live weights costs more than it saves
 
 
@@ -28,7 +30,7 @@ class Problem(NamedTuple):
     recurrent_work: int  # the part of it inside the time loop
     weight_bytes: int
     splittable: bool
-    recurrent_bytes: int = 0  # of the weights that the time loop reads
+    recurrent_bytes: int  # of the weights that the time loop reads
 
 
 class Plan(NamedTuple):
@@ -121,11 +123,17 @@ def _division(
     # Threads that split units each keep a part of the weights in their cache, and use whole tiles.
     step_work = problem.recurrent_work if steps > 1 else problem.work
     team = min(threads, min(rows, GROUP_ROWS) * step_work // _WORK_PER_BARRIER)
-    cached = problem.weight_bytes <= hardware.l2_bytes
-    in_l3 = problem.weight_bytes <= _L3_PER_L2 * hardware.l2_bytes
-    rows_suffice = wanted == 1 or batch >= wanted * (
-        4 if cached else 8 if in_l3 else GROUP_ROWS // 2
+    resident = problem.recurrent_bytes if steps > 1 else problem.weight_bytes
+    cached = 2 * resident <= hardware.l2_bytes
+    least_rows = next(
+        (
+            rows
+            for size, rows in _ROWS_BY_WEIGHTS
+            if problem.weight_bytes <= size * hardware.l2_bytes
+        ),
+        GROUP_ROWS // 2,
     )
+    rows_suffice = wanted == 1 or batch >= wanted * (1 if cached else least_rows)
     if problem.splittable and team > 1 and not (slices > 1 or (rows_suffice and not slices)):
         return team, Split.UNITS, 1
     slices = slices or max(1, min(wanted, batch if cached else batch // 2))

@@ -12,8 +12,10 @@ import numpy as np
 from recurra.cpu import abi, entry, hardware, memory, pool
 from recurra.jit.library import Library
 from recurra.limits import MAX_THREADS
+from recurra.threads import stack_size
 
 _FASTCALL = 0x80  # METH_FASTCALL
+_STACK_BYTES = 1 << 20  # of a worker
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -53,6 +55,9 @@ class Runtime:
             bytes_data=address_of(api.PyBytes_AsString),
             integer_value=address_of(api.PyLong_AsVoidPtr),
             retain=address_of(api.Py_IncRef),
+            allocate=address_of(api.PyMem_RawMalloc),
+            free=address_of(api.PyMem_RawFree),
+            no_memory=address_of(api.PyErr_NoMemory),
             integer_type=id(int),
             none=id(None),
             pool=self._pool.ctypes.data,
@@ -72,7 +77,7 @@ class Runtime:
             return
         pointer = ctypes.c_void_p
         start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        with self.lock:
+        with self.lock, stack_size(_STACK_BYTES):
             while (index := self._threads) < count:
                 lock = _python("PyThread_allocate_lock", pointer)()
                 _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
