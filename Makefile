@@ -5,7 +5,10 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n 2
 needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 
-.PHONY: chart demo demo-phonemes fuzz gpu-check gpu-wheels lint stress test test-full
+EMULATION = qemu-user $(foreach t,aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu,gcc-$(t)) \
+    $(foreach a,arm64 armhf riscv64,libc6-dev-$(a)-cross)
+
+.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint stress test test-full
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -22,8 +25,12 @@ lint: $(call needs,dev)
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-full: lint $(call needs,full openvino)
+test-full: lint emulation $(call needs,full openvino)
 	$(PYTEST)
+
+emulation:
+	dpkg --status $(EMULATION) > /dev/null 2>&1 || \
+	    (apt-get update && apt-get install --yes --no-install-recommends $(EMULATION))
 
 chart: $(call needs,full openvino)
 	mkdir -p build

@@ -14,7 +14,7 @@ _WORK_WITH_GIL = 1_000_000
 _WORK_PER_RETURN = 4_000_000_000  # Python gets to see Ctrl-C this often
 _ROWS_AT_FULL_RATE = 3  # a product with fewer rows waits for its weights
 _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
-# For weights of up to so many L2 caches, the rows that make it worth each thread's reading them all.
+# For weights of up to so many L2 caches, the rows for which a thread does well to read them all.
 # The last stands for the L3: a virtual machine does not tell how much of it is ours.
 _ROWS_BY_WEIGHTS = (4, 2), (32, 8)
 IN_PLACE_STEPS = 8  # up to so many steps of rows, packing live weights costs more than it saves
