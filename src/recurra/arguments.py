@@ -82,10 +82,12 @@ class Signature:
         packed = self.spec.layout == "packed"
         return self._packed(x, lengths) if packed else self._padded(x, lengths), x
 
-    def check(self, x: Any, state: Any, lengths: Any, reset: Any, inputs: Any) -> Binding:
+    def check(
+        self, x: Any, state: Any, lengths: Any, reset: Any, inputs: Any, in_parts: bool = True
+    ) -> Binding:
         """A binding of all that a forward run reads."""
         axes, x = self.measure(x, lengths)
-        binding = Binding(axes, self.compute_dtype)
+        binding = Binding(axes, self.compute_dtype, in_parts)
         binding.read(X, axes.sequence(x))
         if state is not None:
             arrays = self.checked_state("state", state, axes.rows(), x.shape)

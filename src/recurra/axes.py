@@ -11,15 +11,24 @@ from recurra.limits import require_memory
 from recurra.schedule import Extent
 from recurra.seqdata import SeqData
 
+_LEAST_PART = 16  # rows; with fewer, a run of its own costs more than a copy
+
 
 class Axes:
     """Time-major data, whose axes are the schedule's."""
 
     __slots__ = ("extent", "leading")
     time = 0  # the caller's axis of steps
+    parts = 1  # equal ranges of rows that are better run one by one than copied together
 
     def __init__(self, leading: tuple[int, ...], extent: Extent) -> None:
         self.leading, self.extent = leading, extent  # the first: x's shape without its last axis
+
+    def part(self, number: int) -> Extent:
+        if self.parts == 1 or self.extent.lengths is None:
+            return self.extent
+        lengths = self.extent.lengths.reshape(self.parts, -1)[number]
+        return Extent(self.extent.steps, len(lengths), lengths)
 
     def kept(self, keep: int) -> tuple[int, ...]:
         """`leading`, for an array that holds only each row's last `keep` steps."""
@@ -77,16 +86,18 @@ class Packed(Axes):
 
 
 class Described(Axes):
-    """A `SeqData`. Rows go beam by beam if x's strides make that, and only that, free of a copy."""
+    """A `SeqData`. Its rows go batch by batch or beam by beam, whichever suits x's strides."""
 
-    __slots__ = ("_by_beam", "_fill", "_names", "_order", "_own_lengths", "time")
+    __slots__ = ("_by_beam", "_fill", "_names", "_order", "_own_lengths", "parts", "time")
 
     def __init__(self, x: SeqData) -> None:
         time, batch, beam = map(x.axes.index, ("time", "batch", "beam"))
         by_batch, by_beam = (time, batch, beam, 3), (time, beam, batch, 3)
         free = [folded(x.data.transpose(order)) is not None for order in (by_batch, by_beam)]
         self._names, self._own_lengths, self._fill = x.axes, x.lengths, x.fill
-        self.time, self._by_beam = time, free == [False, True]
+        fewer, more = sorted((x.data.shape[batch], x.data.shape[beam]))
+        self._by_beam = not free[0] and (free[1] or x.data.shape[beam] == fewer)
+        self.time, self.parts = time, 1 if any(free) or more < _LEAST_PART else fewer
         self._order = by_beam if self._by_beam else by_batch
         steps, rows = x.data.shape[time], x.data.shape[batch] * x.data.shape[beam]
         require_memory("lengths, with their order,", 24 * x.lengths.size)  # they may be broadcast

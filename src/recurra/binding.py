@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,20 @@ _kept: deque[Array] = deque(maxlen=8)
 class Binding:
     """Bind all that a run reads, then what it writes; run it on `buffers`; then `finish`."""
 
-    __slots__ = ("_borrowed", "_dtype", "_staged", "_written", "axes", "buffers", "owned")
+    __slots__ = (
+        "_borrowed",
+        "_dtype",
+        "_in_parts",
+        "_staged",
+        "_written",
+        "axes",
+        "buffers",
+        "owned",
+    )
 
-    def __init__(self, axes: Axes, dtype: np.dtype[Any]) -> None:
-        self.axes, self._dtype = axes, dtype
+    def __init__(self, axes: Axes, dtype: np.dtype[Any], in_parts: bool = False) -> None:
+        """`in_parts` promises that the buffers will be used only through `run`."""
+        self.axes, self._dtype, self._in_parts = axes, dtype, in_parts and axes.parts > 1
         self.buffers: dict[str, Array] = {}
         self.owned: dict[str, Array] = {}  # the caller's arrays that get written, by argument
         self._borrowed: list[Array] = []
@@ -34,13 +44,15 @@ class Binding:
 
     def read(self, port: str, view: Array, dtype: np.dtype[Any] | None = None) -> None:
         dtype = self._dtype if dtype is None else dtype
-        if view.dtype != dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
+        buffer = view if view.ndim < 4 or self._in_parts else folded(view)
+        if buffer is None or view.dtype != dtype:
             copy, buffer = self._stand_in(port, view, dtype)
             copy[...] = view
         self.buffers[port] = buffer
 
     def write(self, port: str, view: Array) -> None:
-        if view.dtype != self._dtype or (buffer := folded(view) if view.ndim > 3 else view) is None:
+        buffer = view if view.ndim < 4 or self._in_parts else folded(view)
+        if buffer is None or view.dtype != self._dtype:
             copy, buffer = self._stand_in(port, view, self._dtype)
             self._staged.append((view, copy))
         self._written.append(port)
@@ -75,6 +87,20 @@ class Binding:
             for key, array in arrays.items():
                 if np.may_share_memory(owned, array):
                     raise ValueError(f"{name} shares memory with {label}[{key!r}]")
+
+    def run(self, run: Callable[..., None], weights: Any) -> None:
+        """Calls a program's `run`, once for each part."""
+        if not self._in_parts:
+            run(self.axes.extent, self.buffers, weights)
+            return
+        for number in range(self.axes.parts):
+            extent = self.axes.part(number)
+            rows = slice(number * extent.batch, (number + 1) * extent.batch)
+            buffers = {
+                port: array if port == WORKSPACE else array[:, number if array.ndim == 4 else rows]
+                for port, array in self.buffers.items()
+            }
+            run(extent, buffers, weights)
 
     def finish(self) -> None:
         for view, copy in self._staged:

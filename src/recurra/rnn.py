@@ -94,11 +94,11 @@ class Net:
                 return result
         signature = self._signature
         binding = signature.check(x, state, lengths, reset, inputs)
-        y, extent = signature.output(binding, out), binding.axes.extent
+        y = signature.output(binding, out)
         final = signature.final_state(binding, state_out)
         if workspace is not None:
-            binding.use_workspace(workspace, self._program.workspace_size(extent))
-        self._program.run(extent, binding.buffers, self._packed)
+            binding.use_workspace(workspace, self._program.workspace_size(binding.axes.extent))
+        binding.run(self._program.run, self._packed)
         if plain and y.ndim == 3 and y.size <= _SMALL_OUTPUT and y.dtype == signature.compute_dtype:
             self._remember(binding.axes, y, final)
         return signature.finished(binding, y, out), final
@@ -109,7 +109,7 @@ class Net:
 
     def explain(self, x: ArrayLike | SeqData, *, lengths: ArrayLike | None = None) -> Explanation:
         """Which back end and algorithm would run this call, and why. Nothing is run."""
-        extent = self._signature.measure(x, lengths)[0].extent
+        extent = self._signature.measure(x, lengths)[0].part(0)
         stack = schedule.inference(self.spec)
         return dispatch.explain(stack, extent, self._backend, self._algorithm)
 

@@ -188,7 +188,7 @@ class Stream:
         y = signature.output(binding, out)
         # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
         binding.write_state(signature.final_ports, final := [*map(np.empty_like, self._state)])
-        self._program.run(binding.axes.extent, binding.buffers, self._packed)
+        binding.run(self._program.run, self._packed)
         result: Array | SeqData = signature.finished(binding, y, out)
         for own, array in zip(self._state, final, strict=True):
             own[:] = array

@@ -83,16 +83,44 @@ def test_its_fill_comes_before_the_specs_and_that_of_out_before_both(axes, backe
     assert_close(out.data, laid_out(np.where(padding, -2, expected), ORDERS[4]))
 
 
-@pytest.mark.parametrize("axes", [axes for axes in ORDERS if axes[1] != "time"], ids="-".join)
-def test_batch_and_beam_side_by_side_are_not_copied(axes):
-    net, x = small_net("cpu"), described(plain(steps=4000), axes, lengths=None)
+@every_order
+def test_nothing_is_copied(axes):
+    sizes = {"time": 5000, "batch": 3 if axes[1] != "time" else 16, "beam": 2, "vector": SIZE}
+    net, x = small_net("cpu"), SeqData(np.ones([sizes[axis] for axis in axes]), axes)
     out = np.empty_like(x.data)
-    net(x, out=out)
+    net(np.ones((5000, x.lengths.size, SIZE)))  # the scratch memory, which later calls keep
+    recurra.binding._kept.clear()
     tracemalloc.start()
     net(x, out=out)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < out.nbytes / 10
+
+
+@pytest.mark.parametrize("axes", [axes for axes in ORDERS if axes[1] == "time"], ids="-".join)
+@pytest.mark.parametrize("rows", [(17, 3), (2, 16)])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_many_rows_with_time_between_batch_and_beam(axes, rows, dtype, backend):
+    options = {"dtype": dtype, "compute_dtype": "float64", "output_len": 4, "fill": 2}
+    net, random = random_net(AUGRU(), backend, SIZE, SIZE, **options), np.random.default_rng(0)
+    x = random.standard_normal((6, *rows, SIZE)).astype(dtype)
+    lengths, state = random.integers(0, 7, rows), random_state(net, np.prod(rows))
+
+    def arguments(x):
+        return {"reset": x[..., 0] > 1, "inputs": {"attention": x[..., 1:2]}}
+
+    flat = x.reshape(6, -1, SIZE)
+    y, final = net(flat, state, lengths=lengths.ravel(), **arguments(flat))
+    given = SeqData(SeqData(x).transposed(axes).data.copy(), axes, lengths=lengths)
+    workspace = np.empty(net.workspace_size(6, lengths.size), np.uint8)
+    result, found = net(given, state, workspace=workspace, **arguments(given.data))
+    assert_close((result.transposed().data.reshape(y.shape), found), (y, final))
+    (stream := net.stream(lengths.size)).state = state
+    assert_same_bits(stream.step(given, **arguments(given.data)).data, result.data)
+    trained = recurra.train.forward(
+        net.spec, net.weights, given, state, backend=backend, **arguments(given.data)
+    )
+    assert_close((trained[0].data, trained[1]), (result.data, final))
 
 
 @every_order

@@ -57,7 +57,7 @@ def forward(
     wanted = checked_wanted(spec, frozen)
     signature = wanted.signature
     arrays = checked_weights(spec, weights, copy=False)
-    binding = signature.check(x, state, lengths, reset, inputs)
+    binding = signature.check(x, state, lengths, reset, inputs, in_parts=False)
     extent = binding.axes.extent
     method = _method(wanted, backend, algorithm, _checked_recompute(recompute))
     kept = memory.Memory(method.kept_shapes(extent), spec.compute_dtype, buffer)
