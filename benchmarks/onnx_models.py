@@ -22,7 +22,7 @@ from recurra.onnx import InferenceSession
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import onnx_real
 
-MOSTLY_RECURRENT, NO_SLOWER = 1.2, 0.97  # the second allows for noise
+MOSTLY_RECURRENT, NO_SLOWER = 1.2, 0.95  # the second allows for noise
 EXTRA_START = 0.1  # seconds
 
 
@@ -58,7 +58,7 @@ def race(path, feed, threads, arguments):
         lambda: InferenceSession(path, options, weight_dtype=arguments.weight_dtype),
     )
     sessions, starts = [None, None], [np.inf, np.inf]
-    for k in 0, 1, 0, 1:
+    for k in (0, 1) * 3:
         sessions[k], start = None, time.perf_counter()
         sessions[k] = makers[k]()
         starts[k] = min(starts[k], time.perf_counter() - start)

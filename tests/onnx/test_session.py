@@ -246,6 +246,12 @@ def test_another_provider_keeps_its_nodes(monkeypatch):
     assert host.obstacle(options(), providers) == "the session uses CUDAExecutionProvider"
 
 
+def test_an_old_onnx_runtime_would_look_for_external_data_in_the_wrong_folder(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.20.1")
+    assert host.obstacle(options(), []) is None
+    assert "1.21 or later" in host.obstacle(options(), [], external_data=True)
+
+
 def test_elsewhere_it_runs_stock_and_warns_once(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "ppc64le")
     with pytest.warns(RuntimeWarning, match="needs Linux on x86-64 or aarch64") as warned:

@@ -47,13 +47,18 @@ def expecting(options: Any, replacements: Sequence[Replacement]) -> Iterator[Non
 @contextmanager
 def signals_deferred() -> Iterator[None]:
     """A handler that raised as a callback began, as Ctrl-C's does, would leave its result junk."""
-    is_main, arrived = threading.current_thread() is threading.main_thread(), []
+    arrived: list[Callable[[], object]] = []
+
+    def note(handler: Callable[..., object], *arguments: Any) -> None:
+        arrived.append(functools.partial(handler, *arguments))
+
+    is_main = threading.current_thread() is threading.main_thread()
     with ExitStack() as stack:
-        stack.callback(lambda: [handler(number, None) for handler, number in arrived])
+        stack.callback(lambda: [handle() for handle in arrived])
         for number in signal.valid_signals() if is_main else ():
             if callable(handler := signal.getsignal(number)):
                 stack.callback(signal.signal, number, handler)
-                signal.signal(number, lambda n, _, own=handler: arrived.append((own, n)))
+                signal.signal(number, functools.partial(note, handler))
         yield
 
 

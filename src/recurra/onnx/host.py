@@ -16,18 +16,20 @@ from recurra.limits import MAX_THREADS
 from recurra.onnx.capi import VERSION
 from recurra.onnx.shared_object import MACHINES
 
+_FINDS_EXTERNAL_DATA = 21  # the first version that can be told where it lies
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second runs no ONNX node
 
 
-def obstacle(options: Any, providers: Iterable[Any]) -> str | None:
+def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False) -> str | None:
     """Why no node can be taken."""
     system, machine = sys.platform, platform.machine()
     reason = f"Recurra needs Linux on x86-64 or aarch64, not {system} on {machine}"
     if unfit := hardware.obstacle() if system == "linux" and machine in MACHINES else reason:
         _warn_once(f"every node is left to ONNX Runtime: {unfit}")
         return unfit
-    if [*map(int, onnxruntime.__version__.split(".")[:2])] < [1, VERSION]:
-        return f"ONNX Runtime {onnxruntime.__version__} is older than 1.{VERSION}"
+    least = _FINDS_EXTERNAL_DATA if external_data else VERSION
+    if [*map(int, onnxruntime.__version__.split(".")[:2])] < [1, least]:
+        return f"this model needs ONNX Runtime 1.{least} or later, not {onnxruntime.__version__}"
     names = {provider[0] if isinstance(provider, tuple) else provider for provider in providers}
     if others := (names & set(onnxruntime.get_available_providers())) - _CPU_PROVIDERS:
         return f"the session uses {', '.join(sorted(others))}"

@@ -98,7 +98,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def _take(self, create: Callable[[], None], model: Model, providers: Any) -> list[NodeReport]:
         options = self._sess_options or onnxruntime.SessionOptions()
-        nodes, obstacle, taken = model.recurrent_nodes, host.obstacle(options, providers), []
+        obstacle = host.obstacle(options, providers, model.has_external_data)
+        nodes, taken = model.recurrent_nodes, []
         reasons = dict.fromkeys(nodes, obstacle or "ONNX Runtime found that it never runs")
         for node in () if obstacle else nodes:
             try:
