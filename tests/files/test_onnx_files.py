@@ -188,7 +188,13 @@ def test_models_without_a_usable_node(path):
     onnx.save(model, path)
     with pytest.raises(ValueError, match=r"'layer0' cannot be a net: .* W depends on the input"):
         load(path)
-    del model.graph.node[0]
+    model.graph.input.pop()
+    model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1 << 22, 1 << 20]), "size"))
+    model.graph.node.insert(0, helper.make_node("ConstantOfShape", ["size"], ["W_l0"]))
+    onnx.save(model, path)
+    with pytest.raises(ValueError, match="but this machine has"):
+        load(path)
+    del model.graph.node[:2]
     onnx.save(model, path)
     with pytest.raises(ValueError, match="no RNN, GRU or LSTM node"):
         load(path)
