@@ -16,6 +16,7 @@ KNOWN = {
 }
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cell", KNOWN, ids=repr)
 def test_the_samples_checksums(cell, backend):
     spec = recurra.Spec(cell, SIZE, SIZE, LAYERS)
