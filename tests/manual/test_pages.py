@@ -1,0 +1,47 @@
+"""Every code block of the manual runs, and every link leads somewhere."""
+
+import re
+
+import pytest
+
+from pages import ROOT, blocks
+from processes import run_python
+
+PAGES = {
+    str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
+QUICK = ("README.md", "docs/api.md", "docs/cells.md", "docs/training.md")
+RUN = "import os, sys, pages; os.chdir(sys.argv[2]); pages.run(pages.ROOT / sys.argv[1])"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=() if n in QUICK else pytest.mark.slow)
+        for n in PAGES
+        if blocks(PAGES[n])
+    ],
+)
+def test_the_code_runs(name, tmp_path):
+    assert run_python(RUN, name, str(tmp_path)).stdout.endswith(
+        f"{len(blocks(PAGES[name]))} blocks\n"
+    )
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links_lead_somewhere(name):
+    prose = re.sub(r"```.*?```", "", PAGES[name].read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES["README.md"].read_text("utf-8")
+    assert [name for name in PAGES if f"({name})" not in readme] == ["README.md"]

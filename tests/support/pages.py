@@ -1,0 +1,68 @@
+"""Runs a page's code blocks in order, in the current folder.
+
+Python blocks share a namespace, and a `print(...)  # text` must print that text. Shell blocks run
+with a `make` that only checks its targets and a `pip` that only checks the extras, as both have
+tests of their own. C blocks are compiled.
+"""
+
+import contextlib
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import page_givens
+
+ROOT = Path(__file__).parents[2]
+SHELL = f"""
+make() {{ command make --dry-run -C '{ROOT}' "$@" > /dev/null; }}
+pip() {{ true; }}
+recurra() {{ if [ "$1" = bench ]; then set -- "$@" --seconds 0; fi; command recurra "$@"; }}
+ln -sfn '{ROOT}/benchmarks' benchmarks
+"""
+
+
+def blocks(page):
+    return re.findall(
+        r"^ *```(\w*)\n(.*?)^ *```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def run_python(code, file, names):
+    file.write_text(code, "utf-8")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(code, file, "exec"), names)
+    lines = iter(printed.getvalue().splitlines())
+    for promise in re.findall(r"print\(.*\)  # (.*)", code):
+        assert promise in lines, f"{promise!r} is not in\n{printed.getvalue()}"
+
+
+def run_shell(code):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for listed in re.findall(r"pip install \S*\[(.*?)\]", code):
+        assert set(listed.split(",")) <= set(extras)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(["bash", "-ec", SHELL + code], env=os.environ | {"PATH": path}, check=True)
+
+
+def run(page):
+    names = vars(sys.modules["__main__"])
+    names.update(page_givens.GIVENS.get(str(page.relative_to(ROOT)), dict)())
+    for number, (language, code) in enumerate(blocks(page)):
+        assert language in ("python", "sh", "c", "json", "text"), f"a block in {language!r}"
+        if language == "python":
+            run_python(code, Path(f"block{number}.py").absolute(), names)
+        elif language == "sh":
+            run_shell(code)
+        elif language == "json":
+            json.loads(code)
+        elif language == "c":
+            command = ["gcc", "-Wall", "-Werror", "-Ibuild", "-fsyntax-only", "-xc", "-"]
+            subprocess.run(command, input=code, text=True, check=True)
+    print(number + 1, "blocks")
