@@ -28,7 +28,7 @@ from recurra import cells
 from recurra.cpu import plan, program
 from recurra.limits import dtype_named
 
-CASES_PER_SPEC = 200
+CASES_PER_SPEC = 400
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 20, 25, 31, 33, 48, 65)
 SMOOTH = [cells.RNN(), cells.GRU(), cells.GRU(reset="before"), cells.AUGRU(), cells.MinGRU()]
 SMOOTH += [cells.LSTM(), cells.LSTM(peepholes=True, proj_size=5)]
