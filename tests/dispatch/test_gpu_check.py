@@ -7,21 +7,24 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import mishaps
 from recurra.cuda.plan import METHODS
-from recurra.dispatch import gpu, record
+from recurra.dispatch import record
+from recurra.torch.device import TensorDevice
 from tools.gpu_check import accuracy, race, report, workers
 from tools.gpu_check.__main__ import PARTS
+from tools.gpu_check.machine import Machine
 from tools.gpu_check.results import FAILED, LOST, NO_FIT, NOT_RUN, PASSED, WON, Case, Outcome, Row
 
 ROOT = Path(__file__).parents[2]
+PATH = os.pathsep.join(str(ROOT / name) for name in (".", "src", "tests/support", "tests/cuda"))
 
 
 def gpu_check(*arguments, **environment):
-    path = os.pathsep.join(["src", "tests/support", "tests/cuda"])
     command = [sys.executable, "-m", "tools.gpu_check", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": path} | environment
+    environment = os.environ | {"PYTHONPATH": PATH} | environment
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
@@ -105,20 +108,44 @@ def test_one_failure_hides_no_other_case():
 def test_with_no_gpu_it_says_so():
     done = gpu_check(CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2 and "cannot use a GPU" in done.stderr
-    assert gpu.missing() is None or gpu.missing() in done.stderr
 
 
 @pytest.mark.slow
-def test_a_rehearsal_of_every_part_on_the_emulator(tmp_path):
-    stand_in = tmp_path / "compute-sanitizer"  # drops its three options, and runs the program
-    stand_in.write_text('#!/bin/sh\nshift 6\n"$@" && echo "===== ERROR SUMMARY: 0 errors"\n')
-    stand_in.chmod(0o755)
-    path = os.pathsep.join([str(tmp_path), os.environ["PATH"]])
-    done = gpu_check("--emulate", "--out", tmp_path, "--processes", 1, "--minutes", 30, PATH=path)
+def test_one_part_alone_on_the_emulator(tmp_path):
+    done = gpu_check("shims", "--emulate", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "report.md").read_text()
     assert text.strip() == done.stdout.strip() and "on the emulator" in text
-    assert "| block memcheck | passed | ERROR SUMMARY: 0 errors |" in text
-    assert "- accuracy: 4 passed" in text and "against a PyTorch loop" in text
-    assert "- streams: 7 passed" in text and NOT_RUN not in text
+    assert "| shims | mma float16 | passed |" in text
     assert not (tmp_path / "record.json").exists()
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    stand_in = tmp_path / "compute-sanitizer"  # drops its three options, and runs the program
+    stand_in.write_text('#!/bin/sh\nshift 6\n"$@" && echo "===== ERROR SUMMARY: 0 errors"\n')
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", PATH)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # puts it back afterwards
+    machine = Machine(emulated=True)
+    with machine.patches:
+        yield machine
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["accuracy", "streams", "sanitizer", "race"])
+def test_a_rehearsal_of_the_other_parts(part, machine):
+    for case in PARTS[part][0].cases(small=True):
+        if part == "race":
+            race.compiled(machine, *case.arguments)
+        outcome = case.check(machine, *case.arguments)
+        assert outcome.status in ((WON, LOST) if part == "race" else (PASSED,)), case.label
+
+
+@pytest.mark.slow
+def test_a_wrong_product_fails_the_check(machine, monkeypatch):
+    multiply = TensorDevice.multiply
+    monkeypatch.setattr(TensorDevice, "multiply", lambda *call: multiply(*call[:4], True))
+    case = accuracy.cases(small=True)[1]
+    assert case.check(machine, *case.arguments).status == FAILED

@@ -143,6 +143,26 @@ def test_data_narrower_than_the_arithmetic_is_rounded_once(dtype, compute, backe
         torch.testing.assert_close(layer(x)[0], expected[0], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_tensors_in_every_form(dtype):
+    layer = recurra.torch.GRU(WIDTH, WIDTH, dtype=dtype)
+    x, cell = random(5, 4, WIDTH, dtype=dtype), recurra.torch.GRUCell(WIDTH, WIDTH, dtype=dtype)
+    cell.load_state_dict({k.removesuffix("_l0"): w for k, w in layer.state_dict().items()})
+    y, _ = layer(x)
+    options = True, 1, 0.0, False, False, False
+    same = [
+        layer(pack_padded_sequence(x, [5] * 4))[0].data.view_as(y),
+        recurra.torch.gru(x, torch.zeros_like(x[:1]), list(layer.parameters()), *options)[0],
+        torch.vmap(lambda row: layer(row)[0], 1, 1)(x),
+        torch.export.export(layer, (x.detach(),)).module()(x)[0],
+    ]
+    torch.testing.assert_close(same, [y] * 4, rtol=0, atol=0)
+    for backend in "auto", "cpu":
+        with torch.no_grad():
+            step = accelerate(cell, backend=backend)(x[0])
+        torch.testing.assert_close(step, y[0], rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
 def test_wider_arithmetic_keeps_a_single_step_from_pytorchs_kernels():
     layer = Recurrent(cells.RNN(), WIDTH, WIDTH, compute_dtype="float64")
     (explanation,) = explain(layer, torch.randn(1, 4, WIDTH))
@@ -153,6 +173,9 @@ def test_wider_arithmetic_keeps_a_single_step_from_pytorchs_kernels():
 def test_refusals():
     with pytest.raises(ValueError, match=r"weight_dtype .* recurra\.Net"):
         Recurrent(cells.RNN(), WIDTH, WIDTH, weight_dtype="int8")
+    half = Recurrent(cells.RNN(), WIDTH, WIDTH, fill=-1e9).half()
+    with pytest.raises(ValueError, match="beyond the range of float16"):
+        half(random(5, 2, WIDTH, dtype=torch.float16), lengths=[5, 3])
     packed = pack_padded_sequence(random(5, 2, WIDTH), [5, 3])
     with pytest.raises(ValueError, match="output_len cannot be used with a PackedSequence"):
         layer_of("output_len")(packed)

@@ -18,11 +18,11 @@ DTYPES = {
 class Machine:
     def __init__(self, emulated: bool) -> None:
         self.emulated, self.device = emulated, torch.device("cpu" if emulated else "cuda:0")
-        self._patches = contextlib.ExitStack()
+        self.patches = contextlib.ExitStack()
         if emulated:
             from emulated_gpu import emulated_gpu
 
-            self._patches.enter_context(emulated_gpu())
+            self.patches.enter_context(emulated_gpu())
 
     @property
     def launcher(self):

@@ -14,6 +14,7 @@ from rich.table import Table
 from recurra import __version__, dispatch
 from recurra.cli.contenders import installed_peers
 from recurra.cpu.hardware import host
+from recurra.dispatch import gpu, record
 from recurra.jit import cache
 from recurra.threads import get_num_threads
 
@@ -27,6 +28,7 @@ def info(as_json: JsonFlag = False) -> None:
     sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
     obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS}
     facts |= {
+        "gpu": None if obstacles["cuda"] else gpu.launcher(0).hardware.name,
         "backends": {name: reason or "ready" for name, reason in obstacles.items()},
         "cache": {"directory": str(cache.directory()), "files": len(sizes), "bytes": sum(sizes)},
     }
@@ -37,6 +39,7 @@ def info(as_json: JsonFlag = False) -> None:
         "Recurra": f"{facts['recurra']} (llvmlite {facts['llvmlite']}, NumPy {facts['numpy']})",
         "CPU": f"{facts['cpu']}, {facts['l2_bytes'] // 1024} KiB of L2 a core",
         "Instruction set": f"{facts['isa']}, {8 * facts['vector_bytes']}-bit vectors",
+        "GPU": _gpu(facts["gpu"]),
         "Threads": str(facts["threads"]),
         "Back ends": "\n".join(f"{name}: {state}" for name, state in facts["backends"].items()),
         "Cache": f"{cache.directory()} ({len(sizes)} files, {decimal(sum(sizes))})",
@@ -48,6 +51,12 @@ def info(as_json: JsonFlag = False) -> None:
     for row in rows.items():
         table.add_row(*row)
     Console(markup=False, highlight=False).print(table)
+
+
+def _gpu(name: str | None) -> str:
+    if name is None:
+        return "none that Recurra's kernels can use"
+    return name if name in record.adopted() else f"{name}; its kernels run only with backend='cuda'"
 
 
 def machine() -> dict[str, Any]:

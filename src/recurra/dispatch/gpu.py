@@ -39,7 +39,7 @@ def program(schedule: Schedule, precision: str, index: int, algorithm: str) -> P
 
 def obstacle(request: Request) -> str | None:
     tensors = request.tensors
-    if reason := missing(request.index):
+    if reason := missing(request.ordinal):
         return reason
     if tensors is None:
         return (
@@ -57,7 +57,7 @@ def reluctance(request: Request, has_rival: bool) -> str | None:
     """For a request with no obstacle. `has_rival` says that the vendor's kernels could run it."""
     from recurra.cuda.plan import METHODS
 
-    tensors, name = request.tensors, launcher(request.index).hardware.name
+    tensors, name = request.tensors, launcher(request.ordinal).hardware.name
     assert tensors is not None
     spec, (steps, batch) = tensors.spec, request.size or (0, 0)
     plans = [plan for each in _programs(request, tensors) for plan in each.plans(batch or 1)]
@@ -85,4 +85,4 @@ def _programs(request: Request, tensors: Tensors) -> list[Program]:
     forward = request.schedule
     training = schedule.training(forward) if tensors.gradients else None
     schedules = [training.forward, training.backward] if training else [forward]
-    return [program(s, tensors.precision, request.index, request.algorithm) for s in schedules]
+    return [program(s, tensors.precision, request.ordinal, request.algorithm) for s in schedules]

@@ -40,5 +40,5 @@ class Request(NamedTuple):
     algorithm: str = "auto"
     size: tuple[int, int] | None = None  # steps and batch, if they are known
     device: str = "cpu"  # the type of device that holds the data
-    index: int = 0  # which one
+    ordinal: int = 0  # which one
     tensors: Tensors | None = None  # None: NumPy arrays

@@ -96,14 +96,12 @@ def check_timing(timing: Timing, x: Tensor) -> None:
 
 def checked_extent(timing: Timing, x: Tensor, wait: bool = False) -> Extent:
     """Without `wait`, it leaves out what could be read only by waiting for the GPU that holds x."""
-
-    def readable(tensor: Tensor) -> bool:
-        return wait or not context.device_type(x) == context.device_type(tensor) == "cuda"
-
-    seed = int(timing.seed) % 2**64 if timing.seed is not None and readable(timing.seed) else 0
+    seed = 0
+    if timing.seed is not None and (wait or not _beside_on_gpu(timing.seed, x)):
+        seed = int(timing.seed) % 2**64
     if timing.batch_sizes is None:
         steps, batch, _ = x.shape
-        if timing.lengths is None or not readable(timing.lengths):
+        if timing.lengths is None or (not wait and _beside_on_gpu(timing.lengths, x)):
             return Extent(steps, batch, None, None, seed)
         lengths = checked_lengths(timing.lengths.numpy(force=True), batch, steps)
         return Extent(steps, batch, lengths, None, seed)
@@ -117,6 +115,10 @@ def checked_extent(timing: Timing, x: Tensor, wait: bool = False) -> Extent:
         )
     lengths = steps - np.bincount(sizes, minlength=1).cumsum()[:batch]
     return Extent(steps, batch, lengths, sizes.cumsum() - sizes, seed)
+
+
+def _beside_on_gpu(tensor: Tensor, x: Tensor) -> bool:
+    return context.device_type(x) == "cuda" and context.device_type(tensor) == "cuda"
 
 
 def checked_call(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> Extent:

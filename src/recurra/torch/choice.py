@@ -13,6 +13,7 @@ from recurra.backend import Choice, Explanation
 from recurra.dispatch import gpu, table
 from recurra.dispatch.request import Request, Tensors
 from recurra.schedule import Extent
+from recurra.spec import checked_fill
 from recurra.torch import context
 from recurra.torch.device import allows_tf32, dtype_name
 from recurra.torch.host import threads
@@ -84,6 +85,8 @@ def ask(
 ) -> Chosen:
     """`given` is for lengths and reset. `watching` is the watcher and whether it is a compiler."""
     (device, index, tf32), (watcher, compiling) = place, watching or (None, False)
+    if dtype in (torch.float16, torch.bfloat16):  # the stack's spec has 32 or 64 bits
+        checked_fill(stack.spec.fill, dtype_name(dtype))
     present = zip(_ARGUMENTS, (*given, stack.packed, stack.history), strict=True)
     tensors = Tensors(
         stack.spec,

@@ -90,7 +90,7 @@ def _run(
     weights = {name: _dense(name, w) for name, w in zip(stack.weight_names, given, strict=True)}
     if tape is not None:
         buffers[TAPE] = _dense("the tape", tape)
-    with torch.cuda.device_of(x):
+    with torch.cuda.device_of(x):  # type: ignore[no-untyped-call]
         buffers |= _timing_buffers(extent, timing, x)
         device = TensorDevice(gpu.launcher(x.device.index or 0), x.device)
         program = _program(stack, schedule, x)

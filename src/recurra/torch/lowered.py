@@ -45,7 +45,7 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
     finals: list[list[Tensor]] = []
     histories = []
     for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
-        outputs = []
+        outputs: list[Tensor] = []
         for direction, one in enumerate(passes):
             trace = spec._trace(layer, stack.training, direction)
             own = {p.name: named[p.name + one.suffix] for p in trace.parameters}

@@ -12,6 +12,8 @@ from recurra.torch.kernels import kernels_of
 from recurra.torch.stack import Stack, Timing, stack_for
 
 _HALVES = (torch.float16, torch.bfloat16)
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+_DTYPES = frozenset({torch.float32, torch.float64, *_HALVES, *_COMPLEX})
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -40,16 +42,14 @@ def _run(
 ) -> Sequence[Tensor]:
     """`dtype` is that of the operands, unless autocast is on for them."""
     x = operands[0]
-    if x.dtype is not stack.dtype and (
-        not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2
-    ):
+    if dtype not in _DTYPES:
         raise ArgumentError(f"input has dtype {dtype}; expected a float of 16 bits or more")
     eager = context.eager((*operands, *timing))
     extent = checked_call(stack, timing, operands) if eager and not x.is_meta else None
     size = check_shapes(stack, timing, operands) if extent is None else extent[:2]
     backend = choice.backend(stack, timing, operands, dtype, size, eager)
     if extent and timing.lengths is not None and extent.lengths is None and backend != "cuda":
-        checked_extent(timing, x, wait=True)
+        checked_extent(timing, x, wait=True)  # only our CUDA kernels check them on the GPU
     if backend == "vendor":
         return stock.run(stack, timing, operands)
 

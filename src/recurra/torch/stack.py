@@ -134,7 +134,8 @@ class Stack:
         spec, passes = self.spec, self.passes
         shapes = [(*leading, spec.output_size)]
         if spec.output_len:
-            shapes = [(torch.sym_min(leading[0], spec.output_len), *shapes[0][1:])]
+            kept = torch.sym_min(leading[0], spec.output_len)  # type: ignore[no-untyped-call]
+            shapes = [(kept, *shapes[0][1:])]
         shapes += [(passes, batch, width) for width in spec.state_sizes]
         if self.history:
             shapes += [(*leading, passes * width) for width in spec.state_sizes]

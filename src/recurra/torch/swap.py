@@ -45,7 +45,8 @@ def accelerate(model: Model, *, backend: str | None = None, algorithm: str | Non
         logger.info("accelerate: replaced %s", name)
     if backend or algorithm:
         for module in model.modules():
-            _force(module, backend, algorithm)
+            if isinstance(module, (Recurrent, *_STOCK)):
+                _force(module, backend, algorithm)
     return model
 
 
@@ -74,12 +75,11 @@ def _named(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _force(module: Any, backend: str | None, algorithm: str | None) -> None:
-    if isinstance(module, (Recurrent, *_STOCK)):
-        choice = backend or module._choice[0], algorithm or module._choice[1]
-        if isinstance(module, Recurrent):
-            module._force(choice)
-        else:
-            module._choice = choice
+    choice = backend or module._choice[0], algorithm or module._choice[1]
+    if isinstance(module, Recurrent):
+        module._force(choice)
+    else:
+        module._choice = choice
 
 
 def _set_class(module: nn.Module, kind: Class) -> None:
