@@ -1,4 +1,4 @@
-"""Where each value of a staged step lives in memory, and how its weights are packed.
+"""Where each value of a staged step lives in memory, its weights included.
 
 Every space but the last is an array of records with a fixed stride, so kernels address them with
 constants. Each value is padded to whole vectors. Padding may hold anything: it never reaches a
@@ -23,8 +23,9 @@ from recurra import narrow
 from recurra.cpu import plan
 from recurra.cpu.abi import GROUP_ROWS, LINE
 from recurra.cpu.fission import cut
-from recurra.cpu.formats import FORMATS, Format
+from recurra.cpu.formats import FORMATS
 from recurra.cpu.hardware import Hardware
+from recurra.cpu.panels import Panels, matrix_bytes, shaped
 from recurra.graph.nodes import Node
 from recurra.graph.stage import Map, Products, Section, stage
 from recurra.graph.step import Step
@@ -37,33 +38,6 @@ class Place(NamedTuple):
     space: str
     offset: int  # elements
     pitch: int = 1  # vectors from one of the value's vectors to its next
-
-
-class Panels(NamedTuple):
-    """A matrix product's packed weights: `[panel][bias, then each operand column][width]` vectors.
-
-    Column vector `u * gates + g` is vector `u` of the product `g`, in the result as well. So a
-    range of units is one range of panels, and a gate of three vectors wastes no half panel.
-    Weights that are read in place leave only the biases here, and each block's address.
-    Integer weights have their scales after the bias, and bytes then the sum that an unsigned
-    operand starts from.
-    """
-
-    offset: int
-    width: int  # vectors
-    number: int
-    depth: int  # whole vectors
-    format: Format
-    joined: int  # the vectors in one of a tile's registers
-
-    @property
-    def registers(self) -> int:
-        return self.width // self.joined
-
-    @property
-    def paired(self) -> bool:
-        """Whether two registers' weights take turns in memory, which halves the work to widen."""
-        return self.format.name == "bfloat16" and self.registers % 2 == 0
 
 
 class Variant(NamedTuple):
@@ -90,13 +64,8 @@ class Layout:
         self.variant, self.in_place = variant, variant.in_place
         self.level, self._dtype, self.element = hardware.level, dtype, FORMATS[dtype].lane
         self.itemsize = np.dtype(dtype).itemsize
-        rows = [
-            n.width * self.itemsize
-            for s in self.sections.values()
-            for one in s
-            for n in one.nodes
-            if n.width > 1
-        ]
+        nodes = [node for stages in self.sections.values() for one in stages for node in one.nodes]
+        rows = [node.width * self.itemsize for node in nodes if node.width > 1]
         self.isa = plan.fitted(hardware.isa, rows, not step.gradients and not self.in_place)
         self._register_lanes = hardware.isa.vector_bytes // self.itemsize
         self.lanes = self.isa.vector_bytes // self.itemsize
@@ -107,9 +76,11 @@ class Layout:
         self._place_values()
 
         weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
-        looped = [s for s in self.sections[Section.LOOP] if isinstance(s, Products)]
-        self.weight_bytes = sum(map(self._bytes, self.panels))
-        self.recurrent_bytes = sum(map(self._bytes, looped))
+        sizes = {one: matrix_bytes(one, panels.format) for one, panels in self.panels.items()}
+        self.weight_bytes = sum(sizes.values())
+        self.recurrent_bytes = sum(
+            sizes[one] for one in sizes if one in self.sections[Section.LOOP]
+        )
         self.streams = self.weight_bytes > hardware.l2_bytes  # from beyond the L2
         self.splittable = plan.splittable(weights) if variant.splits is None else variant.splits
         self.strides = {space: self._stride(size) for space, size in self._sizes.items()}
@@ -137,11 +108,6 @@ class Layout:
             count = self.variant.records if space == "chunk" else self.variant.rows
             starts[space], end = end, end + count * self.strides[space]
         return starts, end
-
-    def _bytes(self, stage: Products) -> int:
-        form = self.panels[stage].format
-        terms = sum(node.width * form.terms(a.width) for node in stage.nodes for a in node.args)
-        return terms * form.lane.bits // 8
 
     def _stride(self, size: int) -> int:
         """An odd number of cache lines, so that the rows of a tile fall into different sets."""
@@ -216,28 +182,21 @@ class Layout:
     def _place_products(self, one: Products, space: str, results: dict[Node, list[Place]]) -> None:
         first, gates = one.nodes[0], len(one.nodes)
         vectors = self.vectors(first.width) * gates
-        joined = (
-            1
-            if self.in_place
-            else min(self._register_lanes // self.lanes, 1 << (vectors - 1).bit_length())
-        )
-        width = 1 if self.in_place else plan.panel_width(-(-vectors // joined), self.isa) * joined
-        count, depth = -(-vectors // width), int(first.attr.bias is not None)
         formats = dict(self.variant.formats)
         names = {formats.get(node.attr.blocks[0].name, self._dtype) for node in one.nodes}
         form = next(form for form in FORMATS.values() if form.name in names)
         if self.in_place:
-            offset = self._reserve("packed", count * depth + gates).offset
+            panels = Panels(0, 1, vectors, int(first.attr.bias is not None), form, 1)
         else:
-            terms = sum(form.terms(operand.width) for operand in first.args)
-            depth += -(-terms * form.lane.bits // self.element.bits) + form.header
-            offset = self._reserve("packed", count * depth * width).offset
-        self.panels[one] = Panels(offset, width, count, depth, form, joined)
+            panels = shaped(one, vectors, form, self.isa, self._register_lanes // self.lanes)
+        columns = panels.number * panels.width
+        packed = self._reserve("packed", columns * panels.depth + gates * self.in_place)
+        self.panels[one] = panels._replace(offset=packed.offset)
 
         states = [place for place in results[first] if place.space == "new"]
-        if gates == 1 and space == "step" and states and count * width == vectors:
+        if gates == 1 and space == "step" and states and columns == vectors:
             self.home[first] = states[0]
             return
-        area = self._reserve(space, count * width)
+        area = self._reserve(space, columns)
         for gate, node in enumerate(one.nodes):
             self.home[node] = Place(space, area.offset + gate * self.lanes, gates)

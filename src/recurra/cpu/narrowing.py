@@ -1,4 +1,4 @@
-"""Packs narrow matrices as `layout.Panels` describes. It is done once, so NumPy is fast enough."""
+"""Packs narrow matrices as `Panels` describes. It is done once, so NumPy is fast enough."""
 
 from collections.abc import Mapping
 

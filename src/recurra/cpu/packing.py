@@ -1,4 +1,4 @@
-"""Code that packs a pass's weights as `layout.Panels` describes. Threads share it by units."""
+"""Code that packs a pass's weights as `Panels` describes. Threads share it by units."""
 
 from collections.abc import Callable
 
