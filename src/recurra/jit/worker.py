@@ -14,7 +14,8 @@ from typing import ParamSpec, TypeVar
 from recurra.threads import fork_safe_lock, stack_size
 
 _STACK_BYTES = 16 << 20
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 lock = fork_safe_lock()  # held while LLVM is imported or at work
 _exiting = False
