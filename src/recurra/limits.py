@@ -49,7 +49,8 @@ def group_settings(cgroups: Path, membership: Path, *names: str) -> Iterator[str
         for line in membership.read_text(errors="surrogateescape").splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in (controllers or ".").split(","):
-                groups |= {own := Path(path.lstrip("/")), *own.parents}
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
     for group in groups:
         files = [cgroups / controller / group / Path(name).name for name in names]
         with contextlib.suppress(OSError):
