@@ -1,6 +1,10 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
+
+from platforms import reason_to_skip
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle workers spin, and starve other tests
@@ -13,3 +17,25 @@ def compile_cache(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:
         base = base.parent
     os.environ.setdefault("RECURRA_CACHE_DIR", str(base / "compiled"))
+
+
+def _skip_if_listed(path, suffix=""):
+    name = Path(os.path.relpath(path, Path(__file__).parent)).as_posix() + suffix
+    if reason := reason_to_skip(name, sys.platform):
+        pytest.skip(reason, allow_module_level=True)
+
+
+class _Module(pytest.Module):
+    """A file is skipped before it is imported, as what it imports may be missing."""
+
+    def collect(self):
+        _skip_if_listed(self.path)
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _Module.from_parent(parent, path=module_path)
+
+
+def pytest_runtest_setup(item):
+    _skip_if_listed(item.path, f"::{item.originalname}")
