@@ -88,7 +88,7 @@ class Tiling(NamedTuple):
         if team.precision.tensor_cores:
             passes, issue = ceiling(team.rows, 8), max(fragments * warps * 4, self.slabs * 32)
         else:
-            passes, issue = team.rows, (fragments * 8 + self.tiles * 12) * max(warps / 4, 2)
+            passes, issue = team.rows, (fragments * 8 + self.tiles * 12) * max(warps // 4, 2)
         latency, bytes_a_cycle = (300, 32) if team.method == "grid" else (60, 128)
         read = warps * self.slabs * SLAB_BYTES * team.rows / bytes_a_cycle
         return passes * (latency + issue) + read + self.partial_bytes(team.rows) / 64

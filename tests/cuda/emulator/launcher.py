@@ -22,7 +22,7 @@ _one_at_a_time = threading.Lock()
 
 
 class EmulationError(RuntimeError):
-    pass
+    """A launch was refused, or a kernel went wrong."""
 
 
 class _Launch(ctypes.Structure):
@@ -43,7 +43,7 @@ def _built(source, flags):
         command = ["g++", *_FLAGS, "-x", "c++", "-", *flags, "-o", partial]
         done = subprocess.run(command, input=source, text=True, capture_output=True)
         if done.returncode:
-            raise EmulationError(done.stderr[:4000])
+            raise RuntimeError(f"g++ failed:\n{done.stderr[:4000]}")
         os.replace(partial, path)
     return str(path)
 

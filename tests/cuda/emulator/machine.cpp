@@ -1,5 +1,5 @@
 // A GPU's threads as fibers. Each runs until it must wait. Which goes next is drawn at random, with
-// a taste for the same warp and the same block, so that some get as far ahead as the barriers allow.
+// a taste for the same warp and the same block, so that some get as far ahead as they can.
 
 #undef _FORTIFY_SOURCE  // it takes a jump between stacks for a fault
 #include <setjmp.h>
@@ -98,7 +98,8 @@ __attribute__((noinline)) void start(size_t index) {
   static ucontext_t begin;
   getcontext(&begin);
   // Stacks that ended at the same offset of a page would fight over a few cache sets.
-  begin.uc_stack = {.ss_sp = stacks[index], .ss_flags = 0, .ss_size = STACK_BYTES - index % 61 * 64};
+  begin.uc_stack.ss_sp = stacks[index];
+  begin.uc_stack.ss_size = STACK_BYTES - index % 61 * 64;
   makecontext(&begin, fiber_main, 0);
   setcontext(&begin);
 }
@@ -180,7 +181,9 @@ void run_together(int first, int count) {
     }
   }
   schedule();
-  const auto intact = [](char* guard) { return std::count(guard, guard + GUARD_BYTES, POISON) == GUARD_BYTES; };
+  const auto intact = [](char* guard) {
+    return std::count(guard, guard + GUARD_BYTES, POISON) == GUARD_BYTES;
+  };
   for (Block& block : blocks) {
     if (!failure && block.running) failure = "deadlock";
     if (!intact(block.shared.data()) || !intact(&*(block.shared.end() - GUARD_BYTES)))
@@ -228,7 +231,9 @@ void machine_pause() {
   suspend();
 }
 
-void machine_open(void* box) { current->block->mailboxes[static_cast<char*>(box) - context.shared]; }
+void machine_open(void* box) {
+  current->block->mailboxes.try_emplace(static_cast<char*>(box) - context.shared);
+}
 
 void machine_expect(void* place, int bytes) {
   Mailbox& box = mailbox_of(*current->block, place);
@@ -245,7 +250,8 @@ void machine_send(void* place, char* to, int rank, const void* quad) {
   Block& other = blocks[current->block->first_of_cluster + rank];
   if (!other.running) machine_fail("a write to a block that has ended");
   Mailbox& box = mailbox_of(other, place);
-  memcpy(box.on_the_way.emplace_back(Letter{other.shared.data() + GUARD_BYTES + offset}).quad, quad, 16);
+  box.on_the_way.push_back({other.shared.data() + GUARD_BYTES + offset});
+  memcpy(box.on_the_way.back().quad, quad, 16);
   if (launch.seed % 2 || !box.phase.waiting.empty()) deliver(box);
 }
 
@@ -268,7 +274,8 @@ extern "C" const char* machine_launch(const Launch* given) {
   draw.seed(launch.seed);
   failure = nullptr;
   idle_polls = 0;
-  const int total = launch.grid_x * launch.grid_y, together = launch.cooperative ? total : launch.cluster;
+  const int total = launch.grid_x * launch.grid_y;
+  const int together = launch.cooperative ? total : launch.cluster;
   std::vector<int> order(total / together);
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), draw);

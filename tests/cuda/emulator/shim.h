@@ -51,8 +51,9 @@ inline float shuffle_xor(float value, int mask) {
 
 inline float widen(Half narrow) {
   const int exponent = narrow.bits >> 10 & 31, fraction = narrow.bits & 1023;
-  const float size = exponent ? as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13)
-                              : fraction * 0x1p-24f;
+  const int wide_exponent = exponent == 31 ? 255 : exponent + 112;
+  const float size =
+      exponent ? as_float(wide_exponent << 23 | fraction << 13) : fraction * 0x1p-24f;
   return narrow.bits >> 15 ? -size : size;
 }
 

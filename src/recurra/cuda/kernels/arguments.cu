@@ -98,7 +98,8 @@ struct Clock {
 
   DEVICE Clock(const Arguments& call, const Sweep& sweep, int step, int row, int length)
       : call(call), sweep(sweep), now(locate(call, step, row, length)),
-        next(locate(call, step + direction, row, length)), boundary(has_boundary(call, sweep, now)) {}
+        next(locate(call, step + direction, row, length)),
+        boundary(has_boundary(call, sweep, now)) {}
 
   DEVICE void look_ahead() {
     next_boundary = has_boundary(call, sweep, next);

@@ -33,7 +33,8 @@ KERNEL(call) {
     cell.end(row);
     if (row < batch_of(call) && !call.offsets) {
       _Pragma("unroll 1")
-      for (int step = length; step < call.steps; ++step) cell.clear(locate(call, step, row, length));
+      for (int step = length; step < call.steps; ++step)
+        cell.clear(locate(call, step, row, length));
     }
   }
   cell.leave();

@@ -34,8 +34,8 @@ struct Product : Shape {
   template <class Narrow>
   DEVICE static unsigned bits_of(Narrow number) { return number.bits; }
 
-  // The first `count` of GRANULE numbers that lie `step` bytes apart, and zeros after them. The first
-  // is read in any case, so that no read waits behind a branch.
+  // The first `count` of GRANULE numbers that lie `step` bytes apart, and zeros after them.
+  // The first is read in any case, so that no read waits behind a branch.
   DEVICE static Quad gather(const char* from, unsigned step, int count) {
     constexpr bool WHOLE = DEPTH % GRANULE == 0;  // all are there, or none
     Quad quad{};
@@ -50,7 +50,8 @@ struct Product : Shape {
       UNROLL for (int k = 0; k < 4; ++k) quad.word[k] &= count > 0 ? ~0u : 0;
     }
     if constexpr (TF32) {
-      UNROLL for (int k = 0; k < 4; ++k) quad.word[k] = as_bits(round_to_tf32(as_float(quad.word[k])));
+      UNROLL for (int k = 0; k < 4; ++k)
+        quad.word[k] = as_bits(round_to_tf32(as_float(quad.word[k])));
     }
     return quad;
   }
@@ -83,12 +84,14 @@ struct Product : Shape {
   }
 
   DEVICE void post(const Team& team, int operand, const Value<DEPTH>& value) const {
-    Data* run = reinterpret_cast<Data*>(team.share<Shape>(team.team_row, team.rank)) + operand * RUN;
+    Data* run = reinterpret_cast<Data*>(team.share<Shape>(team.team_row, team.rank));
+    run += operand * RUN;
     EACH(DEPTH) if (team.owns(DEPTH, e)) run[team.in_run(DEPTH, e)] = operand_of(value[e]);
   }
 
   DEVICE static float* partials(int slice, int row) {
-    return reinterpret_cast<float*>(shared_memory() + Shape::PARTIALS) + (slice * ROWS + row) * PITCH;
+    float* all = reinterpret_cast<float*>(shared_memory() + Shape::PARTIALS);
+    return all + (slice * ROWS + row) * PITCH;
   }
 
   DEVICE Quad operand_quad(const Team& team, int row, int slab) const {
@@ -132,9 +135,11 @@ struct Product : Shape {
 
   DEVICE void multiply(const Team& team) const {
     if constexpr (TF32 || sizeof(Data) == 2) {
-      _Pragma("unroll 1") for (int row = 0; row < ROWS; row += 8) multiply_on_tensor_cores(team, row);
+      _Pragma("unroll 1")
+      for (int row = 0; row < ROWS; row += 8) multiply_on_tensor_cores(team, row);
     } else {
-      _Pragma("unroll 1") for (int row = 0; row < ROWS; ++row) multiply_in_float32(team, row);
+      _Pragma("unroll 1")
+      for (int row = 0; row < ROWS; ++row) multiply_in_float32(team, row);
     }
   }
 

@@ -40,7 +40,8 @@ DEVICE unsigned shared_address(const void* local) { return __cvta_generic_to_sha
 // The place, in block `rank` of the cluster, that `local` has in this block.
 DEVICE unsigned remote_address(const void* local, int rank) {
   unsigned remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
   return remote;
 }
 
@@ -59,7 +60,8 @@ DEVICE void mailbox_expect(Mailbox* box, int bytes) {
 
 DEVICE void mailbox_send(Mailbox* box, char* to, int rank, Quad value) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+      "[%0], {%1, %2, %3, %4}, [%5];"
       :: "r"(remote_address(to, rank)), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]),
          "r"(value.word[3]), "r"(remote_address(box, rank)) : "memory");
 }

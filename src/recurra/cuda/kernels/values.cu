@@ -1,5 +1,5 @@
 // A team of BLOCKS blocks works on ROWS rows. Each block has a run of the units of every value.
-// In a block, LANES threads share a row, and each holds every LANES-th unit of the run in registers.
+// In a block, LANES threads share a row, each with every LANES-th unit of the run in registers.
 // So values of one width line up, and every thread of a row has its own copy of a value of width 1.
 
 constexpr int LANES = THREADS / ROWS;
