@@ -12,7 +12,11 @@ from recurra.binding import Binding
 from recurra.checks import (
     HALVES,
     MAX_COUNT,
+    States,
+    Weights,
     as_array,
+    as_weight,
+    check_names,
     checked_array,
     checked_lengths,
     checked_out,
@@ -25,25 +29,19 @@ from recurra.schedule import RESET, Array, Extent, final_port, initial_port
 from recurra.seqdata import SeqData
 from recurra.spec import Spec
 
-__all__ = ["Signature", "State", "checked_extent", "checked_lengths", "checked_weights"]
+__all__ = ["Signature", "checked_extent", "checked_lengths", "checked_weights"]
 
-State = tuple[Array, ...]
 _BOOL = np.dtype(bool)
 
 
-def checked_weights(spec: Spec, weights: Any, copy: bool) -> dict[str, Array]:
+def checked_weights(spec: Spec, weights: Any, copy: bool) -> Weights:
     """The weights as C-contiguous arrays of the spec's compute type."""
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map names to arrays, got {type(weights).__name__}")
-    missing = [name for name in spec.parameters if name not in weights]
-    extra = [name for name in weights if name not in spec.parameters]
-    if missing or extra:
-        raise ValueError(f"weights do not fit the spec: missing {missing}, unexpected {extra}")
-    arrays = {name: as_array(f"weights[{name!r}]", weights[name]) for name in spec.parameters}
+    check_names("weights do not fit the spec", weights, spec.parameters, spec.parameters)
+    arrays = {name: as_weight(f"weights[{name!r}]", weights[name]) for name in spec.parameters}
     dtype = np.dtype(spec.compute_dtype)
     for name, array in arrays.items():
-        if not np.can_cast(array.dtype, dtype, "same_kind"):
-            raise TypeError(f"weights[{name!r}] has dtype {array.dtype}; expected real numbers")
         if array.shape != (shape := spec.parameters[name].shape):
             raise ValueError(f"weights[{name!r}] has shape {array.shape}; expected {shape}")
     size = sum(array.size for array in arrays.values()) * dtype.itemsize
@@ -136,7 +134,7 @@ class Signature:
         binding.finish()
         return binding.axes.wrapped(y, self.spec.output_len, self.spec.fill, True, out)
 
-    def final_state(self, binding: Binding, out: Any) -> State:
+    def final_state(self, binding: Binding, out: Any) -> States:
         rows = (self.passes, *binding.axes.rows())
         if out is None:  # spelled out, as every small call comes here
             state = tuple([allocate("the state", (*rows, w), self.dtype) for w in self._widths])
@@ -147,7 +145,7 @@ class Signature:
 
     def state_arrays(
         self, binding: Binding, rows: Sequence[tuple[int, ...]], name: str, out: Any
-    ) -> State:
+    ) -> States:
         """Arrays for a state, with these leading axes: those of `out`, or new ones."""
         shapes = [(*own, width) for own, width in zip(rows, self._widths, strict=True)]
         if out is None:

@@ -9,7 +9,7 @@ import numpy as np
 from recurra.checks import Array
 from recurra.limits import require_memory
 from recurra.schedule import Extent
-from recurra.seqdata import SeqData
+from recurra.seqdata import SeqData, unchecked
 
 _LEAST_PART = 16  # rows; with fewer, a run of its own costs more than a copy
 
@@ -122,9 +122,9 @@ class Described(Axes):
     def wrapped(self, array: Array, keep: int | None, padding: float, own: bool, out: Any) -> Any:
         fills = out.fill if isinstance(out, SeqData) else None, self._fill if own else None
         fill = next((fill for fill in fills if fill is not None), padding)
-        result = SeqData._of(array, self._names, self._lengths(keep), fill)
+        result = unchecked(array, self._names, self._lengths(keep), fill)
         if fill is not padding and fill != padding:
-            view = result._time_first()
+            view = result.transposed().data
             view[np.arange(len(view))[:, None, None] >= result.lengths] = fill
         return out if isinstance(out, SeqData) else result
 

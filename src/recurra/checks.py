@@ -1,8 +1,8 @@
-"""Checks of single arrays that a caller hands in."""
+"""Checks of single values that a caller hands in: arrays, and the names that they go by."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from recurra.limits import dtype_named, require_memory
 
 Array = NDArray[Any]
+Weights = dict[str, Array]
+States = tuple[Array, ...]
 MAX_COUNT = (1 << 63) - 1  # steps or rows
 HALVES = ("float16", "bfloat16")
+_MOST_LISTED = 16  # names in a message
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -25,6 +28,30 @@ def as_array(name: str, value: Any) -> Array:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
+
+
+def as_weight(name: str, value: Any) -> Array:
+    """Real numbers. A tensor may be on a GPU, have a gradient, or be of a type that NumPy lacks."""
+    if hasattr(value, "detach"):
+        narrow = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if narrow else value).numpy(force=True)
+    if not np.can_cast((array := as_array(name, value)).dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
+    return array
+
+
+def check_type(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a recurra.{kind.__name__}, got {type(value).__name__}")
+
+
+def check_names(
+    problem: str, given: Collection[str], needed: Iterable[str], allowed: Container[str]
+) -> None:
+    missing = [name for name in needed if name not in given]
+    extra = [name for name in given if name not in allowed]
+    if missing or extra:
+        raise ValueError(f"{problem}: missing {_listed(missing)}, unexpected {_listed(extra)}")
 
 
 def checked_array(
@@ -102,7 +129,17 @@ def checked_packed_lengths(lengths: Any, name: str, total: int) -> tuple[Array, 
     if lengths.sum() != total:
         raise ValueError(f"lengths add up to {lengths.sum()}; expected {total}, the rows of {name}")
     require_memory("the offsets of the packed steps", 32 * int(lengths[:1].sum()))
-    return lengths, len(lengths) - np.bincount(lengths).cumsum()[:-1]
+    return lengths, conjugate(lengths)
+
+
+def conjugate(counts: Array) -> Array:
+    """From packed rows' lengths, the live rows of each step; and from those, the lengths."""
+    return len(counts) - np.bincount(counts).cumsum()[:-1]
+
+
+def _listed(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return f"{names[:_MOST_LISTED]}{rest}"
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -9,9 +9,11 @@ from recurra.weights.module import read_module
 from recurra.weights.state_dict import read_state_dict
 
 
-def from_torch(module: Any, *, backend: str = "auto", **spec_overrides: Any) -> Net:
+def from_torch(
+    module: Any, *, backend: str = "auto", algorithm: str = "auto", **spec_overrides: Any
+) -> Net:
     """A net with a copy of the weights that a PyTorch recurrent layer or Cell module has now."""
-    return Net(*read_module(module, spec_overrides), backend=backend)
+    return Net(*read_module(module, spec_overrides), backend=backend, algorithm=algorithm)
 
 
 def from_state_dict(
@@ -20,6 +22,7 @@ def from_state_dict(
     cell: Cell | None = None,
     *,
     backend: str = "auto",
+    algorithm: str = "auto",
     **spec_overrides: Any,
 ) -> Net:
     """A net from the arrays whose names are `prefix` followed by PyTorch's names for them.
@@ -27,4 +30,6 @@ def from_state_dict(
     Sizes, layers, directions, biases and dtype are read off the arrays. Without `cell`, they must
     be an LSTM's or a GRU's.
     """
-    return Net(*read_state_dict(arrays, prefix, cell, spec_overrides), backend=backend)
+    return Net(
+        *read_state_dict(arrays, prefix, cell, spec_overrides), backend=backend, algorithm=algorithm
+    )

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recurra import narrow
-from recurra.arguments import State
+from recurra.checks import States, check_type
 from recurra.limits import checked_choice
 from recurra.rnn import Net
 from recurra.schedule import Array
 from recurra.seqdata import SeqData
 from recurra.spec import WEIGHT_DTYPES
+from recurra.timing import in_turns
 
 __all__ = ["Comparison", "Result", "compare"]
 _HEADS = ["weights", "largest error", "relative error", "least cosine", "size", "time", "speed-up"]
-_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Comparison:
 def compare(
     net: Net,
     x: ArrayLike | SeqData,
-    state: State | None = None,
+    state: States | None = None,
     *,
     lengths: ArrayLike | None = None,
     reset: ArrayLike | None = None,
@@ -85,13 +84,12 @@ def compare(
     if not np.isfinite(expected).all():
         raise ValueError("the float32 output holds NaN or infinity, so errors cannot be measured")
     errors = {name: _errors(_output(call), expected) for name, call in calls.items()}
-    times = _times(calls, seconds)
+    times = in_turns(calls, seconds, rest=0)
     return Comparison({n: Result(*errors[n], _size(nets[n]), times[n]) for n in nets}, refused)
 
 
 def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
-    if not isinstance(net, Net):
-        raise TypeError(f"net must be a recurra.Net, got {type(net).__name__}")
+    check_type("net", net, Net)
     if net.spec.weight_dtype is not None:
         raise ValueError(
             f"the net's weights are rounded to {net.spec.weight_dtype} already; "
@@ -125,16 +123,3 @@ def _size(net: Net) -> int:
     return sum(
         math.prod(s) * dtype.itemsize for s, dtype in narrow.stored_shapes(net.spec).values()
     )
-
-
-def _times(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Medians of rounds in which the calls take turns, so that a busy moment is fair to all."""
-    rounds: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            start, count, elapsed = time.perf_counter(), 0, 0.0
-            while not count or elapsed < seconds / _ROUNDS:
-                call()
-                count, elapsed = count + 1, time.perf_counter() - start
-            rounds[name].append(elapsed / count)
-    return {name: float(np.median(times)) for name, times in rounds.items()}

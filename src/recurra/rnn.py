@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recurra import dispatch, narrow, schedule, storage
-from recurra.arguments import Signature, State, checked_extent, checked_weights
+from recurra.arguments import Signature, checked_extent, checked_weights
 from recurra.axes import Axes
 from recurra.backend import Explanation
+from recurra.checks import States, check_type
 from recurra.pickling import portable
 from recurra.schedule import Array
 from recurra.seqdata import SeqData
@@ -46,15 +47,14 @@ class Net:
         backend: str = "auto",
         algorithm: str = "auto",
     ) -> None:
-        if not isinstance(spec, Spec):
-            raise TypeError(f"spec must be a recurra.Spec, got {type(spec).__name__}")
+        check_type("spec", spec, Spec)
         self._signature, self._backend, self._algorithm = Signature(spec), backend, algorithm
         self._weights = narrow.rounded(spec, checked_weights(spec, weights, copy=True))
         for array in self._weights.values():
             array.flags.writeable = False
         self._program = dispatch.program(schedule.inference(spec), backend, algorithm)
         self._packed = self._program.pack(self._weights)
-        self._shortcuts: dict[tuple[int, ...], Callable[..., tuple[Array, State] | None]] = {}
+        self._shortcuts: dict[tuple[int, ...], Callable[..., tuple[Array, States] | None]] = {}
 
     @property
     def spec(self) -> Spec:
@@ -66,26 +66,26 @@ class Net:
 
     @overload
     def __call__(
-        self, x: SeqData, state: State | None = None, **options: Any
-    ) -> tuple[SeqData, State]: ...
+        self, x: SeqData, state: States | None = None, **options: Any
+    ) -> tuple[SeqData, States]: ...
 
     @overload
     def __call__(
-        self, x: ArrayLike, state: State | None = None, **options: Any
-    ) -> tuple[Array, State]: ...
+        self, x: ArrayLike, state: States | None = None, **options: Any
+    ) -> tuple[Array, States]: ...
 
     def __call__(  # type: ignore[misc]
         self,
         x: ArrayLike | SeqData,
-        state: State | None = None,
+        state: States | None = None,
         *,
         lengths: ArrayLike | None = None,
         reset: ArrayLike | None = None,
         inputs: Mapping[str, ArrayLike | SeqData] | None = None,
         out: Array | SeqData | None = None,
-        state_out: State | None = None,
+        state_out: States | None = None,
         workspace: Array | None = None,
-    ) -> tuple[Array | SeqData, State]:
+    ) -> tuple[Array | SeqData, States]:
         """The output at every step, and the state after each row's last step."""
         plain = lengths is None and inputs is None and type(x) is np.ndarray
         if plain and reset is None and out is None and state_out is None and workspace is None:
@@ -121,7 +121,7 @@ class Net:
         """Writes the spec and the weights as one safetensors file, which `recurra.load` reads."""
         storage.save(path, self.spec, self._weights)
 
-    def _remember(self, axes: Axes, y: Array, final: State) -> None:
+    def _remember(self, axes: Axes, y: Array, final: States) -> None:
         """Keeps what the checks of a small call found, for the next with the same shape of x."""
         shape = (*axes.leading, self.spec.input_size)
         if shape in self._shortcuts:
@@ -131,7 +131,7 @@ class Net:
         dtype, swap, output_shape = y.dtype, self._signature.batch_major, y.shape
         shapes, absent = [array.shape for array in final], [None] * len(final)
 
-        def shortcut(x: Array, state: Any) -> tuple[Array, State] | None:
+        def shortcut(x: Array, state: Any) -> tuple[Array, States] | None:
             if x.dtype is not dtype:
                 return None
             if state is None:

@@ -18,17 +18,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
+from recurra.checks import Array as Array
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Step, Y, history_port, lower
 from recurra.graph.tape import taped
 from recurra.graph.trace import X, input_port
-from recurra.spec import Spec
+from recurra.spec import Spec, noisy_trace, pass_width, suffix
 
-Array = NDArray[Any]
 RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
 
 
@@ -116,7 +114,7 @@ def inference(spec: Spec, training: bool = False, history: bool = False) -> Sche
     Two directions take turns between `y` and one spare buffer. Where `y` is too short or too narrow
     for the layers below the last, one more spare stands in for it.
     """
-    fits = spec.output_len is None and spec._between_width == spec.output_size
+    fits = spec.output_len is None and _between_width(spec) == spec.output_size
     own = Y if fits else between(spec.directions - 1)
     other = between(0) if spec.directions == 2 else own
     below = [own if (spec.num_layers - k) % 2 else other for k in range(spec.num_layers - 1)]
@@ -174,15 +172,15 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
 
     @functools.cache
     def lowered(layer: int, direction: int) -> Step:
-        return lower(spec._trace(layer, training, direction), history)
+        return lower(noisy_trace(spec, layer, training, direction), history)
 
     for layer, result in enumerate(results):
         if result != Y:
-            spares[result] = spec._between_width
+            spares[result] = _between_width(spec)
         for direction in range(spec.directions):
             apart = layer > 0 and spec.merge_at == "end"
             windows = {
-                X: Window(source, direction * spec._pass_width if apart else 0),
+                X: Window(source, direction * pass_width(spec) if apart else 0),
                 Y: _output_window(spec, layer, direction, result),
             }
             windows |= {port: Window(port) for port in map(input_port, spec.cell.inputs)}
@@ -191,16 +189,21 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
                 windows[port] = Window(port, len(passes) * width, pad=True)
             reverse = direction == 1 or spec.direction == "reverse"
             step = lowered(min(layer, 1), direction if spec.reverse_cell else 0)
-            suffix = spec._suffix(layer, direction)
-            passes.append(Pass(step, layer, len(passes), suffix, reverse, reverse, windows))
+            ending = suffix(layer, direction)
+            passes.append(Pass(step, layer, len(passes), ending, reverse, reverse, windows))
         source = result
     return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype)
+
+
+def _between_width(spec: Spec) -> int:
+    """What each layer but the last writes."""
+    return 2 * pass_width(spec) if spec.merge_at == "end" else spec.output_size
 
 
 def _output_window(spec: Spec, layer: int, direction: int, buffer: str) -> Window:
     last = layer == spec.num_layers - 1
     add = direction == 1 and spec.merge == "sum" and (last or spec.merge_at == "each_layer")
-    window = Window(buffer, 0 if add else direction * spec._pass_width, add)
+    window = Window(buffer, 0 if add else direction * pass_width(spec), add)
     return (
         window._replace(pad=not add, fill=spec.fill, keep=spec.output_len or 0) if last else window
     )

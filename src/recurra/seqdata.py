@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from recurra.checks import MAX_COUNT, Array, as_array, checked_array, checked_packed_lengths
+from recurra.checks import (
+    MAX_COUNT,
+    Array,
+    as_array,
+    checked_array,
+    checked_packed_lengths,
+    conjugate,
+)
 from recurra.limits import allocate, checked_choice, checked_size, dtype_named
 from recurra.spec import CHOICES, checked_fill
 
@@ -80,7 +87,7 @@ class SeqData:
     def transposed(self, axes: Sequence[str] = AXES) -> SeqData:
         """A view of the same memory with another order of axes."""
         data = self._data.transpose([*map(self._axes.index, _checked_axes(axes))])
-        return self._of(data, tuple(axes), self._lengths, self._fill)
+        return unchecked(data, tuple(axes), self._lengths, self._fill)
 
     def to_packed(self) -> Packed:
         """A copy without the padding. Empty rows come last."""
@@ -124,7 +131,7 @@ class SeqData:
         if not (self._lengths.size and self._lengths.all()):
             raise ValueError("a PackedSequence cannot hold an empty row or none; use to_packed()")
         data, lengths, order = self.to_packed()
-        live = checked_packed_lengths(lengths, "data", len(data))[1]
+        live = conjugate(lengths)
         bits = torch.from_numpy(data.view(f"int{8 * data.itemsize}"))  # it takes no bfloat16 array
         values = bits.view(getattr(torch, data.dtype.name))
         return torch.nn.utils.rnn.PackedSequence(values, *map(torch.from_numpy, (live, order)))
@@ -135,7 +142,7 @@ class SeqData:
         if not hasattr(sequence, "batch_sizes"):
             raise TypeError(f"sequence must be a PackedSequence, got {type(sequence).__name__}")
         live, order = np.asarray(sequence.batch_sizes), sequence.sorted_indices
-        lengths = len(live) - np.bincount(live).cumsum()[:-1]
+        lengths = conjugate(live)
         order = None if order is None else order.cpu()
         return cls.from_packed(sequence.data.detach().cpu(), lengths, order, **options)
 
@@ -146,23 +153,23 @@ class SeqData:
         sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
         return f"SeqData({sizes}, dtype={self.dtype}, fill={self._fill})"
 
-    @classmethod
-    def _of(cls, data: Array, axes: tuple[str, ...], lengths: Array, fill: float | None) -> SeqData:
-        """From parts that have been checked."""
-        self = cls.__new__(cls)
-        self._data, self._axes, self._lengths, self._fill = data, axes, lengths, fill
-        lengths.flags.writeable = False
-        return self
-
     def _time_first(self) -> Array:
         return self._data.transpose([*map(self._axes.index, AXES)])
 
     def _places(self, lengths: Array, order: Array) -> tuple[Array, ...]:
         """The step, the batch index and the beam index of each packed vector."""
-        live = len(lengths) - np.bincount(lengths).cumsum()[:-1]
+        live = conjugate(lengths)
         steps = np.repeat(np.arange(len(live)), live)
         rows = order[np.arange(len(steps)) - (live.cumsum() - live)[steps]]
         return steps, *np.divmod(rows, self._lengths.shape[1] or 1)
+
+
+def unchecked(data: Array, axes: tuple[str, ...], lengths: Array, fill: float | None) -> SeqData:
+    """From parts that have been checked."""
+    result = SeqData.__new__(SeqData)
+    result._data, result._axes, result._lengths, result._fill = data, axes, lengths, fill
+    lengths.flags.writeable = False
+    return result
 
 
 def _checked_axes(axes: Any) -> tuple[str, ...]:

@@ -87,11 +87,11 @@ class Spec:
             )
         for layer in range(min(self.num_layers, 2)):  # a cell that cannot be run is refused here
             for direction in range(1 if self.reverse_cell is None else 2):
-                lower(traced := self._trace(layer, True, direction))
-                if traced.output.width != self._pass_width:
+                lower(traced := noisy_trace(self, layer, True, direction))
+                if traced.output.width != pass_width(self):
                     raise ValueError(
                         f"reverse_cell has outputs of width {traced.output.width}; "
-                        f"expected {self._pass_width}, as cell has"
+                        f"expected {pass_width(self)}, as cell has"
                         if direction
                         else "layers of a cell whose output width follows its input cannot stack"
                     )
@@ -109,7 +109,7 @@ class Spec:
 
     @cached_property
     def output_size(self) -> int:
-        return self._pass_width * (self.directions if self.merge == "concat" else 1)
+        return pass_width(self) * (self.directions if self.merge == "concat" else 1)
 
     @cached_property
     def state_sizes(self) -> tuple[int, ...]:
@@ -118,45 +118,19 @@ class Spec:
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:
         """Every weight's shape and initial value, by its full name, such as `weight_ih_l0`."""
-        return MappingProxyType(
-            {
-                (name := parameter.name + self._suffix(layer, direction)): parameter._replace(
-                    name=name
-                )
-                for layer in range(self.num_layers)
-                for direction in range(self.directions)
-                for parameter in self._plain_trace(layer, direction).parameters
-            }
+        named = (
+            parameter._replace(name=parameter.name + suffix(layer, direction))
+            for layer in range(self.num_layers)
+            for direction in range(self.directions)
+            for parameter in plain_trace(self, layer, direction).parameters
         )
-
-    @cached_property
-    def _pass_width(self) -> int:
-        return self._plain_trace(0).output.width
-
-    @cached_property
-    def _between_width(self) -> int:
-        """What each layer but the last writes."""
-        return 2 * self._pass_width if self.merge_at == "end" else self.output_size
+        return MappingProxyType({parameter.name: parameter for parameter in named})
 
     def _suffix(self, layer: int, direction: int) -> str:
-        return f"_l{layer}_reverse" if direction else f"_l{layer}"
-
-    def _plain_trace(self, layer: int, direction: int = 0) -> Trace:
-        cell = self.reverse_cell if direction and self.reverse_cell else self.cell
-        if not layer:
-            return trace(cell, self.input_size, self.hidden_size, self.bias, self.input_mode)
-        width = self._pass_width if self.merge_at == "end" else self.output_size
-        return trace(cell, width, self.hidden_size, self.bias, "linear")
+        return suffix(layer, direction)
 
     def _trace(self, layer: int, training: bool, direction: int = 0) -> Trace:
-        result = self._plain_trace(layer, direction)
-        if training:
-            between, shared = self.dropout if layer else 0, self.merge_at != "end"
-            result = with_recurrent_dropout(result, self.recurrent_dropout)
-            result = with_input_dropout(result, between, self.input_dropout, shared)
-        rates = self.zoneout
-        each = rates if isinstance(rates, tuple) else (rates,) * len(result.carries)
-        return with_zoneout(result, each, training)
+        return noisy_trace(self, layer, training, direction)
 
     def _checked_dtypes(self) -> dict[str, Any]:
         data, compute, weight = map(_named, (self.dtype, self.compute_dtype, self.weight_dtype))
@@ -196,6 +170,42 @@ class Spec:
         if len(self.zoneout) != (count := len(self.cell.states)):
             raise ValueError(f"zoneout has {len(self.zoneout)} rates; expected 1 or {count}")
         return tuple(_checked_rate("zoneout", rate) for rate in self.zoneout)
+
+
+def suffix(layer: int, direction: int) -> str:
+    """What the names of a pass's weights end in."""
+    return f"_l{layer}_reverse" if direction else f"_l{layer}"
+
+
+def moved_to(layer: int, name: str) -> str:
+    """The name that a weight of layer 0 has in another layer."""
+    return suffix(layer, 0).join(name.rsplit(suffix(0, 0), 1))
+
+
+def pass_width(spec: Spec) -> int:
+    """What one direction of one layer writes."""
+    return plain_trace(spec, 0).output.width
+
+
+def plain_trace(spec: Spec, layer: int, direction: int = 0) -> Trace:
+    """One pass's step, as its cell has it."""
+    cell = spec.reverse_cell if direction and spec.reverse_cell else spec.cell
+    if not layer:
+        return trace(cell, spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)
+    width = pass_width(spec) if spec.merge_at == "end" else spec.output_size
+    return trace(cell, width, spec.hidden_size, spec.bias, "linear")
+
+
+def noisy_trace(spec: Spec, layer: int, training: bool, direction: int = 0) -> Trace:
+    """One pass's step with zoneout, and in `training` with dropout."""
+    result = plain_trace(spec, layer, direction)
+    if training:
+        between, shared = spec.dropout if layer else 0, spec.merge_at != "end"
+        result = with_recurrent_dropout(result, spec.recurrent_dropout)
+        result = with_input_dropout(result, between, spec.input_dropout, shared)
+    rates = spec.zoneout
+    each = rates if isinstance(rates, tuple) else (rates,) * len(result.carries)
+    return with_zoneout(result, each, training)
 
 
 def checked_fill(fill: Any, dtype: str) -> float:

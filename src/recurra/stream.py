@@ -10,9 +10,9 @@ import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from recurra.arguments import Signature, State
+from recurra.arguments import Signature
 from recurra.backend import Program
-from recurra.checks import as_array, checked_array, checked_out
+from recurra.checks import States, as_array, checked_array, checked_out
 from recurra.limits import allocate, checked_size
 from recurra.schedule import RESET, Array, Extent, plain_ports
 from recurra.seqdata import SeqData
@@ -85,12 +85,12 @@ class Stream:
         return self._output_shape[0]
 
     @property
-    def state(self) -> State:
+    def state(self) -> States:
         """A copy of the state, in the net's form and its compute type. It can be assigned."""
         return tuple(array.copy() for array in self._state)
 
     @state.setter
-    def state(self, state: State) -> None:
+    def state(self, state: States) -> None:
         arrays = self._signature.checked_state("state", state, (self.batch,))
         for own, array in zip(self._state, arrays, strict=True):
             own[:] = array
@@ -121,12 +121,13 @@ class Stream:
     def _allocate(self, batch: int) -> None:
         signature, spec = self._signature, self._signature.spec
         shapes = [(signature.passes, batch, width) for width in spec.state_sizes]
-        self._state = [allocate("the state", shape, self._dtype) for shape in shapes]
+        state = [allocate("the state", shape, self._dtype) for shape in shapes]
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
-        self._step = functools.partial(run, *self._state, *self._state)
+        step = functools.partial(run, *state, *state)
         plain = not signature.inputs and signature.dtype == self._dtype
+        # Native code trusts these to agree, so none changes until nothing more can fail.
+        self._state, self._step, self._output_shape = state, step, (batch, spec.output_size)
         self._plain_frame = (batch, spec.input_size) if plain else None
-        self._output_shape = (batch, spec.output_size)
 
     def _rows(self, rows: ArrayLike) -> Array:
         array = np.atleast_1d(as_array("rows", rows))
@@ -203,7 +204,7 @@ class Stream:
         )
 
 
-def _resumed(net: _Net, batch: int, state: State) -> Stream:
+def _resumed(net: _Net, batch: int, state: States) -> Stream:
     stream = net.stream(batch)
     stream.state = state
     return stream

@@ -22,11 +22,7 @@ from recurra.limits import checked_choice, checked_size
 from recurra.math import Value
 
 _COUPLINGS = ("none", "forget_from_input", "input_from_forget")
-_BIASED_GATES: dict[str, bool | tuple[bool, ...]] = {
-    "all": True,
-    "gates": (True, True, False),
-    "candidate": (False, False, True),
-}
+BIASED_GATES = {"all": "rzn", "gates": "rz", "candidate": "n"}  # of a GRU, by its `biases`
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,11 +122,12 @@ class _Gated(Configurable):
     def __post_init__(self) -> None:
         super().__post_init__()
         checked_choice("reset", self.reset, ("after", "before"))
-        checked_choice("biases", self.biases, tuple(_BIASED_GATES))
+        checked_choice("biases", self.biases, tuple(BIASED_GATES))
 
     def _update_and_candidate(self, p: Parameters, x: Value, h: Value) -> tuple[Value, Value]:
         def thirds(name: str, value: Value) -> tuple[Value, ...]:
-            return p.linear(name, value, gates=3, bias=_BIASED_GATES[self.biases]).split(3)
+            biased = [gate in BIASED_GATES[self.biases] for gate in "rzn"]
+            return p.linear(name, value, gates=3, bias=biased).split(3)
 
         (xr, xz, xn), (hr, hz, hn) = thirds("ih", x), thirds("hh", h)
         r = activated(self.gate_activation, xr + hr, self.gate_clip)

@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from recurra.checks import check_type
 from recurra.cpu import hardware
 from recurra.cpu.program import Program
 from recurra.export import targets, text
@@ -11,6 +12,7 @@ from recurra.export.code import Code, Packed
 from recurra.export.interface import Interface
 from recurra.jit import elf
 from recurra.rnn import Net
+from recurra.storage.atomic import replacing
 
 logger = logging.getLogger("recurra")
 _MAX_WEIGHT_BYTES = 1 << 29  # code reaches its weights by 32-bit offsets, beside the user's data
@@ -29,8 +31,7 @@ def c_library(
     `name` also starts every C name. `target` is a Linux triple, such as "aarch64-linux-gnu", and
     `isa` one of its CPU levels. With no target, both are this machine's.
     """
-    if not isinstance(net, Net):
-        raise TypeError(f"net must be a recurra.Net, got {type(net).__name__}")
+    check_type("net", net, Net)
     if reason := hardware.obstacle():
         raise RuntimeError(f"weights are packed by the CPU back end, and {reason}")
     interface, machine = Interface(net.spec, name), targets.machine(target, isa)
@@ -44,7 +45,8 @@ def c_library(
     )
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in zip(files, contents, strict=True):
-        path.write_bytes(content)
+        with replacing(path) as file:
+            file.write(content)
     logger.info("exported %s for %s at %s", name, machine.target.triple, machine.isa.name)
     return files
 

@@ -24,6 +24,7 @@ from recurra.graph.value import Value, as_node
 from recurra.limits import MAX_NODES, checked_size
 
 X = "x"
+Setting = tuple[int, int, str, str]  # of a trace: input size, hidden size, bias and input mode
 
 
 class TraceError(ValueError):
@@ -56,6 +57,20 @@ class Trace:
     @property
     def roots(self) -> list[Node]:
         return [self.output, *(carry.new for carry in self.carries)]
+
+
+class Recording(NamedTuple):
+    """What a cell's Python leaves behind."""
+
+    parameters: tuple[Parameter, ...]
+    results: tuple[Node, ...]  # the values that it returned
+
+
+class RecordedCell(Cell):
+    """A cell with no Python. Nodes are interned, so its leaves are those of any trace."""
+
+    def recording(self, setting: Setting) -> Recording:
+        raise NotImplementedError
 
 
 def input_port(name: str) -> str:
@@ -156,32 +171,40 @@ def trace(
     names = [state.name for state in cell.states]
     if not names or len(set(names)) != len(names):
         raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")
-    x = Node("input", input_size, attr=Columns(X))
     leaves = [Node("state", s.width or hidden_size, attr=Columns(s.name)) for s in cell.states]
-    inputs = {
-        name: Value(Node("input", width, attr=Columns(input_port(name))))
-        for name, width in cell.inputs.items()
-    }
-    p = Parameters(input_size, hidden_size, bias, x if input_mode == "skip" else None)
     try:
-        result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
-        if result is None:
-            raise TypeError("it returns nothing; expected its new state(s)")
-        values = [as_node(v) for v in (result if isinstance(result, tuple | list) else [result])]
+        parameters, values = _recording(cell, (input_size, hidden_size, bias, input_mode), leaves)
         new = _new_states(values, leaves)
     except Exception as error:
         raise TraceError(f"cannot trace {cell!r}: {error}{_culprit(cell, error)}") from error
-    if input_mode == "skip" and not p._has_skipped:
-        raise TraceError(f"input_mode='skip' needs a cell that applies p.linear to x; got {cell!r}")
     carries = tuple(
         Carry(leaf, float(state.initial), value)
         for leaf, state, value in zip(leaves, cell.states, new, strict=True)
     )
     output = values[0] if len(values) > len(leaves) else new[0]
-    return Trace(carries, output, tuple(p._declared.values()), input_size)
+    return Trace(carries, output, parameters, input_size)
 
 
-def _new_states(values: list[Node], leaves: list[Node]) -> list[Node]:
+def _recording(cell: Cell, setting: Setting, leaves: list[Node]) -> Recording:
+    if isinstance(cell, RecordedCell):
+        return cell.recording(setting)
+    input_size, hidden_size, bias, input_mode = setting
+    x = Node("input", input_size, attr=Columns(X))
+    inputs = {
+        name: Value(Node("input", width, attr=Columns(input_port(name))))
+        for name, width in cell.inputs.items()
+    }
+    p = Parameters(input_size, hidden_size, bias, x if input_mode == "skip" else None)
+    result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
+    if result is None:
+        raise TypeError("it returns nothing; expected its new state(s)")
+    values = tuple(map(as_node, result if isinstance(result, tuple | list) else [result]))
+    if input_mode == "skip" and not p._has_skipped:
+        raise ValueError("input_mode='skip' needs a cell that applies p.linear to x")
+    return Recording(tuple(p._declared.values()), values)
+
+
+def _new_states(values: Sequence[Node], leaves: list[Node]) -> list[Node]:
     if len(values) - len(leaves) not in (0, 1):
         raise ValueError(
             f"it returns {len(values)} values; expected its {len(leaves)} new state(s), "

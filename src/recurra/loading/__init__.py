@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from recurra.arguments import checked_weights
+from recurra.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.loading import formats, named, stacks
 from recurra.rnn import Net
@@ -14,7 +15,6 @@ from recurra.spec import Spec
 from recurra.storage import file
 from recurra.storage.atomic import FilePath
 from recurra.storage.tensors import Tensors
-from recurra.weights.state_dict import Weights
 
 logger = logging.getLogger("recurra")
 

@@ -15,6 +15,16 @@ class Move(NamedTuple):
     argument: tuple[int, ...] | None  # the order, shape or axes; None if computed at run time
 
 
+# The nodes that make a move, by the names that ONNX and OpenVINO share.
+KINDS = {name: name.lower() for name in ("Transpose", "Reshape", "Squeeze", "Unsqueeze")}
+KINDS["ReduceSum"] = "sum"
+
+
+def moves_of(op_type: str, argument: tuple[int, ...] | None, keeps_axes: bool) -> list[Move]:
+    move = Move(KINDS[op_type], argument)
+    return [move] if keeps_axes or move.kind != "sum" else [move, Move("squeeze", argument)]
+
+
 def moved(axes: Axes, moves: Iterable[Move]) -> Axes | None:
     """None if a move does something else than a stack does between its layers."""
     for move in moves:

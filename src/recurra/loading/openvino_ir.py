@@ -10,17 +10,15 @@ import numpy as np
 import openvino
 
 from recurra import ops
+from recurra.checks import Weights
 from recurra.limits import require_memory
-from recurra.loading.moves import Move
+from recurra.loading.moves import KINDS, Move, moves_of
 from recurra.loading.stacks import MODEL_INPUT, Layer
 from recurra.schedule import Array
 from recurra.spec import Spec
-from recurra.weights.state_dict import Weights
 
 _RECURRENT = {c + form for c in ("RNN", "GRU", "LSTM", "AUGRU") for form in ("Cell", "Sequence")}
-_MOVES = {name: name.lower() for name in ("Transpose", "Reshape", "Squeeze", "Unsqueeze")}
-_MOVES["ReduceSum"] = "sum"
-_PASSED = {*_MOVES, "Convert", "Identity"}
+_PASSED = {*KINDS, "Convert", "Identity"}
 _COPYING = {*_PASSED, "Broadcast", "Tile", "Slice", "StridedSlice", "Split", "Gather"}
 
 
@@ -98,12 +96,11 @@ class _Scope:
 
     def _moves(self, nodes: list[Any]) -> list[Move]:
         moves = []
-        for node in (node for node in nodes if node.get_type_name() in _MOVES):
+        for node in (node for node in nodes if node.get_type_name() in KINDS):
             given = [self._constant(value) for value in node.input_values()[1:]] or [np.empty(0)]
             argument = None if given[0] is None else tuple(map(int, given[0].ravel()))
-            moves.append(Move(_MOVES[node.get_type_name()], argument))
-            if not node.get_attributes().get("keep_dims", True):
-                moves.append(Move("squeeze", argument))
+            keeps_axes = node.get_attributes().get("keep_dims", True)
+            moves += moves_of(node.get_type_name(), argument, keeps_axes)
         return moves
 
     def _is_set(self, state: Any) -> bool:

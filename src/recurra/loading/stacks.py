@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from recurra.checks import Weights
+from recurra.limits import MAX_LAYERS, checked_size
 from recurra.loading.candidates import chosen
 from recurra.loading.moves import Axes, Move, moved
-from recurra.spec import Spec
-from recurra.weights.state_dict import Weights
+from recurra.spec import Spec, moved_to
 
 _X_AXES = {"time_major": ("t", "n", "v"), "batch_major": ("n", "t", "v")}
 MODEL_INPUT = object()
@@ -52,6 +53,7 @@ def read(layers: Sequence[Layer], prefix: str | None, depth: int | None) -> tupl
     """The stack that starts at the chosen node, or its first `depth` layers."""
     if not layers:
         raise ValueError("it has no RNN, GRU or LSTM node")
+    depth = None if depth is None else checked_size("num_layers", depth, MAX_LAYERS)
     above = _links(layers)
     by_name: dict[str, list[Layer]] = {}
     for position, layer in enumerate(layers):
@@ -104,7 +106,7 @@ def _joined(stack: Sequence[Layer]) -> tuple[Spec, Weights]:
         if first.origin is MODEL_INPUT and moved(axes, first.ahead) == _X_AXES[first.net[0].layout]:
             spec = replace(spec, layout=layout)
     return spec, {
-        f"_l{k}".join(name.rsplit("_l0", 1)): array
+        moved_to(k, name): array
         for k, layer in enumerate(stack)
         for name, array in layer.net[1].items()
     }

@@ -3,24 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 
-from recurra import ops
-from recurra.loading.moves import Move
+from recurra.checks import Weights
+from recurra.loading.moves import KINDS, Move, moves_of
 from recurra.loading.stacks import MODEL_INPUT, Layer
 from recurra.onnx import constants
 from recurra.onnx.graphs import Graph, Model, Node
 from recurra.schedule import Array
 from recurra.spec import Spec
-from recurra.weights.state_dict import Weights
 
-_MOVES = {
-    "Transpose": "transpose",
-    "Reshape": "reshape",
-    "Squeeze": "squeeze",
-    "Unsqueeze": "unsqueeze",
-    "ReduceSum": "sum",
-}
 _UNCHANGED = ("Identity", "Cast")
-_COPYING = (*_UNCHANGED, *_MOVES, "Expand", "Tile", "Slice", "Split", "Gather")
+_COPYING = (*_UNCHANGED, *KINDS, "Expand", "Tile", "Slice", "Split", "Gather")
 _INITIAL_STATES = slice(5, 7)
 _MOST_MOVES = 32
 
@@ -31,7 +23,7 @@ def opened(path: str) -> Iterator[list[Layer]]:
 
 
 def _layer(node: Node) -> Layer:
-    passed, graph, name = _upstream(node.graph, [*node.inputs, ""][0], (*_UNCHANGED, *_MOVES))
+    passed, graph, name = _upstream(node.graph, [*node.inputs, ""][0], (*_UNCHANGED, *KINDS))
     is_input = not graph.outer and name in graph.inputs
     return Layer(
         name=node.graph.place + node.label,
@@ -51,18 +43,14 @@ def _described(node: Node) -> tuple[Spec, Weights]:
             f"it is a {node.op_type}; load the model from before it was quantised, "
             "with weight_dtype='int8'"
         )
-    try:
-        operator = ops.find("", node.op_type, node.graph.model.opset).node(**node.attributes)
-    except KeyError as error:
-        raise ValueError(error.args[0]) from None
     arrays = {}
-    for port, name in zip(operator.inputs, node.inputs, strict=False):
+    for port, name in zip(node.operator.inputs, node.inputs, strict=False):
         try:
             if name and port.role == "weight":
                 arrays[port.name] = constants.value(node.graph, name)
         except constants.NotConstant as error:
             raise ValueError(f"its weight {port.name} {error}") from None
-    return operator.describe(arrays)
+    return node.operator.describe(arrays)
 
 
 def _upstream(graph: Graph, name: str, through: tuple[str, ...]) -> tuple[list[Node], Graph, str]:
@@ -83,7 +71,7 @@ def _downstream(node: Node) -> list[Node]:
         users = [user for user in graph.nodes if user.op_type != "Shape" and name in user.inputs]
         if len(users) != 1 or len(passed) == _MOST_MOVES:
             break
-        if not _is_one_of(node := users[0], (*_UNCHANGED, *_MOVES)):
+        if not _is_one_of(node := users[0], (*_UNCHANGED, *KINDS)):
             break
         passed.append(node)
     return passed
@@ -94,12 +82,12 @@ def _is_one_of(node: Node, types: tuple[str, ...]) -> bool:
 
 
 def _moves(nodes: list[Node]) -> list[Move]:
-    moves = []
-    for node in (node for node in nodes if node.op_type in _MOVES):
-        moves.append(Move(_MOVES[node.op_type], argument := _argument(node)))
-        if node.op_type == "ReduceSum" and not node.attributes.get("keepdims", 1):
-            moves.append(Move("squeeze", argument))
-    return moves
+    return [
+        move
+        for node in nodes
+        if node.op_type in KINDS
+        for move in moves_of(node.op_type, _argument(node), node.attributes.get("keepdims", 1))
+    ]
 
 
 def _argument(node: Node) -> tuple[int, ...] | None:

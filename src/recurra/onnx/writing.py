@@ -8,11 +8,12 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from recurra import __version__
+from recurra.checks import check_type
 from recurra.limits import checked_size
 from recurra.ops.onnx import attributes_of
 from recurra.rnn import Net
 from recurra.schedule import Array
-from recurra.spec import Spec
+from recurra.spec import Spec, moved_to
 from recurra.storage.atomic import FilePath, replacing
 from recurra.weights import exported
 
@@ -34,8 +35,7 @@ def save(
     `lengths` adds an int32 input of that name. `state` adds, for each layer k, the inputs `h_l<k>`
     and `c_l<k>`, each `[directions, batch, hidden]`, and the outputs `next_h_l<k>`, `next_c_l<k>`.
     """
-    if not isinstance(net, Net):
-        raise TypeError(f"net must be a recurra.Net, got {type(net).__name__}")
+    check_type("net", net, Net)
     built = model(net.spec, net.weights, steps=steps, batch=batch, lengths=lengths, state=state)
     with replacing(path) as file:
         file.write(built.SerializeToString())
@@ -98,7 +98,7 @@ def _check(spec: Spec, weights: Mapping[str, Array]) -> None:
 
 def _layer_weights(plain: Spec, spec: Spec, weights: Mapping[str, Array], k: int) -> dict[str, Any]:
     layer = replace(plain, input_size=spec.output_size if k else spec.input_size)
-    own = {name: weights[f"_l{k}".join(name.rsplit("_l0", 1))] for name in layer.parameters}
+    own = {name: weights[moved_to(k, name)] for name in layer.parameters}
     return dict(exported(layer, own, "onnx"))
 
 

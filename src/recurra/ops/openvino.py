@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from recurra.cells import AUGRU, GRU, LSTM, RNN
+from recurra.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.ops.activations import GATES, OPTIONS, read_activations
 from recurra.ops.onnx import sizes_of
@@ -13,7 +14,6 @@ from recurra.ops.operator import Operator
 from recurra.ops.parameters import Parameter, Settings
 from recurra.ops.ports import Port, Ports, Size
 from recurra.spec import CHOICES, Spec
-from recurra.weights.state_dict import Weights
 from recurra.weights.table import LAYOUTS
 from recurra.weights.transfer import read
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from recurra.checks import as_array
+from recurra.checks import Weights, as_array
 from recurra.limits import checked_size
 from recurra.ops.orders import checked_orders, orders_in_place
 from recurra.ops.parameters import Parameter, Settings
@@ -18,7 +18,6 @@ from recurra.ops.prepared import Prepared
 from recurra.rnn import Net
 from recurra.schedule import Array
 from recurra.spec import CHOICES, Spec
-from recurra.weights.state_dict import Weights
 
 Tensors = Mapping[str, ArrayLike | None]
 

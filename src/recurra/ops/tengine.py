@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from recurra.cells import GRU, LSTM, RNN
+from recurra.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.limits import checked_size
 from recurra.ops.activations import GATES
@@ -16,7 +17,6 @@ from recurra.ops.operator import Operator
 from recurra.ops.parameters import Parameter, Settings
 from recurra.ops.ports import Port, Ports, Size
 from recurra.spec import Spec
-from recurra.weights.state_dict import Weights
 from recurra.weights.table import LAYOUTS
 from recurra.weights.transfer import read
 

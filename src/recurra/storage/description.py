@@ -12,7 +12,7 @@ from typing import Any
 from recurra import cells
 from recurra.graph.cell import Cell
 from recurra.graph.trace import trace
-from recurra.spec import Spec
+from recurra.spec import Spec, plain_trace
 from recurra.storage.graphs import StoredCell, recorded
 
 VERSION = 1
@@ -61,7 +61,7 @@ def _encoded(value: Any, spec: Spec) -> Any:
     if isinstance(value, Cell):
         settings = [(spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)]
         if spec.num_layers > 1:
-            settings.append((spec._plain_trace(1).input_size, *settings[0][1:3], "linear"))
+            settings.append((plain_trace(spec, 1).input_size, *settings[0][1:3], "linear"))
         graph = recorded(value, {setting: trace(value, *setting) for setting in settings})
         StoredCell(graph)  # what could not be read back is never written
         return {"graph": graph}

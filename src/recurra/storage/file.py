@@ -2,7 +2,6 @@
 
 import math
 import os
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from recurra import narrow
+from recurra.checks import check_names
 from recurra.limits import require_memory
-from recurra.spec import Spec
+from recurra.spec import Spec, plain_trace
 from recurra.storage.atomic import FilePath, replacing
 from recurra.storage.description import describe, parse
 from recurra.storage.tensors import Tensors
@@ -38,13 +38,7 @@ def read(tensors: Tensors) -> tuple[Spec, dict[str, NDArray[Any]]]:
     spec = parse(tensors.metadata[KEY])
     _check_count(spec)
     expected = narrow.stored_shapes(spec)
-    missing = [name for name in expected if name not in tensors]
-    extra = [name for name in tensors if name not in expected]
-    if missing or extra:
-        raise ValueError(
-            "its arrays contradict its spec: "
-            f"missing {reprlib.repr(missing)}, unexpected {reprlib.repr(extra)}"
-        )
+    check_names("its arrays contradict its spec", tensors, expected, expected)
     for name, (shape, dtype) in expected.items():
         if (found := tensors.declared(name)) != (tuple(shape), np.dtype(dtype)):
             raise ValueError(
@@ -58,6 +52,6 @@ def read(tensors: Tensors) -> tuple[Spec, dict[str, NDArray[Any]]]:
 
 def _check_count(spec: Spec) -> None:
     """Asks only the last layer, as listing every weight is the work that has to be bounded."""
-    each = len(spec._plain_trace(spec.num_layers - 1).parameters)
+    each = len(plain_trace(spec, spec.num_layers - 1).parameters)
     if (count := each * spec.num_layers * spec.directions) > MAX_ARRAYS:
         raise ValueError(f"the spec has {count:,} weights, and a file's limit is {MAX_ARRAYS:,}")

@@ -9,12 +9,10 @@ from typing import Any
 
 from recurra.graph.cell import Cell, State
 from recurra.graph.nodes import Node, ordered
-from recurra.graph.trace import Parameters, Trace, X, input_port
-from recurra.graph.value import Value
+from recurra.graph.trace import RecordedCell, Recording, Setting, Trace, X, input_port
 from recurra.limits import MAX_NODES, checked_size
-from recurra.storage.verifier import Graph, verified
+from recurra.storage.verifier import verified
 
-Setting = tuple[int, int, str, str]  # a trace's input size, hidden size, bias and input mode
 _MOST_SETTINGS = 2  # the first layer, and the others
 
 
@@ -47,7 +45,7 @@ def _attribute(node: Node) -> Any:
     return node.attr.name if node.op in ("input", "state", "vector") else node.attr
 
 
-class StoredCell(Cell):
+class StoredCell(RecordedCell):
     """Gives back the graphs that a cell had, so it works only at the sizes that were stored."""
 
     def __init__(self, data: Any) -> None:
@@ -66,7 +64,7 @@ class StoredCell(Cell):
             raise ValueError(f"the graph of {self!r} is invalid: {error}") from None
         self._text = json.dumps(data)
 
-    def _verified_step(self, step: Any) -> tuple[Setting, Graph]:
+    def _verified_step(self, step: Any) -> tuple[Setting, Recording]:
         match step:
             case {
                 "setting": [int(input_size), int(hidden_size), str(), str()] as setting,
@@ -88,19 +86,13 @@ class StoredCell(Cell):
     def inputs(self) -> Mapping[str, int]:
         return self._inputs
 
-    def step(self, p: Parameters, /, *_: Value, **__: Value) -> tuple[Value, ...]:
-        """Nodes are interned, so the stored leaves are the very values that are passed in."""
-        p._has_skipped = p._skipped is not None
-        setting = p.input_size, p.hidden_size, p._bias, "skip" if p._has_skipped else "linear"
+    def recording(self, setting: Setting) -> Recording:
         if setting not in self._graphs:
             raise ValueError(
                 "it was stored as a graph for (input size, hidden size, bias, input mode) = "
                 f"{' and '.join(map(str, self._graphs))}, not {setting}"
             )
-        graph = self._graphs[setting]
-        for parameter in graph.parameters:
-            p._declare(*parameter)
-        return tuple(map(Value, graph.results))
+        return self._graphs[setting]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StoredCell) and other._text == self._text

@@ -5,7 +5,7 @@ A node is `[op, width, operands, attribute]`, and an operand is the position of 
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from recurra.graph.nodes import (
     ELEMENTWISE,
@@ -18,7 +18,7 @@ from recurra.graph.nodes import (
     constant,
     row_sum,
 )
-from recurra.graph.trace import Parameter
+from recurra.graph.trace import Parameter, Recording
 from recurra.limits import MAX_NODES, checked_size
 
 MAX_COLUMNS = 1 << 26  # the widths of all of a step's values, added up
@@ -28,12 +28,9 @@ _ARITY = {op: getattr(meaning, "nin", 1) for op, meaning in ELEMENTWISE.items()}
 Leaves = Mapping[tuple[str, str], int]  # the width of each ("input" or "state", name)
 
 
-class Graph(NamedTuple):
-    parameters: tuple[Parameter, ...]
-    results: tuple[Node, ...]  # the output, then each state's new value
-
-
-def verified(parameters: list[Any], nodes: list[Any], results: list[Any], leaves: Leaves) -> Graph:
+def verified(
+    parameters: list[Any], nodes: list[Any], results: list[Any], leaves: Leaves
+) -> Recording:
     if (count := max(len(nodes), len(parameters), len(results))) > 2 * MAX_NODES:
         raise ValueError(f"it has {count} operations or parameters, and the limit is {MAX_NODES}")
     declared = tuple(map(_parameter, parameters))
@@ -61,7 +58,7 @@ def verified(parameters: list[Any], nodes: list[Any], results: list[Any], leaves
                 f"{reprlib.repr([a.width for a in args])}: {reprlib.repr(entry)}"
             )
         built.append(node)
-    return Graph(declared, _earlier(results, built))
+    return Recording(declared, _earlier(results, built))
 
 
 def _parameter(entry: Any) -> Parameter:

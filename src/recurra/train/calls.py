@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import State, checked_extent, checked_weights
-from recurra.checks import MAX_COUNT, checked_lengths
+from recurra.arguments import checked_extent, checked_weights
+from recurra.checks import MAX_COUNT, States, checked_lengths
 from recurra.limits import checked_size
 from recurra.schedule import Array
 from recurra.seqdata import SeqData
@@ -29,7 +29,7 @@ def forward(
     spec: Spec,
     weights: Mapping[str, ArrayLike],
     x: ArrayLike | SeqData,
-    state: State | None = None,
+    state: States | None = None,
     *,
     lengths: ArrayLike | None = None,
     reset: ArrayLike | None = None,
@@ -39,11 +39,11 @@ def forward(
     recompute: int | None = None,
     buffer: Array | None = None,
     out: Array | SeqData | None = None,
-    state_out: State | None = None,
+    state_out: States | None = None,
     workspace: Array | None = None,
     backend: str = "auto",
     algorithm: str = "auto",
-) -> tuple[Any, State, Tape]:
+) -> tuple[Any, States, Tape]:
     """The output and final state, as from a `Net` but with dropout on, and a tape.
 
     The tape reads `weights` again, so update them only after the backward steps.

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
+from recurra.checks import check_type
 from recurra.limits import require_memory
 from recurra.schedule import Array
 from recurra.spec import Spec
-from recurra.train.wanted import check_spec
 
 
 def initial_weights(spec: Spec, seed: int | np.random.Generator | None = None) -> dict[str, Array]:
     """Each weight at its declared value, or else uniform within `1 / sqrt(hidden_size)`."""
-    check_spec(spec)
+    check_type("spec", spec, Spec)
     count = sum(math.prod(parameter.shape) for parameter in spec.parameters.values())
     require_memory("drawing the weights", count * np.dtype(np.float64).itemsize)
     random, bound = np.random.default_rng(seed), spec.hidden_size**-0.5

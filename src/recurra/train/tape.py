@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import State
 from recurra.binding import Binding
-from recurra.checks import checked_target
+from recurra.checks import States, check_names, checked_target
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
@@ -27,7 +26,7 @@ class DataGradients(NamedTuple):
     """Each is laid out as the argument of that name, or is None if it was frozen."""
 
     x: Any
-    state: State | None
+    state: States | None
     inputs: dict[str, Any] | None
 
 
@@ -55,7 +54,7 @@ class Tape:
     def backward_data(
         self,
         dy: ArrayLike | SeqData | None,
-        dstate: State | None = None,
+        dstate: States | None = None,
         *,
         out: DataGradients | None = None,
         workspace: Array | None = None,
@@ -159,7 +158,7 @@ class Tape:
             raise ValueError(f"out.inputs must be a dict of {list(names)}")
         return checked
 
-    def _state_result(self, binding: Binding, out: Any) -> tuple[State, Sequence[Array]]:
+    def _state_result(self, binding: Binding, out: Any) -> tuple[States, Sequence[Array]]:
         """The gradients as the caller gets them, and those of each row, where they differ."""
         signature, sizes = self._signature, self._wanted.spec.state_sizes
         whole = (signature.passes, *self._axes.rows())
@@ -183,10 +182,7 @@ class Tape:
     def _checked_gradients(self, into: Any) -> Arrays:
         if not isinstance(into, Mapping):
             raise TypeError(f"into must map names to arrays, got {type(into).__name__}")
-        missing = [name for name in self._wanted.weights if name not in into]
-        extra = [name for name in into if name not in self._weights]
-        if missing or extra:
-            raise ValueError(f"into does not fit the spec: missing {missing}, unexpected {extra}")
+        check_names("into does not fit the spec", into, self._wanted.weights, self._weights)
         gradients = {}
         for name in self._wanted.weights:
             label, weight = f"into[{name!r}]", self._weights[name]

@@ -9,6 +9,7 @@ from typing import Any
 
 from recurra import schedule
 from recurra.arguments import Signature
+from recurra.checks import check_type
 from recurra.graph.derive import gradient_port
 from recurra.graph.trace import X, input_port
 from recurra.schedule import Pass, Schedule, Training
@@ -50,13 +51,8 @@ class Wanted:
         return self.x or self.state or self.inputs or not set(self.weights).isdisjoint(names)
 
 
-def check_spec(spec: Any) -> None:
-    if not isinstance(spec, Spec):
-        raise TypeError(f"spec must be a recurra.Spec, got {type(spec).__name__}")
-
-
 def checked_wanted(spec: Spec, frozen: Any) -> Wanted:
-    check_spec(spec)
+    check_type("spec", spec, Spec)
     schedule.check_trainable(spec.weight_dtype)
     if isinstance(frozen, str) or not isinstance(frozen, Iterable):
         raise TypeError(f'frozen must be a collection of names, such as ["x"]; got {frozen!r}')

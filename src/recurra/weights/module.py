@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from recurra.cells import GRU, LSTM, RNN
+from recurra.checks import Weights, as_weight
 from recurra.graph.cell import Cell
 from recurra.spec import Spec
-from recurra.weights.state_dict import Weights, as_array, read_state_dict
+from recurra.weights.state_dict import read_state_dict
 
 
 def read_module(module: Any, overrides: Mapping[str, Any]) -> tuple[Spec, Weights]:
     if hasattr(module, "_forward_pre_hooks") and isinstance(getattr(module, "spec", None), Spec):
-        weights = {name: as_array(_current(module, name)) for name in module.spec.parameters}
+        weights = {name: as_weight(name, _current(module, name)) for name in module.spec.parameters}
         return replace(module.spec, **overrides), weights
     options: dict[str, Any] = {"cell": _cell(module)}
     if hasattr(module, "_flat_weights_names"):

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from recurra.cells import AUGRU, GRU, LSTM
-from recurra.spec import Spec
+from recurra.cells.classic import BIASED_GATES
+from recurra.spec import Spec, suffix
 from recurra.weights.features import cells_of, kind_of, one_input_width
 from recurra.weights.layout import OWN_GATES, Layout, Part, Tensor
-
-_BIASED_GATES = {"all": "rzn", "gates": "rz", "candidate": "n"}
 
 
 class Term(NamedTuple):
@@ -40,7 +39,7 @@ class Pass:
         self.spec, self.layer, self.direction = spec, layer, direction
         self.cell = cells_of(spec)[direction]
         self.kind = kind_of(self.cell)
-        self._suffix = spec._suffix(layer, direction)
+        self._suffix = suffix(layer, direction)
 
     def shape(self, stem: str) -> tuple[int, ...] | None:
         parameter = self.spec.parameters.get(stem + self._suffix)
@@ -58,7 +57,7 @@ class Pass:
         elif stem == "weight_hr":
             gates = gate
         elif stem.startswith("bias") and isinstance(self.cell, GRU | AUGRU):
-            gates = _BIASED_GATES[self.cell.biases]
+            gates = BIASED_GATES[self.cell.biases]
         if gate not in gates or self.shape(stem) is None:
             return []
         start = gates.index(gate) * self.height(stem)

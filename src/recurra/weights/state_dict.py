@@ -5,14 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recurra.cells import GRU, LSTM
+from recurra.checks import Weights, as_weight
 from recurra.graph.cell import Cell
 from recurra.spec import Spec
 from recurra.weights.sizes import Shapes, fitting_options
-
-Weights = dict[str, NDArray[Any]]
 
 _LAYERED = re.compile(r"(?P<stem>\w+)_l(?P<layer>\d+)(?P<reverse>_reverse)?")
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\..*")
@@ -68,14 +66,8 @@ def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weight
         found = layer_prefixes(keys)
         hint = f"try prefix={' or '.join(map(repr, found))}" if found else "nor at any other"
         raise ValueError(f"there are no recurrent weights at prefix {prefix!r}; {hint}")
-    return {name + ("" if layered else "_l0"): as_array(arrays[prefix + name]) for name in names}
-
-
-def as_array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
-        narrow = value.is_floating_point() and value.element_size() < 4
-        return np.asarray((value.float() if narrow else value).numpy(force=True))
-    return np.asarray(value)
+    ending = "" if layered else "_l0"
+    return {name + ending: as_weight(prefix + name, arrays[prefix + name]) for name in names}
 
 
 def _stock_cell(shapes: Shapes) -> Cell:

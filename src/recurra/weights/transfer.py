@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from recurra.arguments import checked_weights
 from recurra.cells import LSTM
+from recurra.checks import Weights, as_weight, check_names, check_type
 from recurra.limits import checked_choice
 from recurra.narrow import rounded
 from recurra.spec import Spec
 from recurra.weights.features import cells_of, require_same_maths
 from recurra.weights.layout import Layout
 from recurra.weights.slots import Entry, Pass, Slot, entries
-from recurra.weights.state_dict import Weights, as_array
 from recurra.weights.table import LAYOUTS
 
 Arrays = Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
@@ -96,8 +96,7 @@ def read(layout: Layout, spec: Spec, given: Arrays) -> Weights:
 
 
 def _layout(spec: Spec, system: str) -> Layout:
-    if not isinstance(spec, Spec):
-        raise TypeError(f"spec must be a recurra.Spec, got {type(spec).__name__}")
+    check_type("spec", spec, Spec)
     checked_choice("system", system, SYSTEMS)
     return LAYOUTS[system]
 
@@ -121,7 +120,7 @@ def _checked(layout: Layout, wanted: list[Entry], given: Arrays) -> Weights:
     shapes = _shapes(layout, wanted)
     usual = list(_shapes(layout, [entry for entry in wanted if entry.exists]))
     if layout.flat and hasattr(given, "__array__"):
-        given = [as_array(given)]
+        given = [as_weight(layout.flat, given)]
     if isinstance(given, list | tuple):
         if len(given) != len(usual):
             raise ValueError(f"got {len(given)} arrays; for this spec {layout.title} has {usual}")
@@ -129,16 +128,9 @@ def _checked(layout: Layout, wanted: list[Entry], given: Arrays) -> Weights:
     if not isinstance(given, Mapping):
         raise TypeError(f"arrays must be a dict or a list of arrays, got {type(given).__name__}")
     needed = _shapes(layout, [entry for entry in wanted if entry.holds or layout.flat])
-    missing = [name for name in needed if name not in given]
-    extra = [name for name in given if name not in shapes]
-    if missing or extra:
-        raise ValueError(
-            f"for this spec {layout.title} has {usual}: missing {missing}, unexpected {extra}"
-        )
-    arrays = {name: as_array(given[name]) for name in given}
+    check_names(f"for this spec {layout.title} has {usual}", given, needed, shapes)
+    arrays = {name: as_weight(name, given[name]) for name in given}
     for name, array in arrays.items():
-        if not np.can_cast(array.dtype, np.float64, "same_kind"):
-            raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
         if array.shape != shapes[name]:
             raise ValueError(
                 f"{name} has shape {array.shape}; for this spec {layout.title}'s is {shapes[name]}"

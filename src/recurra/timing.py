@@ -1,0 +1,34 @@
+"""Times calls against each other, on a machine whose speed keeps changing."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+Call = Callable[[], object]
+_ROUNDS = 5
+_REST = 0.06  # seconds for another runtime's workers to stop spinning
+SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
+
+
+def in_turns(calls: Mapping[str, Call], seconds: float, rest: float = _REST) -> dict[str, float]:
+    """The time of each call. They take turns, so that a busy moment is fair to all."""
+    rounds = [
+        {name: median_seconds(call, seconds / _ROUNDS, rest) for name, call in calls.items()}
+        for _ in range(_ROUNDS)
+    ]
+    return {name: statistics.median(one[name] for one in rounds) for name in calls}
+
+
+def median_seconds(call: Call, seconds: float, rest: float = _REST) -> float:
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    time.sleep(rest)
+    call()
+    samples, deadline = [sample(1)], time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        samples.append(sample(1 + int(SAMPLE / max(samples[-1], 1e-7))))
+    return statistics.median(samples)
