@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 MAX_SIZE = 1 << 20  # any width
 MAX_LAYERS = 1024
 MAX_NODES = 2048  # operations in one step, counting each gate's apart
+MAX_OPERANDS = 64  # distinct ones of products in one step: each has code of its own to compile
 MAX_THREADS = 256
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ALWAYS_FITS = 1 << 26  # bytes; smaller requests are not worth a look at the system

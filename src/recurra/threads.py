@@ -37,7 +37,11 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """As set, or else the cores that this process may use."""
-    return (current or default()).count
+    return in_effect().count
+
+
+def in_effect() -> Threads:
+    return current or default()
 
 
 @functools.cache

@@ -1,8 +1,6 @@
 """Checks every contender's result on one workload, and then times those that were right."""
 
 import math
-import statistics
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -13,15 +11,14 @@ from recurra.cli.job import Job, Run
 from recurra.cli.workloads import LSTM, Workload
 from recurra.cpu.peak import measure_peak
 from recurra.schedule import Array
+from recurra.timing import SAMPLE, in_turns, median_seconds
 
 OURS, PLAIN = "recurra", "plain"
 
 # The largest error allowed, as a share of the largest magnitude in the float64 result.
 _OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
 _NARROW_TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2, "int8": 5e-2}
-_ROUNDS, _PEAK_SPANS = 5, 9
-_REST = 0.06  # seconds for the last contender's workers to stop spinning
-_SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
+_PEAK_SPANS = 9
 
 
 @dataclass
@@ -74,10 +71,7 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
             except Exception as error:  # each library raises its own kinds
                 result.left_out[name] = str(error) or repr(error)
 
-    rounds = [
-        [median_seconds(run, seconds / _ROUNDS) for run in runs.values()] for _ in range(_ROUNDS)
-    ]
-    result.seconds = dict(zip(runs, np.median(rounds, axis=0).tolist(), strict=True))
+    result.seconds = in_turns(runs, seconds)
     if job.operations:
         spans = [_against_peak(runs[OURS], job.operations, threads) for _ in range(_PEAK_SPANS)]
         result.rate, result.peak = sorted(spans, key=lambda s: s[0] / s[1])[_PEAK_SPANS // 2]
@@ -86,7 +80,7 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
 
 def _against_peak(run: Run, operations: int, threads: int) -> tuple[float, float]:
     """Our rate and the peak, measured back to back, since a shared core's speed keeps changing."""
-    before, seconds = measure_peak(tries=2), median_seconds(run, _SAMPLE, rest=0)
+    before, seconds = measure_peak(tries=2), median_seconds(run, SAMPLE, rest=0)
     return operations / seconds, max(before, measure_peak(tries=2)) * threads
 
 
@@ -106,18 +100,3 @@ def _error(outcome: list[Array], expected: list[Array]) -> float:
         for got, wanted in zip(outcome, expected, strict=True)
     ]
     return float(np.max(shares))
-
-
-def median_seconds(run: Run, seconds: float, rest: float = _REST) -> float:
-    def sample(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        return (time.perf_counter() - start) / calls
-
-    time.sleep(rest)
-    run()
-    samples, deadline = [sample(1)], time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        samples.append(sample(1 + int(_SAMPLE / max(samples[-1], 1e-7))))
-    return statistics.median(samples)

@@ -43,3 +43,6 @@ class Workspace(threading.local):
         if len(self.array) < size:
             self.array = aligned(self._what, size)
         return self.array
+
+
+scratch = Workspace("the scratch memory")

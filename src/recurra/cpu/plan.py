@@ -87,12 +87,14 @@ def plan(
     else:
         problem = problem._replace(splittable=problem.splittable and algorithm == "auto")
         division = _division(problem, hardware, steps, batch, threads, slices)
-    rows = max(batch, _ROWS_AT_FULL_RATE)
-    work = steps * rows * problem.work * problem.passes
+    step = max(batch, _ROWS_AT_FULL_RATE) * problem.work
+    if division[1] == Split.UNITS:  # a forced team may spend nearly all its time at barriers
+        step = max(step, (division[0] - 1) * _WORK_PER_BARRIER)
+    work = steps * step * problem.passes
     steps_per_return, turns = 0, 1
     if work > _WORK_PER_RETURN:
-        steps_per_return = max(1, _WORK_PER_RETURN // (rows * problem.work * problem.siblings))
-        turns = -(-rows * problem.work * problem.siblings // _WORK_PER_RETURN)
+        steps_per_return = max(1, _WORK_PER_RETURN // (step * problem.siblings))
+        turns = -(-step * problem.siblings // _WORK_PER_RETURN)
     return Plan(*division, work > _WORK_WITH_GIL, steps_per_return, turns)
 
 

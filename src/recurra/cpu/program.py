@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from recurra import threads as setting
 from recurra.backend import Buffers, Choice
 from recurra.cpu import abi, memory, plan
+from recurra.cpu.bound import bound
 from recurra.cpu.hardware import Hardware, host
 from recurra.cpu.kernels import Tables, tape_width
 from recurra.cpu.launch import Launch, packing_header
@@ -31,12 +29,8 @@ from recurra.schedule import (
     final_port,
     initial_port,
 )
-from recurra.threads import Threads
+from recurra.threads import Threads, in_effect
 
-_UNBOUND: Any = (None, None, None)
-_HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
-_scratch_under_gil = memory.Workspace("the scratch memory")  # calls that hold it never overlap
-_scratch = memory.Workspace("the scratch memory")
 _transient = memory.Workspace("the packed weights")
 _partials = memory.Workspace("the threads' gradients")
 
@@ -79,7 +73,7 @@ class Program:
     def workspace_size(
         self, extent: Extent, threads: Threads | None = None, packed: bool = True
     ) -> int:
-        count = (threads or setting.current or setting.default()).count
+        count = (threads or in_effect()).count
         itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
         sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
         tables = self.tables()  # kernels that read weights in place need no more
@@ -91,7 +85,7 @@ class Program:
         return sum(size + abi.LINE for size in sizes)
 
     def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
-        count = (threads or setting.current or setting.default()).count
+        count = (threads or in_effect()).count
         task, size = self.tables().problem, (extent.steps, extent.batch, count)
         chosen = plan.plan(task, self._hardware, *size, algorithm=self._algorithm)
         return plan.explained(chosen, task, self._hardware, self._algorithm)
@@ -119,7 +113,7 @@ class Program:
         live = not isinstance(weights, np.ndarray)
         given = buffers.get(WORKSPACE)
         arena = None if given is None else memory.Arena(given)
-        threads = threads or setting.current or setting.default()
+        threads = threads or in_effect()
         chosen = self._launch((steps, batch, total), (first, last), seed, threads, live, slices)
         tables, slices = chosen.tables, chosen.plan.slices
         if self._starts_tape:
@@ -134,7 +128,7 @@ class Program:
             partials = (arena or _partials).take(size)[:size].view(dtype).reshape(slices - 1, -1)
             partials.fill(0)
         fixed = (
-            (arena or _scratch).take(chosen.scratch_bytes),
+            (arena or memory.scratch).take(chosen.scratch_bytes),
             (arena or _transient).take(tables.transient_bytes) if live else weights,
             *(order, lengths, offsets, buffers.get(RESET), tape, partials),
         )
@@ -155,10 +149,16 @@ class Program:
                     flat += partial[start : start + len(flat)]
 
     def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
-        """Python's share of a call can be larger than the arithmetic; these shortcuts trim it."""
-        steps, batch = extent[:2]
-
         def launch(threads: Threads) -> Launch:
+            steps, batch = extent[:2]
+            return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
+
+        def general(*arrays: Array | None) -> None:
+            self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
+
+        return (bound(launch, ports, weights) if extent.batch else None) or general
+
+    def launch(threads: Threads) -> Launch:
             return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
 
         def general(*arrays: Array | None) -> None:
@@ -166,7 +166,7 @@ class Program:
 
         if not batch:
             return general
-        launch(setting.current or setting.default())  # a forced algorithm is refused here
+        launch(in_effect())  # a forced algorithm is refused here
         chosen = launch(Threads(MAX_THREADS))
         if list(ports) != chosen.tables.buffers or chosen.plan.steps_per_return:
             return general
@@ -180,7 +180,7 @@ class Program:
             threads, pool, bound = getattr(local, "bound", _UNBOUND)
             if threads is setting.current and pool is self._runtime.lock:  # a fork renews the lock
                 return bound(*arrays)
-            chosen = launch(setting.current or setting.default())
+            chosen = launch(in_effect())
             self._runtime.ensure_threads(chosen.own_threads)
             fixed = chosen.header, _scratch.take(chosen.scratch_bytes), weights, *unused
             bound = functools.partial(run, *fixed)
