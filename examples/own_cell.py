@@ -1,5 +1,6 @@
-"""Writes a cell, checks and times it against a PyTorch loop, trains it, and runs it from NumPy."""
+"""Writes a cell, checks and times it against a PyTorch loop, trains it, saves it and reloads it."""
 
+import tempfile
 import time
 
 import torch
@@ -72,7 +73,9 @@ def main():
         if update % 100 == 0:
             print(f"update {update:3}  loss {loss:.4f}")
 
-    net = recurra.Net(layer.spec, {name: w.numpy() for name, w in layer.state_dict().items()})
+    with tempfile.TemporaryDirectory() as folder:
+        recurra.from_torch(layer).save(f"{folder}/adder.safetensors")
+        net = recurra.load(f"{folder}/adder.safetensors")  # needs no PyTorch, nor the cell's code
     x, answer = adding_problem()
     y, _ = net(x[:, 0].numpy())
     guess = head(torch.from_numpy(y[-1])).item()

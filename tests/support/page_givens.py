@@ -20,11 +20,14 @@ def _files():
 
 
 def _readme():
+    import torch
+
     import recurra.onnx
 
     model, net, x = _files()
     recurra.onnx.save(net, "model.onnx")
-    return {"model": model, "x": x, "lengths": [3, 1, 2], "frame": x[0, :1]}
+    tensors = {"batch": torch.from_numpy(x), "episode_starts": torch.eye(3, dtype=torch.bool)}
+    return tensors | {"model": model, "x": x, "lengths": [3, 1, 2], "frame": x[0, :1]}
 
 
 def _cli():
@@ -46,24 +49,8 @@ def _deployment():
     return {}
 
 
-def _pytorch():
-    import torch
-
-    import recurra.torch
-
-    return {
-        "model": torch.nn.LSTM(4, 5),
-        "layer": recurra.torch.GRU(4, 5),
-        "x": torch.ones(3, 2, 4),
-        "hx": torch.ones(1, 2, 5),
-        "lengths": [3, 1],
-        "reset": torch.zeros(3, 2, dtype=torch.bool),
-    }
-
-
 GIVENS = {
     "README.md": _readme,
     "docs/cli.md": _cli,
     "docs/deployment.md": _deployment,
-    "docs/pytorch.md": _pytorch,
 }
