@@ -1,7 +1,7 @@
 """Runs a page's code blocks in order, in the current folder.
 
 Python blocks share a namespace, and a `print(...)  # text` must print that text. Shell blocks run
-with a `make` that only checks its targets and a `pip` that only checks the extras, as both have
+with a `make`, a `pip` and a `python examples/...` that only check their arguments, as those have
 tests of their own. C blocks are compiled.
 """
 
@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 SHELL = f"""
 make() {{ command make --dry-run -C '{ROOT}' "$@" > /dev/null; }}
 pip() {{ true; }}
+python() {{ if [[ $1 = examples/* ]]; then test -f '{ROOT}'/"$1"; else command python "$@"; fi; }}
 recurra() {{ if [ "$1" = bench ]; then set -- "$@" --seconds 0; fi; command recurra "$@"; }}
 ln -sfn '{ROOT}/benchmarks' benchmarks
 """
