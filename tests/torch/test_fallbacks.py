@@ -10,6 +10,7 @@ import recurra
 from own_cells import readout
 from recurra import cells, math
 from recurra.graph.nodes import ELEMENTWISE, ordered
+from recurra.spec import noisy_trace
 from recurra.torch import Recurrent, accelerate
 from torch_models import (
     STOCK,
@@ -38,7 +39,7 @@ def everything(p, x, h):
 
 
 def test_the_cell_above_uses_every_operation():
-    trace = recurra.Spec(everything, WIDTH, WIDTH)._trace(0, False)
+    trace = noisy_trace(recurra.Spec(everything, WIDTH, WIDTH), 0, False)
     assert {node.op for node in ordered(trace.roots)} >= ELEMENTWISE.keys()
 
 

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from recurra.cli.contenders import PEERS, installed_peers, ours
-from recurra.cli.info import JsonFlag, machine, plain_errors
+from recurra.cli.info import machine
 from recurra.cli.measure import measure
+from recurra.cli.output import JsonFlag, plain_errors
 from recurra.cli.report import Report
 from recurra.cli.workloads import SUITES, CellName, Task, Workload
 from recurra.cpu.peak import measure_peak

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from recurra import weights
 from recurra.cli import nets
-from recurra.cli.info import plain_errors
+from recurra.cli.output import plain_errors
 from recurra.loading import archive
 from recurra.rnn import Net
 from recurra.storage.atomic import replacing

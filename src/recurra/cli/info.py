@@ -1,24 +1,20 @@
 """`recurra info`: what Recurra makes of this machine."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
 from recurra import __version__, dispatch
 from recurra.cli.contenders import installed_peers
+from recurra.cli.output import JsonFlag, plain_errors
 from recurra.cpu.hardware import host
 from recurra.dispatch import gpu, record
 from recurra.jit import cache
 from recurra.threads import get_num_threads
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
 def info(as_json: JsonFlag = False) -> None:
@@ -73,13 +69,3 @@ def machine() -> dict[str, Any]:
         "threads": get_num_threads(),
         "peers": installed_peers(),
     }
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """The library's refusals name their cause, so they need no traceback."""
-    try:
-        yield
-    except (ValueError, TypeError, MemoryError, RuntimeError, OSError, ImportError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from error

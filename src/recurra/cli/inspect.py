@@ -9,9 +9,9 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from recurra.cli.info import JsonFlag, plain_errors
 from recurra.cli.measure import median_seconds
 from recurra.cli.nets import pairs
+from recurra.cli.output import JsonFlag, plain_errors
 from recurra.cli.report import duration
 from recurra.limits import MAX_THREADS
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from recurra.cli import calls, nets
-from recurra.cli.info import JsonFlag, plain_errors
+from recurra.cli.output import JsonFlag, plain_errors
 from recurra.precision import compare
 from recurra.threads import set_num_threads
 

@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from recurra.cli import calls, nets
-from recurra.cli.info import plain_errors
+from recurra.cli.output import plain_errors
 from recurra.loading import archive
 from recurra.schedule import Array
 from recurra.storage.atomic import replacing

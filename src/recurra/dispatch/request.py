@@ -15,6 +15,11 @@ WATCHERS = {
 }
 
 
+def precision(dtype: str, tf32: bool) -> str:
+    """What the CUDA kernels multiply in. `tf32` says that PyTorch allows it."""
+    return "tf32" if tf32 and dtype == "float32" else dtype
+
+
 class Tensors(NamedTuple):
     """What only a call from PyTorch has."""
 
@@ -31,7 +36,7 @@ class Tensors(NamedTuple):
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.tf32 and self.dtype == "float32" else self.dtype
+        return precision(self.dtype, self.tf32)
 
 
 class Request(NamedTuple):

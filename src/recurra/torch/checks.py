@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.arguments import checked_lengths
+from recurra.checks import checked_lengths, conjugate
 from recurra.schedule import Extent
 from recurra.torch import context
 from recurra.torch.stack import Stack, Timing
@@ -113,8 +112,7 @@ def checked_extent(timing: Timing, x: Tensor, wait: bool = False) -> Extent:
         raise ArgumentError(
             f"batch_sizes add up to {sum(sizes.tolist())}; expected {len(x)}, the rows of input"
         )
-    lengths = steps - np.bincount(sizes, minlength=1).cumsum()[:batch]
-    return Extent(steps, batch, lengths, sizes.cumsum() - sizes, seed)
+    return Extent(steps, batch, conjugate(sizes), sizes.cumsum() - sizes, seed)
 
 
 def _beside_on_gpu(tensor: Tensor, x: Tensor) -> bool:

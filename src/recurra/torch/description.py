@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from recurra import cells, storage
 from recurra.dispatch import table, vendor
-from recurra.spec import Spec
+from recurra.spec import Spec, suffix
 
 AUTO = ("auto", "auto")
 Forced = tuple[str, str]  # the back end and the algorithm
@@ -102,7 +102,7 @@ def weight_names(spec: Spec) -> tuple[str, ...]:
     if vendor.mode(spec) is None or spec.reverse_cell:
         return tuple(spec.parameters)
     names = (
-        name + spec._suffix(layer, direction)
+        name + suffix(layer, direction)
         for layer in range(spec.num_layers)
         for direction in range(spec.directions)
         for name in _STOCK_ORDER

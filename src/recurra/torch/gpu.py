@@ -12,6 +12,7 @@ from torch import Tensor
 from recurra.cuda.device import LENGTHS, OFFSETS, SEED
 from recurra.cuda.program import Program
 from recurra.dispatch import gpu
+from recurra.dispatch.request import precision
 from recurra.schedule import RESET, TAPE, Array, Extent, Schedule
 from recurra.torch.checks import check_memory
 from recurra.torch.device import TensorDevice, allows_tf32, dtype_name
@@ -62,16 +63,15 @@ def backward(
     for k, (port, cotangent) in enumerate(zip(stack.cotangent_ports, cotangents, strict=True)):
         if cotangent is not None:
             buffers[port] = _dense(port, cotangent)
-        elif not 0 < k <= len(stack.initial_ports):
+        elif stack.is_per_step(k):
             buffers[port] = x.new_zeros(shapes[k])
     results: list[Tensor | None] = [None] * len(operands)
     gradients: dict[str, Tensor] = {}
     for k, need in enumerate(needed):
         if need:
-            added_to = 0 < k < stack.first_state
+            port, added_to, is_weight = stack.gradient_targets[k]
             results[k] = result = (x.new_zeros if added_to else x.new_empty)(operands[k].shape)
-            is_weight = stack.first_weight <= k < stack.first_state
-            (gradients if is_weight else buffers)[stack.gradient_ports[k]] = result
+            (gradients if is_weight else buffers)[port] = result
     _run(stack, stack.backward_schedule(needed), extent, timing, operands, tape, buffers, gradients)
     return results
 
@@ -99,8 +99,8 @@ def _run(
 
 
 def _program(stack: Stack, schedule: Schedule, x: Tensor) -> Program:
-    precision = "tf32" if x.dtype is torch.float32 and allows_tf32() else dtype_name(x.dtype)
-    return gpu.program(schedule, precision, x.device.index or 0, stack.algorithm)
+    chosen = precision(dtype_name(x.dtype), allows_tf32())
+    return gpu.program(schedule, chosen, x.device.index or 0, stack.algorithm)
 
 
 def _timing_buffers(extent: Extent, timing: Timing, x: Tensor) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from recurra.graph import noise
 from recurra.graph.nodes import Node, dependents, ordered
 from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
+from recurra.spec import noisy_trace
 from recurra.torch.stack import Stack, Timing
 
 # The operations that torch does not have under the same name and meaning.
@@ -47,7 +48,7 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
     for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
         outputs: list[Tensor] = []
         for direction, one in enumerate(passes):
-            trace = spec._trace(layer, stack.training, direction)
+            trace = noisy_trace(spec, layer, stack.training, direction)
             own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
             source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
             timed = live, timing, layer, one.index, one.reverse
@@ -91,7 +92,7 @@ def _run_packed(
     timing = Timing(live.sum(0), None, reset, timing.seed)
     results = run(stack, timing, [*map(padded, sequences), *weights, *states])
     return [
-        result if 0 < k <= len(stack.initial_ports) else result.flatten(0, 1)[places]
+        result.flatten(0, 1)[places] if stack.is_per_step(k) else result
         for k, result in enumerate(results)
     ]
 

@@ -59,17 +59,16 @@ def backward(
     for k, (port, cotangent) in enumerate(zip(stack.cotangent_ports, cotangents, strict=True)):
         if cotangent is not None:
             buffers[port] = view(port, cotangent)
-        elif not 0 < k <= len(stack.initial_ports):
+        elif stack.is_per_step(k):
             shape = stack.result_shapes(tuple(operands[0].shape)[:-1], extent.batch)[k]
             buffers[port] = np.broadcast_to(np.zeros(shape[-1], dtype), shape)
     results: list[Tensor | None] = [None] * len(operands)
     gradients: dict[str, Array] = {}
     for k, need in enumerate(needed):
         if need:
-            added_to = 0 < k < stack.first_state
+            port, added_to, is_weight = stack.gradient_targets[k]
             array = (np.zeros if added_to else np.empty)(operands[k].shape, dtype)
-            is_weight = stack.first_weight <= k < stack.first_state
-            (gradients if is_weight else buffers)[stack.gradient_ports[k]] = array
+            (gradients if is_weight else buffers)[port] = array
             results[k] = from_numpy(array)
     program = stack.program(stack.backward_schedule(needed))
     program.run(extent, buffers, _weights(stack, operands), gradients, threads())

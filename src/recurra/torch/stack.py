@@ -39,6 +39,14 @@ class Timing(NamedTuple):
     seed: Tensor | None = None  # one int64
 
 
+class GradientTarget(NamedTuple):
+    """Where a backward schedule leaves an operand's gradient."""
+
+    port: str
+    added_to: bool  # so it must start as zeros
+    is_weight: bool
+
+
 class Stack:
     def __init__(
         self, description: str, training: bool, history: bool, double: bool, packed: bool
@@ -77,11 +85,15 @@ class Stack:
             *(initial_port(gradient_port(name)) for name in states),
             *map(gradient_port, histories),
         )
-        self.gradient_ports = (
+        gradient_ports = (
             *map(gradient_port, self.sequence_ports),
             *self.weight_names,
             *(final_port(gradient_port(name)) for name in states),
         )
+        self.gradient_targets = [
+            GradientTarget(port, 0 < k < self.first_state, port in self.weight_names)
+            for k, port in enumerate(gradient_ports)
+        ]
 
         # Without masks, training and evaluation share one schedule and so one program.
         plain = schedule.inference(spec, False, history)
@@ -123,6 +135,10 @@ class Stack:
         if schedule not in self._programs:
             self._programs[schedule] = dispatch.program(schedule, self.backend, self.algorithm)
         return self._programs[schedule]
+
+    def is_per_step(self, result: int) -> bool:
+        """Such a result's cotangent cannot be absent, as a final state's can."""
+        return not 0 < result <= len(self.initial_ports)
 
     def split(self, operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
         """The per-step inputs, the weights and the initial states."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.checks import conjugate
 from recurra.torch import context
 
 
@@ -58,4 +59,4 @@ def _padded(
     flat = data.new_full((steps * batch, *data.shape[1:]), fill)
     flat.index_copy_(0, torch.from_numpy(np.flatnonzero(live)), data)
     padded = flat.view(steps, batch, *data.shape[1:])
-    return padded.transpose(0, 1) if batch_first else padded, torch.from_numpy(live.sum(0))
+    return padded.transpose(0, 1) if batch_first else padded, torch.from_numpy(conjugate(sizes))
