@@ -9,9 +9,9 @@ from emulator import Emulator, NumpyDevice
 from gradients import assert_all_close
 from recurra import schedule
 from recurra.cuda.device import LENGTHS, OFFSETS, SEED
-from recurra.cuda.geometry import Team
+from recurra.cuda.geometry import PRECISIONS, Team
 from recurra.cuda.plan import Plan
-from recurra.cuda.program import PRECISIONS, Program
+from recurra.cuda.program import Program
 
 # As a share of each array's largest element: a few roundings of the format, over a few steps.
 TOLERANCE = {"float32": 2e-5, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 3e-2}

@@ -99,7 +99,8 @@ class Arguments:
     def __init__(
         self, sweeps: Sequence[Sweep], sources: Sequence[Source], boards: DeviceArray | None
     ) -> None:
-        call, self._boards = sweeps[0].call, boards
+        call = sweeps[0].call
+        self._boards = boards  # or their memory could be lent again before the launch
         pointers = [call.address(name) for name in (LENGTHS, OFFSETS, SEED, RESET)]
         pointers.append(0 if boards is None else call.device.address(boards))
         self._header = _HEADER.pack(*pointers, call.steps, call.batch)

@@ -21,7 +21,6 @@ from recurra.graph.step import Step
 from recurra.limits import checked_choice
 from recurra.schedule import Pass, Schedule
 
-__all__ = ["PRECISIONS", "Program"]
 logger = logging.getLogger("recurra")
 _MAX_COUNT = 1 << 30  # of steps times rows, which the kernels count in 32 bits
 _ALLOWED = {
