@@ -45,3 +45,10 @@ def test_the_links_lead_somewhere(name):
 def test_the_readme_leads_to_every_page():
     readme = PAGES["README.md"].read_text("utf-8")
     assert [name for name in PAGES if f"({name})" not in readme] == ["README.md"]
+
+
+def test_every_public_name_and_flag_is_in_the_manual():
+    listed = (ROOT / "tests" / "public_names.txt").read_text("utf-8")
+    names = re.findall(r"^(?:class (\w+)|(\w+)\(|    (--[\w-]+))", listed, re.MULTILINE)
+    words = {w for page in PAGES.values() for w in re.findall(r"[\w-]+", page.read_text("utf-8"))}
+    assert names and {*map("".join, names)} - words == set()
