@@ -56,6 +56,7 @@ if not TYPE_CHECKING:  # or a misspelt name would pass a type checker
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            hint = f"; import recurra.{name} first" if name in ("onnx", "torch") else ""
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
         module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)

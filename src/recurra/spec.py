@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from recurra.graph.cell import Cell
+from recurra.graph.cell import Cell, spelled
 from recurra.graph.noise import with_input_dropout, with_recurrent_dropout, with_zoneout
 from recurra.graph.step import lower
 from recurra.graph.trace import Parameter, Trace, trace
@@ -96,6 +96,9 @@ class Spec:
                         else "layers of a cell whose output width follows its input cannot stack"
                     )
 
+    def __repr__(self) -> str:
+        return spelled(self)
+
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -125,12 +128,6 @@ class Spec:
             for parameter in plain_trace(self, layer, direction).parameters
         )
         return MappingProxyType({parameter.name: parameter for parameter in named})
-
-    def _suffix(self, layer: int, direction: int) -> str:
-        return suffix(layer, direction)
-
-    def _trace(self, layer: int, training: bool, direction: int = 0) -> Trace:
-        return noisy_trace(self, layer, training, direction)
 
     def _checked_dtypes(self) -> dict[str, Any]:
         data, compute, weight = map(_named, (self.dtype, self.compute_dtype, self.weight_dtype))

@@ -97,9 +97,12 @@ class Stream:
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Gives all rows, or those chosen by indices or a boolean mask, their initial values."""
-        chosen = slice(None) if rows is None else self._rows(rows)
-        for array, state in zip(self._state, self._signature.spec.cell.states, strict=True):
-            array[:, chosen] = state.initial
+        if rows is None:
+            self._reset(slice(None))
+        elif len(chosen := self._rows(rows)) == len(set(chosen.tolist())):
+            self._reset(chosen)
+        else:
+            raise ValueError("rows names a row twice; if it is a mask, make it boolean")
 
     def reorder(self, rows: ArrayLike) -> None:
         """Row `k` takes the state of row `rows[k]`. Rows may repeat, and their count may change."""
@@ -129,6 +132,10 @@ class Stream:
         self._state, self._step, self._output_shape = state, step, (batch, spec.output_size)
         self._plain_frame = (batch, spec.input_size) if plain else None
 
+    def _reset(self, rows: Array | slice) -> None:
+        for array, state in zip(self._state, self._signature.spec.cell.states, strict=True):
+            array[:, rows] = state.initial
+
     def _rows(self, rows: ArrayLike) -> Array:
         array = np.atleast_1d(as_array("rows", rows))
         if array.dtype == bool:
@@ -149,7 +156,11 @@ class Stream:
             y = out = allocate("the output", shape, signature.dtype)
         else:
             y = checked_out("out", out, signature.dtype, shape)
-        if lengths is None and reset is None and inputs is None and not signature.inputs:
+        if reset is not None:
+            reset = checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)
+        if lengths is None and inputs is None and not signature.inputs:
+            if reset is not None:
+                self._reset(reset.reshape(-1))
             wide = empty(self._output_shape, self._dtype)
             self._step(np.array(x, self._dtype, ndmin=2), wide)
             y[...] = wide
@@ -160,8 +171,7 @@ class Stream:
             return rows[:, None] if signature.batch_major else rows[None]
 
         if reset is not None:
-            flags = checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)
-            reset = as_chunk(flags[..., None])[..., 0]
+            reset = as_chunk(reset[..., None])[..., 0]
         if isinstance(inputs, Mapping):
             inputs = {
                 name: as_chunk(signature.checked_data(f"inputs[{name!r}]", value))

@@ -154,6 +154,8 @@ def test_part_of_a_stack(path):
     assert middle.spec == replace(net.spec, input_size=4, num_layers=1)
     assert_same_bits(middle.weights["weight_hh_l0"], net.weights["weight_hh_l1"])
     assert load(path, "layer1").spec.num_layers == 2
+    with pytest.raises(ValueError, match="num_layers must be between 1 and 1024, got 0"):
+        load(path, num_layers=0)
 
 
 def test_a_node_inside_branches_with_computed_external_weights(path):

@@ -11,7 +11,7 @@ import own_cells
 import recurra
 import recurra.train
 from recurra import Spec, State, TraceError, cells
-from recurra.limits import MAX_NODES
+from recurra.limits import MAX_NODES, MAX_OPERANDS
 from recurra.math import concat, tanh
 
 UNTRACEABLE = [
@@ -19,7 +19,13 @@ UNTRACEABLE = [
     (lambda p, x, h: max(h, -h), "use where, minimum or maximum"),
     (lambda p, x, h: 0 < h < 1, "cannot decide an `if`"),
     (lambda p, x, h: math.tanh(h), "use the functions of recurra.math"),
-    (lambda p, x, h: np.tanh(h), "does not support ufuncs"),
+    (lambda p, x, h: np.tanh(h), "the functions of recurra.math"),
+    (lambda p, x, h: h.chunk(2), r"not arrays or tensors.*\.split\(parts\)"),
+    (lambda p, x, h: concat([x, h]), "list the values one by one"),
+    (lambda p, x, h: (h, (h,)), "list the values one by one"),
+    (lambda x, h: h, r"it takes \(x, h\); expected \(p, x, h\)"),
+    (lambda p, h, x: x, r"it takes \(p, h, x\); expected \(p, x, h\)"),
+    (lambda p, x, h, c: (h, c), r"expected \(p, x, h\), by its `states`"),
     (lambda p, x, h: h[:2], r"\.split\(\)"),
     (lambda p, x, h: h * np.ones(4), "declare arrays with p.linear or p.vector"),
     (lambda p, x, h: np.ones(4) * h, "declare arrays with p.linear or p.vector"),
@@ -36,7 +42,6 @@ UNTRACEABLE = [
     (lambda p, x, h: x, "state 'h' has width 4, but its new value has width 3"),
     (lambda p, x, h: (h, h, h), "it returns 3 values"),
     (lambda p, x, h: None, "it returns nothing"),
-    (lambda p, x: x, "takes 2 positional arguments but 3 were given"),
 ]
 
 
@@ -59,11 +64,29 @@ def test_the_line_is_the_innermost_of_the_users_own():
         Spec(outer, 3, 4)
 
 
+def test_the_decorator_needs_no_parentheses():
+    @recurra.cell
+    def total(p, value, so_far):
+        return so_far + value
+
+    y, _ = recurra.Net(Spec(total, 1, 1), {}, backend="reference")([[2.0], [3.0]])
+    assert y.tolist() == [[2], [5]]
+
+
+def test_a_spec_shows_only_the_options_that_were_chosen():
+    spec = Spec(cells.GRU(), 3, 4, layout="batch_major")
+    assert repr(spec) == "Spec(cell=GRU(), input_size=3, hidden_size=4, layout='batch_major')"
+
+
+def swapped(p, data, c, h):
+    return h, c
+
+
 @pytest.mark.parametrize(
     ("declare", "error", "message"),
     [
         (lambda: recurra.cell(states="h"), TypeError, "states must be a sequence"),
-        (lambda: recurra.cell(tanh), TypeError, "states must be a sequence"),
+        (lambda: Spec(recurra.cell(("h", "c"))(swapped), 1, 1), TraceError, "it takes"),
         (lambda: recurra.cell(states=(1,)), TypeError, "name must be a non-empty string"),
         (lambda: recurra.cell(inputs={"a": 0}), ValueError, r"inputs\['a'\] must be between"),
         (lambda: recurra.cell(inputs=["a"]), TypeError, "inputs must map names to widths"),
@@ -155,3 +178,17 @@ def test_a_name_used_twice_is_one_weight():
 def test_a_copied_or_pickled_cell_is_the_same_cell(cell):
     assert copy.deepcopy(cell) == cell
     assert pickle.loads(pickle.dumps(cell)) == cell
+
+
+def test_products_of_too_many_different_values_are_refused():
+    def chain(count):
+        def step(p, x, h):
+            for _ in range(count):
+                h = p.linear("hh", h) + x
+            return h
+
+        return recurra.cell()(step)
+
+    assert list(Spec(chain(MAX_OPERANDS), 4, 4).parameters) == ["weight_hh_l0", "bias_hh_l0"]
+    with pytest.raises(TraceError, match=f"to {MAX_OPERANDS + 1} different values, .* is 64"):
+        Spec(chain(MAX_OPERANDS + 1), 4, 4)

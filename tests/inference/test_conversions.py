@@ -178,3 +178,19 @@ def test_from_state_dict_refusals():
         with pytest.raises((TypeError, ValueError), match=message):
             from_arrays(arrays, **options)
     assert from_arrays({"weight_hh": np.eye(4)}, cell=blind, input_size=9).spec.input_size == 9
+
+
+def test_a_net_takes_parameters_as_they_are():
+    module = nn.GRU(3, 4)
+    assert_same_output(
+        recurra.Net(Spec(cells.GRU(), 3, 4), dict(module.named_parameters())), module
+    )
+
+
+def test_conversions_take_an_algorithm():
+    module, x = nn.GRU(3, 4), np.zeros((2, 1, 3), np.float32)
+    for net in (
+        recurra.from_torch(module, algorithm="persistent_static"),
+        recurra.from_state_dict(module.state_dict(), algorithm="persistent_static"),
+    ):
+        assert net.explain(x).algorithm == "persistent_static"

@@ -172,3 +172,4 @@ def test_import_loads_no_extra_and_no_llvm():
     loaded = run_python("import sys, recurra; print(*sys.modules)").stdout.split()
     assert "recurra.rnn" in loaded
     assert not {"torch", "llvmlite.binding", "typer", "rich", "onnx"} & set(loaded)
+    assert not {f"recurra.{name}" for name in ("ops", "train", "loading", "export")} & set(loaded)

@@ -104,9 +104,10 @@ def test_reset_gives_rows_their_declared_values(rows, backend):
     assert_same_bits(stream.state, expected)
 
 
-def test_a_frame_takes_resets_and_lengths(net):
+@pytest.mark.parametrize("lengths", [[1, 0, 1], None])
+def test_a_frame_takes_resets_and_lengths(net, lengths):
     x, state, stream = random_input(net, 1, 3), random_state(net, 3), net.stream(3)
-    stream.state, lengths, reset = state, [1, 0, 1], np.array([[True, True, False]])
+    stream.state, reset = state, np.array([[True, True, False]])
     y = stream.step(x[0], lengths=lengths, reset=reset[0])
     expected = oracles.run(net.spec, net.weights, x, state, lengths=lengths, reset=reset)
     assert_close((y[None], stream.state), expected)
@@ -139,6 +140,7 @@ def test_a_refused_call_leaves_the_state_alone(net):
         (r"reset has shape \(1,\); expected \(3,\)", lambda: stream.step(x, reset=[True])),
         ("rows holds 3; expected 0 to 2", lambda: stream.reorder([0, 3])),
         ("rows holds -1; expected 0 to 2", lambda: stream.reset([-1])),
+        ("if it is a mask, make it boolean", lambda: stream.reset([0, 0, 1])),
         ("rows must be a list of integers", lambda: stream.reorder([0.5])),
         (r"state\[1\] has shape", lambda: setattr(stream, "state", (state[1], state[1][:1]))),
     ]
@@ -154,3 +156,16 @@ def test_a_refused_call_leaves_the_state_alone(net):
 def test_only_a_padded_forward_net_streams(options, backend):
     with pytest.raises(ValueError, match="a stream needs direction='forward' and a padded layout"):
         random_net(SHIPPED["gru"], backend, **options).stream()
+
+
+def test_an_interrupted_reorder_changes_nothing(net, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    x, stream = random_input(net, 6, 5), net.stream(5)
+    stream.step(x[:3])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(net._program), "bind", interrupted)
+        stream.reorder([0, 1])
+    assert stream.batch == 5
+    assert_close(stream.step(x[3:]), net(x)[0][3:])

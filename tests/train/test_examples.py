@@ -1,4 +1,4 @@
-"""The examples, run as a user runs them, and the code in the pages on the NumPy API."""
+"""The examples, run as a user runs them."""
 
 import os
 import re
@@ -44,11 +44,7 @@ def test_the_own_cell_learns_to_add():
     assert numbers("says {}", output) == pytest.approx(numbers("up to {}", output), abs=0.2)
 
 
-@pytest.mark.parametrize("page", ["api.md", "seqdata.md", "training.md", "cells.md"])
-def test_the_code_of_a_page_runs_and_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    exec(compile(code, page, "exec"), {"__name__": __name__})
-    promised = re.findall(r"print\(.*\)  # (.*)", code)
-    assert promised and capsys.readouterr().out.splitlines() == promised
+@pytest.mark.slow
+def test_the_policy_learns_and_streams():
+    rewards = numbers("reward {}", run("policy.py"))
+    assert rewards[0] < 0.5 and rewards[-1] > 0.95

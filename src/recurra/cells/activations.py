@@ -53,14 +53,13 @@ class Activation:
             elif given is not None:
                 raise ValueError(f"the activation {self.name!r} has no {field}; got {given!r}")
 
-    @classmethod
-    def of(cls, activation: Activation | str) -> Activation:
-        """An activation from itself or from its name."""
-        return activation if isinstance(activation, Activation) else cls(activation)
-
     def __call__(self, x: Value) -> Value:
         function, defaults = _FUNCTIONS[self.name]
         return function(x, *(self.alpha, self.beta)[: len(defaults)])
+
+
+def as_activation(activation: Activation | str) -> Activation:
+    return activation if isinstance(activation, Activation) else Activation(activation)
 
 
 def checked_activation(name: str, value: Any) -> Activation | str:
@@ -103,7 +102,7 @@ def clipped(x: Value, clip: Clip) -> Value:
 
 
 def activated(activation: Activation | str, x: Value, clip: Clip = None) -> Value:
-    return Activation.of(activation)(clipped(x, clip))
+    return as_activation(activation)(clipped(x, clip))
 
 
 def _is_number(value: Any) -> bool:

@@ -16,7 +16,7 @@ from recurra.cells.activations import (
     checked_finite,
     clipped,
 )
-from recurra.graph.cell import Cell, State
+from recurra.graph.cell import Cell, State, spelled
 from recurra.graph.trace import Parameters
 from recurra.limits import checked_choice, checked_size
 from recurra.math import Value
@@ -40,9 +40,7 @@ class Configurable(Cell):
         object.__setattr__(self, name, check(name, getattr(self, name)))
 
     def __repr__(self) -> str:
-        values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
-        chosen = (f"{name}={value!r}" for name, (value, usual) in values.items() if value != usual)
-        return f"{type(self).__name__}({', '.join(chosen)})"
+        return spelled(self)
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, overload
 
 from recurra.graph.value import Value
 from recurra.limits import checked_size
@@ -78,10 +78,35 @@ class FunctionCell(Cell):
         return FunctionCell, (self.step, self._states, self._inputs)
 
 
+def chosen_options(instance: Any) -> dict[str, Any]:
+    """The fields of a cell, or of a spec, that are not at their defaults."""
+    return {
+        field.name: value
+        for field in fields(instance)
+        if (value := getattr(instance, field.name)) != field.default
+    }
+
+
+def spelled(instance: Any) -> str:
+    """The call that makes it."""
+    options = (f"{name}={value!r}" for name, value in chosen_options(instance).items())
+    return f"{type(instance).__name__}({', '.join(options)})"
+
+
+@overload
+def cell(states: Callable[..., StepResult], /) -> Cell: ...
+
+
+@overload
 def cell(
     states: Sequence[str | State] = ("h",), *, inputs: Mapping[str, int] | None = None
-) -> Callable[[Callable[..., StepResult]], Cell]:
+) -> Callable[[Callable[..., StepResult]], Cell]: ...
+
+
+def cell(states: Any = ("h",), *, inputs: Mapping[str, int] | None = None) -> Any:
     """Makes a cell of `function(p, x, *states, **inputs)`; `inputs` maps names to widths."""
+    if callable(states):  # as a decorator with no parentheses
+        return cell(inputs=inputs)(states)
     if isinstance(states, str) or not isinstance(states, Sequence):
         raise TypeError(f'states must be a sequence, as in @cell(states=("h",)); got {states!r}')
     if not isinstance(inputs, Mapping | None):

@@ -26,7 +26,7 @@ from recurra.graph.nodes import (
     row_sum,
 )
 from recurra.graph.trace import Carry, Parameter, Trace, TraceError
-from recurra.limits import MAX_NODES
+from recurra.limits import MAX_NODES, MAX_OPERANDS
 
 Y = "y"
 
@@ -110,6 +110,11 @@ def lower(trace: Trace, history: bool = False) -> Step:
             outputs.append(Output(leaf.attr._replace(name=history_port(leaf.attr.name)), new))
     step = Step(trace.parameters, trace.input_size, carries, tuple(outputs))
     _check_count(len(step.nodes))
+    if (count := len({node.args for node in step.nodes if node.op == "product"})) > MAX_OPERANDS:
+        raise TraceError(
+            f"the cell applies p.linear to {count} different values, counting each piece of a "
+            f"split one apart, and the limit is {MAX_OPERANDS}"
+        )
     return step
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import numbers
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurra.graph.cell import Cell
+from recurra.graph.mistakes import check_signature, explained
 from recurra.graph.nodes import (
     Block,
     Columns,
@@ -80,6 +80,9 @@ def input_port(name: str) -> str:
 
 class Parameters:
     """The `p` that a cell receives. Naming a parameter declares it; naming it again shares it."""
+
+    input_size: int
+    hidden_size: int
 
     def __init__(
         self, input_size: int, hidden_size: int, bias: str, skipped: Node | None = None
@@ -176,7 +179,7 @@ def trace(
         parameters, values = _recording(cell, (input_size, hidden_size, bias, input_mode), leaves)
         new = _new_states(values, leaves)
     except Exception as error:
-        raise TraceError(f"cannot trace {cell!r}: {error}{_culprit(cell, error)}") from error
+        raise TraceError(explained(cell, error)) from error
     carries = tuple(
         Carry(leaf, float(state.initial), value)
         for leaf, state, value in zip(leaves, cell.states, new, strict=True)
@@ -188,6 +191,7 @@ def trace(
 def _recording(cell: Cell, setting: Setting, leaves: list[Node]) -> Recording:
     if isinstance(cell, RecordedCell):
         return cell.recording(setting)
+    check_signature(cell)
     input_size, hidden_size, bias, input_mode = setting
     x = Node("input", input_size, attr=Columns(X))
     inputs = {
@@ -220,14 +224,3 @@ def _new_states(values: Sequence[Node], leaves: list[Node]) -> list[Node]:
                 f"but its new value has width {value.width}"
             )
     return [broadcast(value, leaf.width) for leaf, value in zip(leaves, new, strict=True)]
-
-
-def _culprit(cell: Cell, error: Exception) -> str:
-    """The last line of the cell's own file that ran, or else the line that defines it."""
-    code = getattr(getattr(cell, "step", None), "__code__", None)
-    if code is None:
-        return ""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename == code.co_filename]
-    frame = own[-1] if own else traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")
-    return f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'

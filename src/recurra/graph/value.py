@@ -16,6 +16,11 @@ def as_node(operand: Value | float) -> Node:
         return operand.node
     if isinstance(operand, numbers.Real):
         return constant(float(operand))
+    if isinstance(operand, tuple | list):
+        raise TypeError(
+            f"a {type(operand).__name__} stands where one value is expected; list the values one "
+            "by one, as in `concat(x, h)` and `return h, c`"
+        )
     raise TypeError(
         f"a cell computes with its own values and plain numbers, not {type(operand).__name__}; "
         "declare arrays with p.linear or p.vector"

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from recurra.checks import Weights, as_array
 from recurra.limits import checked_size
 from recurra.ops.orders import checked_orders, orders_in_place
-from recurra.ops.parameters import Parameter, Settings
-from recurra.ops.ports import Port, Ports, Shape, checked_shape
+from recurra.ops.parameters import Parameter, Settings, checked_setting
+from recurra.ops.ports import Port, Ports, Shape, checked_shape, named_inputs, solved_sizes
 from recurra.ops.prepared import Prepared
 from recurra.rnn import Net
 from recurra.schedule import Array
@@ -57,6 +57,8 @@ class Operator:
 class Node:
     """`node[name]` reads or sets a parameter. Whether they fit together is checked on use."""
 
+    operator: Operator
+
     def __init__(self, operator: Operator, settings: Settings) -> None:
         self.operator = operator
         self._settings = {parameter.name: parameter.default for parameter in operator.parameters}
@@ -67,7 +69,7 @@ class Node:
         return self._settings[self._parameter(name).name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._settings[name] = self._parameter(name).checked(value)
+        self._settings[name] = checked_setting(self._parameter(name), value)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._settings)
@@ -94,15 +96,17 @@ class Node:
     def infer_shapes(self, shapes: Mapping[str, Shape | None]) -> dict[str, Shape]:
         """The outputs' shapes from those of any inputs. A size may be a name, or None."""
         ports = self._ports()
-        given = {name: checked_shape(name, shape) for name, shape in ports.named(shapes).items()}
-        sizes = {letter: size.value for letter, size in ports.solved(given).items()}
+        given = {
+            name: checked_shape(name, shape) for name, shape in named_inputs(ports, shapes).items()
+        }
+        sizes = {letter: size.value for letter, size in solved_sizes(ports, given).items()}
         return {port.name: tuple(map(sizes.get, port.axes)) for port in ports.outputs}
 
     def describe(self, tensors: Tensors) -> tuple[Spec, Weights]:
         """The spec that this node stands for, and its weights by our names."""
         ports = self._ports()
         arrays = _weight_tensors(ports, tensors)
-        sizes = ports.solved({name: array.shape for name, array in arrays.items()})
+        sizes = solved_sizes(ports, {name: array.shape for name, array in arrays.items()})
         dtypes = {array.dtype.name for array in arrays.values()}
         if len(dtypes) != 1 or not dtypes <= set(CHOICES["dtype"]):
             found = {name: array.dtype.name for name, array in arrays.items()}
@@ -122,12 +126,18 @@ class Node:
         spec, weights = self.describe(constants)
         _check_ports_fit(ports, spec)
         net = Net(spec, weights, backend=backend)
-        return Prepared(net, ports, orders, ports.named(constants), self.operator.zeroes_empty_rows)
+        return Prepared(
+            net, ports, orders, named_inputs(ports, constants), self.operator.zeroes_empty_rows
+        )
 
     def run(self, tensors: Tensors, *, backend: str = "auto") -> dict[str, Array]:
         """Prepares and runs at once, for weights that change from call to call."""
         weights = _weight_tensors(ports := self._ports(), tensors)
-        data = {name: value for name, value in ports.named(tensors).items() if name not in weights}
+        data = {
+            name: value
+            for name, value in named_inputs(ports, tensors).items()
+            if name not in weights
+        }
         return self.prepare(weights, backend=backend).run(data)
 
     def _ports(self) -> Ports:
@@ -162,7 +172,7 @@ def _check_ports_fit(ports: Ports, spec: Spec) -> None:
 
 
 def _weight_tensors(ports: Ports, tensors: Tensors) -> Weights:
-    given = ports.named(tensors)
+    given = named_inputs(ports, tensors)
     weights = [port for port in ports.inputs if port.role == "weight"]
     if missing := [port.name for port in weights if not port.optional and port.name not in given]:
         raise ValueError(f"the weights {missing} are missing")

@@ -62,38 +62,41 @@ class Ports:
     sizes: Mapping[str, Size] = field(default_factory=dict)
     kept: str | None = None
 
-    def named(self, given: Any) -> dict[str, Any]:
-        """The inputs that are not None, in the ports' order."""
-        if not isinstance(given, Mapping):
-            raise TypeError(f"expected a dict by the inputs' names, got {type(given).__name__}")
-        names = [port.name for port in self.inputs]
-        if extra := [key for key, value in given.items() if value is not None and key not in names]:
-            raise ValueError(f"{extra} are not inputs; with these parameters they are {names}")
-        return {name: given[name] for name in names if given.get(name) is not None}
 
-    def solved(self, shapes: Mapping[str, Shape]) -> dict[str, Size]:
-        """Every letter that the shapes tell. Numbers that disagree are refused."""
-        sizes = dict(self.sizes)
-        axes = []
-        for port in self.inputs:
-            if (shape := shapes.get(port.name)) is not None:
-                if len(shape) != len(spelled := port.shape.split()):
-                    raise _misfit(port, shape, sizes)
-                axes += [(port, *pair) for pair in zip(spelled, shape, strict=True)]
-        for port, axis, size in sorted(axes, key=lambda one: len(one[1])):  # plain letters first
-            if isinstance(size, int) and not _bind(axis, Size(size, port.name), sizes):
-                raise _misfit(port, shapes[port.name], sizes)
-        for port, axis, size in axes:
-            if isinstance(size, str) and len(axis) == 1:
-                sizes.setdefault(axis, Size(size, port.name))
-        self._check_kept(sizes)
-        return sizes
+def named_inputs(ports: Ports, given: Any) -> dict[str, Any]:
+    """The inputs that are not None, in the ports' order."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a dict by the inputs' names, got {type(given).__name__}")
+    names = [port.name for port in ports.inputs]
+    if extra := [key for key, value in given.items() if value is not None and key not in names]:
+        raise ValueError(f"{extra} are not inputs; with these parameters they are {names}")
+    return {name: given[name] for name in names if given.get(name) is not None}
 
-    def _check_kept(self, sizes: Mapping[str, Size]) -> None:
-        if self.kept and "T" in sizes:
-            (steps, tensor), (kept, parameter) = sizes["T"], sizes[self.kept]
-            if isinstance(steps, int) and steps < int(kept):
-                raise ValueError(f"{parameter} is {kept}, but {tensor} has only {steps} steps")
+
+def solved_sizes(ports: Ports, shapes: Mapping[str, Shape]) -> dict[str, Size]:
+    """Every letter that the shapes tell. Numbers that disagree are refused."""
+    sizes = dict(ports.sizes)
+    axes = []
+    for port in ports.inputs:
+        if (shape := shapes.get(port.name)) is not None:
+            if len(shape) != len(spelled := port.shape.split()):
+                raise _misfit(port, shape, sizes)
+            axes += [(port, *pair) for pair in zip(spelled, shape, strict=True)]
+    for port, axis, size in sorted(axes, key=lambda one: len(one[1])):  # plain letters first
+        if isinstance(size, int) and not _bind(axis, Size(size, port.name), sizes):
+            raise _misfit(port, shapes[port.name], sizes)
+    for port, axis, size in axes:
+        if isinstance(size, str) and len(axis) == 1:
+            sizes.setdefault(axis, Size(size, port.name))
+    _check_kept(ports, sizes)
+    return sizes
+
+
+def _check_kept(ports: Ports, sizes: Mapping[str, Size]) -> None:
+    if ports.kept and "T" in sizes:
+        (steps, tensor), (kept, parameter) = sizes["T"], sizes[ports.kept]
+        if isinstance(steps, int) and steps < int(kept):
+            raise ValueError(f"{parameter} is {kept}, but {tensor} has only {steps} steps")
 
 
 def checked_shape(name: str, shape: Any) -> Shape:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from recurra.checks import as_array, checked_array
 from recurra.limits import allocate
 from recurra.ops.orders import View, in_place, net_order
-from recurra.ops.ports import ROLES, Ports
+from recurra.ops.ports import ROLES, Ports, named_inputs, solved_sizes
 from recurra.rnn import Net
 from recurra.schedule import Array
 
@@ -31,6 +31,9 @@ class Reorder(NamedTuple):
 class Prepared:
     """Many threads may run one. `net` does the work, and `reorders` lists the copies around it."""
 
+    net: Net
+    reorders: tuple[Reorder, ...]
+
     def __init__(
         self,
         net: Net,
@@ -47,9 +50,9 @@ class Prepared:
             replace(port, shape=" ".join(orders[port.name])) if port.name in orders else port
             for port in ports.inputs
         ]
-        self._ports = replace(ports, inputs=as_laid_out, sizes=ports.solved(weights))
+        self._ports = replace(ports, inputs=as_laid_out, sizes=solved_sizes(ports, weights))
         fixed = self._checked({name: value for name, value in constants.items() if name in orders})
-        self._ports.solved({name: array.shape for name, array in fixed.items()})
+        solved_sizes(self._ports, {name: array.shape for name, array in fixed.items()})
         self._constants = {name: array.copy() for name, array in fixed.items()}
         self._known: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = {}
 
@@ -68,7 +71,7 @@ class Prepared:
 
     def run(self, tensors: Mapping[str, ArrayLike | None]) -> dict[str, Array]:
         """Every output, as a fresh C-contiguous array whose axes are in its layout's order."""
-        given = self._ports.named(tensors)
+        given = named_inputs(self._ports, tensors)
         if again := [name for name in given if name not in self._inputs or name in self._constants]:
             raise ValueError(f"{again} were fixed by prepare; prepare again to change them")
         arrays = self._constants | self._checked(given)
@@ -125,7 +128,7 @@ class Prepared:
         shapes, outputs = dict(inputs), self._ports.outputs
         if missing := [n for n, p in self._inputs.items() if not p.optional and n not in shapes]:
             raise ValueError(f"the inputs {missing} are missing")
-        sizes = self._ports.solved(shapes)
+        sizes = solved_sizes(self._ports, shapes)
         if unknown := {axis for port in outputs for axis in port.axes} - sizes.keys():
             raise ValueError(f"no input and no parameter tells the outputs' axes {sorted(unknown)}")
         found = {p.name: tuple(int(sizes[a].value) for a in self._orders[p.name]) for p in outputs}

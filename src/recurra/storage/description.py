@@ -10,7 +10,7 @@ import reprlib
 from typing import Any
 
 from recurra import cells
-from recurra.graph.cell import Cell
+from recurra.graph.cell import Cell, chosen_options
 from recurra.graph.trace import trace
 from recurra.spec import Spec, plain_trace
 from recurra.storage.graphs import StoredCell, recorded
@@ -48,11 +48,7 @@ def parse(text: str) -> Spec:
 
 
 def _options(instance: Any, spec: Spec) -> dict[str, Any]:
-    return {
-        field.name: _encoded(value, spec)
-        for field in dataclasses.fields(instance)
-        if (value := getattr(instance, field.name)) != field.default
-    }
+    return {name: _encoded(value, spec) for name, value in chosen_options(instance).items()}
 
 
 def _encoded(value: Any, spec: Spec) -> Any:

@@ -22,7 +22,7 @@ from recurra.graph.trace import Parameter, Recording
 from recurra.limits import MAX_NODES, checked_size
 
 MAX_COLUMNS = 1 << 26  # the widths of all of a step's values, added up
-MAX_OPERANDS = 4 * MAX_NODES
+MAX_USES = 4 * MAX_NODES  # the operands of all of its operations, added up
 _ARITY = {op: getattr(meaning, "nin", 1) for op, meaning in ELEMENTWISE.items()} | {"where": 3}
 
 Leaves = Mapping[tuple[str, str], int]  # the width of each ("input" or "state", name)
@@ -45,10 +45,10 @@ def verified(
                 columns, operands = columns + width, operands + len(positions)
             case _:
                 raise ValueError(f"node {len(built)} is malformed: {reprlib.repr(entry)}")
-        if columns > MAX_COLUMNS or operands > MAX_OPERANDS:
+        if columns > MAX_COLUMNS or operands > MAX_USES:
             raise ValueError(
                 f"its values are over {MAX_COLUMNS} columns wide in all, "
-                f"or have over {MAX_OPERANDS} operands"
+                f"or have over {MAX_USES} operands"
             )
         args = _earlier(positions, built)
         node = _node(op, int(width), args, attribute, shapes, leaves)

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from recurra.cells import AUGRU, GRU, LSTM, RNN, Activation
+from recurra.cells.activations import as_activation
 from recurra.graph.cell import Cell
 from recurra.spec import Spec
 from recurra.weights.layout import Kind, Layout
@@ -54,7 +55,7 @@ def kind_of(cell: Cell) -> Kind:
 def activations_of(cell: Any) -> dict[str, Activation]:
     """By the option's name: gates, then candidate, then output."""
     names = [field.name for field in fields(cell) if field.name.endswith("activation")]
-    return {name: Activation.of(getattr(cell, name)) for name in names}
+    return {name: as_activation(getattr(cell, name)) for name in names}
 
 
 def one_input_width(spec: Spec) -> bool:

@@ -37,7 +37,8 @@ def _cell(module: Any) -> Cell:
         return RNN(module.nonlinearity)
     raise TypeError(
         "module must be a torch.nn.RNN, LSTM or GRU, one of their Cell modules, or a "
-        f"recurra.torch.Recurrent; got {type(module).__module__}.{type(module).__name__}"
+        f"recurra.torch.Recurrent; got {type(module).__module__}.{type(module).__name__}. "
+        "A net is the recurrent layer alone: of a whole model, pass that part, as in model.lstm"
     )
 
 

@@ -1,0 +1,43 @@
+"""Says what is wrong with a cell's Python, in its author's terms."""
+
+import inspect
+import re
+import traceback
+
+from recurra.graph.cell import Cell
+
+
+def check_signature(cell: Cell) -> None:
+    """States are passed by position, so the right names in another order would run wrongly."""
+    signature, expected = inspect.signature(cell.step), ["p", "x", *(s.name for s in cell.states)]
+    names, wanted = list(signature.parameters), ", ".join([*expected, *cell.inputs])
+    problem = f"it takes ({', '.join(names)}); expected ({wanted}), by its `states` and `inputs`"
+    try:
+        signature.bind(*expected, **cell.inputs)
+    except TypeError:
+        raise TypeError(problem) from None
+    for start in (1, 2):  # from x, and from the first state
+        given, order = names[start : len(expected)], expected[start:]
+        if given != order and sorted(given) == sorted(order):
+            raise TypeError(problem)
+
+
+def explained(cell: Cell, error: Exception) -> str:
+    message = f"cannot trace {cell!r}: {error}"
+    if re.search(r"\bValue\b", str(error)):  # Python, NumPy or PyTorch has met one
+        message += (
+            "; a cell's values are not arrays or tensors, so use p.linear, the functions of "
+            "recurra.math, .split(parts) and .width"
+        )
+    return message + _culprit(cell, error)
+
+
+def _culprit(cell: Cell, error: Exception) -> str:
+    """The last line of the cell's own file that ran, or else the line that defines it."""
+    code = getattr(getattr(cell, "step", None), "__code__", None)
+    if code is None:
+        return ""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == code.co_filename]
+    frame = own[-1] if own else traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")
+    return f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
