@@ -5,6 +5,7 @@ from typing import Any
 
 from recurra.graph.cell import Cell
 from recurra.rnn import Net
+from recurra.spec import check_overrides
 from recurra.weights.module import read_module
 from recurra.weights.state_dict import read_state_dict
 
@@ -13,6 +14,7 @@ def from_torch(
     module: Any, *, backend: str = "auto", algorithm: str = "auto", **spec_overrides: Any
 ) -> Net:
     """A net with a copy of the weights that a PyTorch recurrent layer or Cell module has now."""
+    check_overrides(spec_overrides)
     return Net(*read_module(module, spec_overrides), backend=backend, algorithm=algorithm)
 
 
@@ -30,6 +32,7 @@ def from_state_dict(
     Sizes, layers, directions, biases and dtype are read off the arrays. Without `cell`, they must
     be an LSTM's or a GRU's.
     """
+    check_overrides(spec_overrides)
     return Net(
         *read_state_dict(arrays, prefix, cell, spec_overrides), backend=backend, algorithm=algorithm
     )

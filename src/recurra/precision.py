@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -97,8 +97,10 @@ def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
         )
     if net.spec.compute_dtype != "float32":
         raise ValueError("narrow weights need float32 arithmetic: give the net dtype='float32'")
-    if isinstance(weight_dtypes, str):
-        raise TypeError(f"weight_dtypes must be a sequence, such as [{weight_dtypes!r}]")
+    if isinstance(weight_dtypes, str) or not isinstance(weight_dtypes, Collection):
+        raise TypeError(
+            f"weight_dtypes must be a sequence, such as ['int8']; got {weight_dtypes!r}"
+        )
     for name in weight_dtypes:
         checked_choice("each of weight_dtypes", name, WEIGHT_DTYPES)
     if not isinstance(seconds, numbers.Real) or not 0 <= seconds < math.inf:

@@ -169,6 +169,14 @@ class Spec:
         return tuple(_checked_rate("zoneout", rate) for rate in self.zoneout)
 
 
+OPTIONS = tuple(field.name for field in fields(Spec))
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    for name in overrides.keys() - OPTIONS:
+        raise TypeError(f"{name} is no option of a Spec; those are {', '.join(OPTIONS)}")
+
+
 def suffix(layer: int, direction: int) -> str:
     """What the names of a pass's weights end in."""
     return f"_l{layer}_reverse" if direction else f"_l{layer}"

@@ -225,3 +225,9 @@ def test_ddddocrs_node(path):
     path.write_bytes(onnx_real.ddddocr("common_old"))
     with pytest.raises(ValueError, match="DynamicQuantizeLSTM"):
         load(path)
+
+
+@pytest.mark.parametrize("name", ["lengths", "state"])
+def test_values_are_not_taken_for_flags(path, name):
+    with pytest.raises(TypeError, match=f"{name} says whether the model takes it"):
+        recurra.onnx.save(random_net(cells.GRU(), "reference"), path, **{name: [1, 2]})

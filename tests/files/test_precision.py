@@ -77,3 +77,9 @@ def test_refusals(options, arguments, message):
     net = recurra.Net(replace(NET.spec, **options), NET.weights, backend="reference")
     with pytest.raises(ValueError, match=message):
         compare(net, **{"x": X, "weight_dtypes": []} | arguments)
+
+
+@pytest.mark.parametrize("names", ["int8", iter(["int8"])], ids=["string", "iterator"])
+def test_the_precisions_must_be_listed(names):
+    with pytest.raises(TypeError, match="weight_dtypes must be a"):
+        compare(NET, X, weight_dtypes=names)

@@ -194,3 +194,26 @@ def test_conversions_take_an_algorithm():
         recurra.from_state_dict(module.state_dict(), algorithm="persistent_static"),
     ):
         assert net.explain(x).algorithm == "persistent_static"
+
+
+def test_a_projected_layer_that_skips_its_input_tells_its_sizes():
+    spec = Spec(cells.LSTM(proj_size=2), 4, 4, 2, input_mode="skip")
+    net = recurra.from_state_dict(random_weights(spec), input_mode="skip", backend="reference")
+    assert net.spec == spec
+
+
+def test_an_unknown_override_is_refused_with_the_options(tmp_path):
+    module = nn.GRU(3, 4)
+    torch.save(module.state_dict(), tmp_path / "gru.pt")
+    for convert, source in (
+        (recurra.from_torch, module),
+        (recurra.from_state_dict, module.state_dict()),
+        (recurra.load, tmp_path / "gru.pt"),
+    ):
+        with pytest.raises(TypeError, match=r"batch_first is no option of a Spec; .* layout"):
+            convert(source, batch_first=True)
+
+
+def test_names_that_no_weight_could_have_are_refused():
+    with pytest.raises(ValueError, match=r"have no weight's name: \['a-b_l0'\]"):
+        recurra.from_state_dict({"a-b_l0": np.zeros(3)})

@@ -1,6 +1,7 @@
 """The `onnx.backend` interface, and ONNX's own tests of recurrent nodes."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +113,17 @@ def test_a_constant_too_large_for_the_machine_is_not_computed():
     )
     with pytest.raises(ValueError, match=r"ConstantOfShape node needs .* GiB"):
         backend.prepare(model)
+
+
+def test_options_are_refused_and_not_ignored():
+    case = Case("GRU")
+    model, feed = case.model(), case.feed()
+    for call in (
+        partial(backend.is_compatible, model),
+        partial(backend.prepare, model),
+        partial(backend.run_model, model, feed),
+        partial(backend.run_node, case.node(), case.weights | feed),
+        partial(backend.prepare(model, rtol=1e-3).run, feed),
+    ):
+        with pytest.raises(TypeError, match="no option 'weight_dtype'"):
+            call(weight_dtype="int8")

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
@@ -237,6 +238,13 @@ def test_errors_in_the_model_are_onnx_runtimes_own(tmp_path):
                 kind(source, options())
             errors.append((caught.type, str(caught.value)))
         assert errors[0] == errors[1]
+
+
+def test_a_model_with_no_recurrent_node_is_reported(caplog):
+    text = '<ir_version: 8, opset_import: ["" : 14]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+    session = InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options())
+    assert session.run(None, {"x": np.ones(1, np.float32)}) == [-1] and not session.explain()
+    assert caplog.messages == ["the model has no RNN, GRU or LSTM node, so it runs as stock"]
 
 
 def test_another_provider_keeps_its_nodes(monkeypatch):

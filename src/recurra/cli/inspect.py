@@ -1,7 +1,6 @@
 """`recurra inspect`: an ONNX model's recurrent nodes, and whether running them on Recurra pays."""
 
 import json
-import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +8,11 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from recurra.cli.measure import median_seconds
 from recurra.cli.nets import pairs
 from recurra.cli.output import JsonFlag, plain_errors
 from recurra.cli.report import duration
 from recurra.limits import MAX_THREADS
-
-_ROUNDS = 5
+from recurra.timing import in_turns
 
 
 def inspect(
@@ -54,13 +51,7 @@ def inspect(
             shapes, values = pairs("--shape", shape), pairs("--value", value)
             feed = feeds.made(subject.ours.get_inputs(), shapes, values, subject.length_inputs())
             facts |= subject.compared(feed)
-            runs = subject.runs(feed)
-            rounds = [
-                [median_seconds(run, seconds / _ROUNDS) for run in runs.values()]
-                for _ in range(_ROUNDS)
-            ]
-            medians = map(statistics.median, zip(*rounds, strict=True))
-            facts["seconds"] = dict(zip(runs, medians, strict=True))
+            facts["seconds"] = in_turns(subject.runs(feed), seconds)
             _print_run(console, facts)
     if as_json:
         print(json.dumps(facts, indent=2))

@@ -1,7 +1,6 @@
 """The arguments by which a command names a net in a file, and the opening of that file."""
 
 import ast
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +10,11 @@ from recurra import cells
 from recurra.limits import checked_choice
 from recurra.loading import load
 from recurra.rnn import Net
-from recurra.spec import Spec
+from recurra.spec import OPTIONS
 
 _PANEL = "Reading the net"
 _SHIPPED = {name.lower(): getattr(cells, name) for name in cells.__all__}
-_OPTIONS = tuple(field.name for field in dataclasses.fields(Spec) if field.name != "cell")
+_OPTIONS = tuple(name for name in OPTIONS if name != "cell")
 
 Source = Annotated[
     Path,

@@ -11,7 +11,7 @@ from recurra.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.loading import formats, named, stacks
 from recurra.rnn import Net
-from recurra.spec import Spec
+from recurra.spec import Spec, check_overrides
 from recurra.storage import file
 from recurra.storage.atomic import FilePath
 from recurra.storage.tensors import Tensors
@@ -36,6 +36,7 @@ def load(
     name = os.fsdecode(path)
     if not isinstance(prefix, str | None):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
+    check_overrides(spec_overrides)
     try:
         spec, weights = _read(name, prefix, cell, spec_overrides)
         weights = checked_weights(spec, weights, copy=False)

@@ -22,11 +22,13 @@ def supports_device(device: str) -> bool:
 
 
 def is_compatible(model: onnx.ModelProto | Source, device: str = "CPU", **kwargs: Any) -> bool:
+    _refuse_options(kwargs)
     return supports_device(device) and not _foreign_nodes(_read(model).graph)
 
 
 def prepare(model: onnx.ModelProto | Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
     """Weights that are constants are packed now, and the others in each run."""
+    _refuse_options(kwargs)
     if not supports_device(device):
         raise ValueError(f"device must be 'CPU', got {device!r}")
     graph = _read(model).graph
@@ -41,7 +43,7 @@ def prepare(model: onnx.ModelProto | Source, device: str = "CPU", **kwargs: Any)
 def run_model(
     model: onnx.ModelProto | Source, inputs: Inputs, device: str = "CPU", **kwargs: Any
 ) -> tuple[Array, ...]:
-    return prepare(model, device).run(inputs)
+    return prepare(model, device, **kwargs).run(inputs)
 
 
 def run_node(
@@ -56,10 +58,10 @@ def run_node(
         [onnx.helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.input, node.output)
     )
-    version = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
+    version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
     opset = onnx.helper.make_opsetid("", version)
     graph = onnx.helper.make_graph([node], "node", named, results)
-    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), inputs, device)
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), inputs, device, **kwargs)
 
 
 class PreparedModel(BackendRep):
@@ -75,6 +77,7 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Array, ...]:
         """`inputs` go by name, or in the order of the model's. So do the results."""
+        _refuse_options(kwargs)
         if not isinstance(inputs, Mapping):
             given = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             names = self._inputs if len(given) == len(self._inputs) else self._required
@@ -110,6 +113,14 @@ class _PreparedNode:
         else:
             results = self._operator.run(tensors)
         return {name: results[port] for port, name in self._outputs.items()}
+
+
+def _refuse_options(options: Mapping[str, Any]) -> None:
+    """ONNX's test runner passes its own tolerances along."""
+    if unknown := [name for name in options if name not in ("rtol", "atol")]:
+        raise TypeError(
+            f"this back end has no option {unknown[0]!r}; see recurra.onnx.InferenceSession"
+        )
 
 
 def _read(model: onnx.ModelProto | Source) -> Model:

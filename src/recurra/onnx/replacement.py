@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from recurra import narrow, schedule
+from recurra.checks import HALVES
 from recurra.cpu.guest import Guest
 from recurra.cpu.runtime import address_of, runtime
 from recurra.graph.step import Y
@@ -22,7 +23,6 @@ from recurra.onnx.rewriting import OPERATORS, STATES
 from recurra.schedule import Array, Schedule, final_port, initial_port
 from recurra.spec import Spec
 
-_HALVES = ("float16", "bfloat16")
 _DATA = ("X", "sequence_lens", *STATES)
 _REARRANGEMENTS = ("Squeeze", "Unsqueeze", "Transpose", "Reshape", "Identity")
 _MOST_REARRANGEMENTS = 8
@@ -52,7 +52,7 @@ class Replacement:
                 raise ValueError(f"its {port} is not constant: it {error}") from None
         type = constants.element_type(node.graph, self._inputs["W"])
         self._dtype = "float32" if self._quantized else schema.DTYPES.get(type, "")
-        self.compute_dtype = "float32" if self._dtype in _HALVES else self._dtype
+        self.compute_dtype = "float32" if self._dtype in HALVES else self._dtype
         if self.compute_dtype not in OPERATORS:
             raise ValueError(f"its W has the ONNX type {type}")
 
@@ -115,7 +115,7 @@ class Replacement:
         if spec.dtype != self._dtype:
             raise TypeError(f"its W is {spec.dtype}, but seemed to be {self._dtype}")
         asked = None if self._quantized else self._weight_dtype
-        own = "int8" if self._quantized else self._dtype if self._dtype in _HALVES else None
+        own = "int8" if self._quantized else self._dtype if self._dtype in HALVES else None
         try:
             spec = dataclasses.replace(spec, weight_dtype=asked or own)
             narrow.check(spec, weights)

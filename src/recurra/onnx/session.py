@@ -93,6 +93,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             self._reports = self._take(create, model, providers or ()) if nodes else []
         if not nodes:
             create()
+            logger.warning("the model has no RNN, GRU or LSTM node, so it runs as stock")
         for report in self._reports:
             logger.info("%s", report)
 

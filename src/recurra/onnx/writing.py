@@ -36,6 +36,12 @@ def save(
     and `c_l<k>`, each `[directions, batch, hidden]`, and the outputs `next_h_l<k>`, `next_c_l<k>`.
     """
     check_type("net", net, Net)
+    for name, flag in ("lengths", lengths), ("state", state):
+        if not isinstance(flag, bool):
+            raise TypeError(
+                f"{name} says whether the model takes it, so it must be True or False; "
+                f"got {type(flag).__name__}"
+            )
     built = model(net.spec, net.weights, steps=steps, batch=batch, lengths=lengths, state=state)
     with replacing(path) as file:
         file.write(built.SerializeToString())

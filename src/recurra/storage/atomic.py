@@ -18,7 +18,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         with open(path, "wb") as file:
             yield file
         return
-    target = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    target = Path(os.path.realpath(os.fsdecode(path)))  # a link keeps pointing at the file
     temporary = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}.partial")
     try:
         with temporary.open("xb") as file:

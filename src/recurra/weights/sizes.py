@@ -69,7 +69,8 @@ def _candidates(cell: Cell, shapes: Shapes, given: Mapping[str, Any]) -> Iterato
             for name, shape in shapes.items()
             for found, declared in zip(shape, square.get(name, ()), strict=False)
         ]
-        for width in choices("input_size", [*widths, *corrected, hidden]):
+        skips = given.get("input_mode") == "skip"
+        for width in choices("input_size", [hidden] if skips else [*widths, *corrected, hidden]):
             yield {"input_size": width, "hidden_size": hidden}
 
 

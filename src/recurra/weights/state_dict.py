@@ -24,6 +24,8 @@ def read_state_dict(
 ) -> tuple[Spec, Weights]:
     weights = _selected(arrays, prefix, any_names=cell is not None)
     parts = {name: match for name in weights if (match := _LAYERED.fullmatch(name))}
+    if not parts:
+        raise ValueError(f"the arrays at prefix {prefix!r} have no weight's name: {list(weights)}")
     first = {
         match["stem"]: weights[name].shape
         for name, match in parts.items()
