@@ -158,37 +158,6 @@ class Program:
 
         return (bound(launch, ports, weights) if extent.batch else None) or general
 
-    def launch(threads: Threads) -> Launch:
-            return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
-
-        def general(*arrays: Array | None) -> None:
-            self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
-
-        if not batch:
-            return general
-        launch(in_effect())  # a forced algorithm is refused here
-        chosen = launch(Threads(MAX_THREADS))
-        if list(ports) != chosen.tables.buffers or chosen.plan.steps_per_return:
-            return general
-        run, unused = self._runtime.run, [None] * (len(abi.Fixed) - 2)
-        if chosen.plan.threads == 1 and not chosen.plan.releases_gil and _HAS_GIL:
-            scratch = _scratch_under_gil.take(chosen.scratch_bytes)
-            return functools.partial(run, chosen.header, scratch, weights, *unused)
-        local = threading.local()  # each caller has its own scratch
-
-        def call(*arrays: Array | None) -> object:
-            threads, pool, bound = getattr(local, "bound", _UNBOUND)
-            if threads is setting.current and pool is self._runtime.lock:  # a fork renews the lock
-                return bound(*arrays)
-            chosen = launch(in_effect())
-            self._runtime.ensure_threads(chosen.own_threads)
-            fixed = chosen.header, _scratch.take(chosen.scratch_bytes), weights, *unused
-            bound = functools.partial(run, *fixed)
-            local.bound = setting.current, self._runtime.lock, bound
-            return bound(*arrays)
-
-        return call
-
     def launch(self, steps: int, batch: int, threads: Threads) -> Launch:
         """The plan of a call with packed weights. It also holds for more steps and rows."""
         return self._new_launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
