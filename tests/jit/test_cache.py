@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import logging
 import os
 import subprocess
@@ -83,6 +84,14 @@ def test_a_file_in_place_of_the_folder(folder):
 def test_llvm_loads_the_code_on_other_platforms(monkeypatch):
     monkeypatch.setattr(elf, "can_load", lambda target: False)
     assert [compiles(), compiles()] == [True, False]
+
+
+def test_code_that_llvm_loaded_is_freed_with_a_cycle():
+    target = hardware.host().target
+    cycle = [compiler.load(compiler.compile_object("", target), target, [])]
+    cycle.append(cycle)
+    del cycle
+    assert gc.collect() > 0
 
 
 @pytest.mark.skipif(not elf.can_load(hardware.host().target), reason="LLVM is the loader here")

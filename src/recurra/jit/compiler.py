@@ -45,7 +45,8 @@ def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
 @apart
 def load(data: bytes, target: Target, names: Sequence[str]) -> tuple[object, list[int]]:
     """The owner of the loaded code, and the addresses of the named functions."""
-    empty = llvm.parse_assembly("", llvm.create_context())
+    # The garbage collector could free a context of our own before the engine, which would crash.
+    empty = llvm.parse_assembly("", llvm.get_global_context())
     engine = llvm.create_mcjit_compiler(empty, _machine(target))
     engine.add_object_file(llvm.ObjectFileRef.from_data(data))
     engine.finalize_object()
