@@ -98,10 +98,18 @@ def test_a_forward_of_its_own_is_left_and_reported(caplog):
     patched.forward = lambda x: x
     model = accelerate(nn.Sequential(Doubled(3, 4), patched))
     assert [type(layer) for layer in model] == [Doubled, nn.GRU]
+    advice = "to speed that up, derive its class from recurra.torch.GRU"
     assert caplog.messages == [
-        "accelerate: left 0 (Doubled), which has a forward of its own",
-        "accelerate: left 1 (GRU), which has a forward of its own",
+        f"accelerate: left 0 (Doubled), which has a forward of its own; {advice}",
+        f"accelerate: left 1 (GRU), which has a forward of its own; {advice}",
     ]
+
+
+def test_finding_nothing_is_reported(caplog):
+    accelerate(nn.Sequential(nn.GRU(3, 4)))
+    assert not caplog.messages
+    accelerate(nn.Linear(3, 4))
+    assert "found no recurrent layer or cell of torch.nn in Linear" in caplog.text
 
 
 def test_restore_does_not_drop_an_option():

@@ -34,12 +34,24 @@ def accelerate(model: Model, *, backend: str | None = None, algorithm: str | Non
     A `backend` or an `algorithm` is set on all of Recurra's layers in it, earlier ones included.
     """
     forced("auto" if backend is None else backend, "auto" if algorithm is None else algorithm)
-    for name, module in _named(model):
+    modules = _named(model)
+    if not any(isinstance(module, (Recurrent, *_OURS)) for _, module in modules):
+        logger.warning(
+            "accelerate: found no recurrent layer or cell of torch.nn in %s; "
+            "those in scripted, traced or quantised modules cannot be replaced",
+            type(model).__name__,
+        )
+    for name, module in modules:
         stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
         if stock is None or isinstance(module, _OURS[stock]):
             continue
         if getattr(module.forward, "__func__", None) is not stock.forward:
-            logger.warning("accelerate: left %s, which has a forward of its own", name)
+            logger.warning(
+                "accelerate: left %s, which has a forward of its own; "
+                "to speed that up, derive its class from recurra.torch.%s",
+                name,
+                stock.__name__,
+            )
             continue
         _set_class(module, _accelerated(parametrize.type_before_parametrizations(module), stock))
         logger.info("accelerate: replaced %s", name)
