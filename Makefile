@@ -8,7 +8,7 @@ needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 EMULATION = qemu-user $(foreach t,aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu,gcc-$(t)) \
     $(foreach a,arm64 armhf riscv64,libc6-dev-$(a)-cross)
 
-.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint stress test test-full
+.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint stress test test-full versions
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -39,6 +39,11 @@ chart: $(call needs,full openvino)
 	        --threads $$threads --json > build/bench$$threads.json || exit; \
 	done
 	$(BIN)/python benchmarks/chart.py build/bench1.json build/bench2.json > docs/speed.svg
+
+# Each feature once, on the oldest and on the newest releases that pyproject.toml allows (12 GB).
+versions:
+	$(or $(OLDEST),python3.11) tests/support/versions.py oldest build/oldest
+	$(or $(NEWEST),python3.13) tests/support/versions.py newest build/newest
 
 stress: $(call needs,core)
 	$(BIN)/python tests/support/stress.py $(ARGS)

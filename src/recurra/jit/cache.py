@@ -5,6 +5,7 @@ A file's modification time is that of its last use.
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -64,9 +65,14 @@ def write(key: str, data: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):  # another process has evicted it already
             os.replace(temporary, folder / f"{key}.kernel")
     except OSError as error:
-        logger.warning("cannot write to %s, so each process will compile anew: %s", folder, error)
+        _warn_once(folder, error.strerror)
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+@functools.cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    logger.warning("cannot write to %s, so each process will compile anew: %s", folder, cause)
 
 
 def _evict(folder: Path, room: int) -> None:
