@@ -134,7 +134,7 @@ def checked_packed_lengths(lengths: Any, name: str, total: int) -> tuple[Array, 
 
 def conjugate(counts: Array) -> Array:
     """From packed rows' lengths, the live rows of each step; and from those, the lengths."""
-    return len(counts) - np.bincount(counts).cumsum()[:-1]
+    return np.asarray(len(counts) - np.bincount(counts).cumsum()[:-1])
 
 
 def _listed(names: list[str]) -> str:
