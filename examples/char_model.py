@@ -31,6 +31,13 @@ class CharModel(nn.Module):
         return self.head(self.gru(self.embed(codes))[0])
 
 
+def prose():
+    """The paragraphs that are sentences. Tables, rules and code would swamp a sample."""
+    paragraphs = "\n\n".join(topics.values()).split("\n\n")
+    lines = (" ".join(paragraph.split()) for paragraph in paragraphs)
+    return "\n".join(line for line in lines if line[:1].isupper() and line.endswith("."))
+
+
 def train(model, codes, updates, console):
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
@@ -81,7 +88,7 @@ def main():
     if options.updates < 1:
         parser.error("--updates must be at least 1")
 
-    text = "\n".join(topics.values())
+    text = prose()
     alphabet = sorted(set(text))
     index = {character: code for code, character in enumerate(alphabet)}
     codes = torch.tensor([index[character] for character in text])
