@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
-from recurra.graph.cell import Cell
+from recurra.graph.cell import Cell, chosen_options
 from recurra.spec import Spec
 from recurra.torch import sequences
 from recurra.torch.checks import ArgumentError
@@ -123,14 +123,10 @@ class Recurrent(nn.Module):
         return sequences.call(layer, input, hx, lengths, reset, ordered, all_states)
 
     def extra_repr(self) -> str:
-        spec = self._spec
-        chosen = [
-            f"{field.name}={getattr(spec, field.name)!r}"
-            for field in dataclasses.fields(spec)
-            if field.default not in (dataclasses.MISSING, getattr(spec, field.name))
-        ]
-        sizes = f"{spec.cell!r}, {spec.input_size}, {spec.hidden_size}"
-        return ", ".join([sizes, *chosen, *spelled(self._choice)])
+        options = [*chosen_options(self._spec).items()]
+        leading = [repr(value) for _, value in options[:3]]  # the cell and the two sizes
+        named = [f"{name}={value!r}" for name, value in options[3:]]
+        return ", ".join([*leading, *named, *spelled(self._choice)])
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")
