@@ -27,8 +27,10 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernel(kernel: Kernel, capability: int) -> Compiled:
     from cuda.core import Program, ProgramOptions
 
+    # A hit in NVRTC's own cache leaves no log. Before 12.9 it has no cache, and refuses the option.
+    no_cache = nvrtc_version() >= (12, 9)
     options = ProgramOptions(
-        arch=f"sm_{capability}", std="c++17", ptxas_options="-v", no_cache=True
+        arch=f"sm_{capability}", std="c++17", ptxas_options="-v", no_cache=no_cache
     )
     log = io.StringIO()
     code = Program(kernel.source, "c++", options).compile("cubin", logs=log).code
