@@ -122,8 +122,8 @@ def test_one_part_alone_on_the_emulator(tmp_path):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    stand_in = tmp_path / "compute-sanitizer"  # drops its three options, and runs the program
-    stand_in.write_text('#!/bin/sh\nshift 6\n"$@" && echo "===== ERROR SUMMARY: 0 errors"\n')
+    stand_in = tmp_path / "compute-sanitizer"  # drops its five options, and runs the program
+    stand_in.write_text('#!/bin/sh\nshift 5\n"$@" && echo "===== ERROR SUMMARY: 0 errors"\n')
     stand_in.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", PATH)

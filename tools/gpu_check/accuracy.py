@@ -80,7 +80,10 @@ def compare(machine, problem: Problem) -> Outcome:
         if "does not fit" not in str(error):
             raise
         return Outcome(NO_FIT, str(error).partition("(")[2].removesuffix(")"))
-    expected = trained(reference.to(machine.device), [t.double() for t in operands], options)
+    # Thousands of tiny launches crawl on a GPU that many processes share, the more so if sanitised.
+    place = "cpu" if problem.everything else machine.device
+    options = {name: tensor.to(place) for name, tensor in options.items()}
+    expected = trained(reference.to(place), [t.to(place).double() for t in operands], options)
     error, name = worst_error(found, expected)
     return verdict(error <= TOLERANCES[problem.precision], f"error {error:.1e} in {name}")
 
@@ -107,7 +110,8 @@ def trained(layer, operands, options) -> dict[str, torch.Tensor]:
 
 def worst_error(found, expected) -> tuple[float, str]:
     def error(name: str) -> float:
-        ours, right = found[name].detach().double(), expected[name].detach().double()
+        right = expected[name].detach().double()
+        ours = found[name].detach().to(right)
         return ((ours - right).norm() / right.norm()).nan_to_num(torch.inf).item()
 
     return max((error(name), name) for name in expected)

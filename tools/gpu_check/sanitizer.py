@@ -13,6 +13,12 @@ from tools.gpu_check.results import FAILED, NO_FIT, NOT_RUN, PASSED, Case, Outco
 # Not initcheck, which takes all that the kernels outside its filter write for unwritten. The
 # accuracy cases fill scratch memory with NaN instead.
 TOOLS = ("memcheck", "racecheck", "synccheck")
+_OPTIONS = (
+    "--error-exitcode=9",
+    "--kernel-name=kns=recurra_kernel",
+    "--launch-timeout=0",  # none: a dozen processes import PyTorch at once, which can be slow
+    "--report-api-errors=no",  # the bindings ask an older driver for functions that it lacks
+)
 _KINDS = (("LSTM", "float16"), ("LayerNorm LSTM", "float32"))
 
 
@@ -25,9 +31,8 @@ def sanitize(machine, tool: str, method: str) -> Outcome:
     places = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
     if not (program := shutil.which("compute-sanitizer", path=places)):
         return Outcome(NOT_RUN, "compute-sanitizer is not installed")
-    command = [program, "--tool", tool, "--error-exitcode", "9"]
-    command += ["--kernel-name", "kns=recurra_kernel"]
-    command += [sys.executable, "-m", __name__, method, "emulated" * machine.emulated]
+    command = [program, f"--tool={tool}", *_OPTIONS, sys.executable, "-m", __name__, method]
+    command += ["emulated"] * machine.emulated
     # With PyTorch's cache, an overrun would stay inside one large allocation.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -43,7 +48,7 @@ def sanitize(machine, tool: str, method: str) -> Outcome:
     return verdict(not done.returncode, "; ".join(summary))
 
 
-def main(method: str, emulated: str) -> None:
+def main(method: str, emulated: str = "") -> None:
     machine, statuses = Machine(bool(emulated)), []
     for cell, precision in _KINDS[: 1 if emulated else None]:
         problem = accuracy.Problem(cell, precision, method, 21, 3, 3, not emulated)
