@@ -55,7 +55,8 @@ def chart(runs):
         yield text(12 + 80 * number, 44, ("1 thread", "2 threads")[number], colour=colour)
         for row, name in enumerate(LABELS):
             y, mean = TOP + ROW * row + 7 + 11 * number, suites[name]["geometric_mean"]
-            yield f'<path d="M{LEFT} {y}H{position(mean)}" stroke="{colour}" stroke-width="9" opacity=".35"/>'
+            style = f'stroke="{colour}" stroke-width="9" opacity=".35"'
+            yield f'<path d="M{LEFT} {y}H{position(mean)}" {style}/>'
             for result in suites[name]["results"]:
                 yield f'<circle cx="{position(result["ratio"])}" cy="{y}" r="3" fill="{colour}"/>'
             yield text(right, TOP + ROW * row + 17, f"{mean:.1f}x", "end", colour)

@@ -1,22 +1,19 @@
 """The stated limits, and the checks that refuse a request past them before any work is done."""
 
-import contextlib
 import math
 import operator
-import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from recurra.quotas import memory_limit
 
 MAX_SIZE = 1 << 20  # any width
 MAX_LAYERS = 1024
 MAX_NODES = 2048  # operations in one step, counting each gate's apart
 MAX_OPERANDS = 64  # distinct ones of products in one step: each has code of its own to compile
 MAX_THREADS = 256
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ALWAYS_FITS = 1 << 26  # bytes; smaller requests are not worth a look at the system
 
 
@@ -38,34 +35,6 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
-
-
-def group_settings(cgroups: Path, membership: Path, *names: str) -> Iterator[str]:
-    """The texts of these files in each control group that holds this process, joined by spaces.
-
-    The limits of a group's ancestors bind too. A name is "file", or "controller/file" in version 1.
-    """
-    controller, groups = str(Path(names[0]).parent), {Path()}
-    with contextlib.suppress(OSError):
-        for line in membership.read_text(errors="surrogateescape").splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controller in (controllers or ".").split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        files = [cgroups / controller / group / Path(name).name for name in names]
-        with contextlib.suppress(OSError):
-            yield " ".join(file.read_text().strip() for file in files)
-
-
-def memory_limit(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
-    """Bytes of physical memory, or the limit of the container, service or job if that is lower."""
-    limits = [math.inf]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        limits += map(int, filter(str.isdigit, group_settings(cgroups, membership, name)))
-    return min(limits)
 
 
 def require_memory(what: str, size: int) -> None:

@@ -35,8 +35,9 @@ def formats(one: Pass, weight_dtype: str | None) -> dict[str, str]:
             name = node.attr.blocks[0].name
             wide = weight_dtype == "int8" and (node.args[0] in raw or result.get(name) == "int16")
             result[name] = "int16" if wide else weight_dtype
-        elif node.op == "input" and (node.attr.name != X or not one.layer):
-            raw.add(node)
+        elif node.op == "input":
+            if node.attr.name != X or not one.layer:
+                raw.add(node)
         elif node.op not in ("sigmoid", "tanh") and not raw.isdisjoint(node.args):
             raw.add(node)
     return result

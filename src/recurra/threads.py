@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-from recurra.limits import CGROUPS, MAX_THREADS, MEMBERSHIP, checked_size, group_settings
+from recurra.limits import MAX_THREADS, checked_size
+from recurra.quotas import cpu_quota
 
 
 class OpenMP(NamedTuple):
@@ -73,15 +72,6 @@ def stack_size(size: int) -> Iterator[None]:
             yield
         finally:
             threading.stack_size(chosen)
-
-
-def cpu_quota(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
-    """The cores' worth of time that the container, service or job may use."""
-    quotas = [math.inf]
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        settings = map(str.split, group_settings(cgroups, membership, *names))
-        quotas += [int(quota) / int(period) for quota, period in settings if quota.isdigit()]
-    return min(quotas)
 
 
 if hasattr(os, "register_at_fork"):  # a forked worker often pins itself before its first call

@@ -6,7 +6,7 @@ import pytest
 
 from recurra.cpu import hardware, plan
 from recurra.cpu.abi import Split
-from recurra.threads import cpu_quota
+from recurra.quotas import cpu_quota
 
 MACHINE = hardware.Hardware(hardware.ISAS["avx512"], hardware.ISAS["avx512"].target(), 1 << 20)
 
