@@ -1,4 +1,4 @@
-"""How far each inference workload of `recurra bench` is from its floor, on one thread.
+"""How far each workload of `recurra bench` is from its floor, on one thread.
 
     python benchmarks/floors.py [SUITE ...]
 
@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 
 import recurra
-from recurra.cli.contenders import plain
+from recurra.cli.contenders import ours, plain
 from recurra.cli.job import Job
 from recurra.cli.workloads import SUITES, Task
 from recurra.cpu import hardware, memory
@@ -32,7 +32,8 @@ from recurra.jit.ir import I32, I64, PTR, Pointer
 from recurra.jit.library import Library
 
 BYTES = {None: 4, "float16": 2, "int8": 1}
-DEFAULT = ["stream", "sequence", "batch", "ragged", "train", "train-ragged", "float16", "int8"]
+DEFAULT = ["stream", "sequence", "batch", "ragged", "train", "train-ragged", "drop-in"]
+DEFAULT += ["float16", "int8"]
 BLOCK = 1024  # bytes
 
 
@@ -97,7 +98,8 @@ def main():
         for workload in SUITES[suite]:
             job = Job(workload, 1)
             least = replace(workload, input_size=1, hidden_size=1, batch=1, weight_dtype=None)
-            run, smallest = plain.native(job), plain.native(Job(replace(least, ragged=False), 1))
+            prepare = ours(workload).prepare if workload.task is Task.DROP_IN else plain.native
+            run, smallest = prepare(job), prepare(Job(replace(least, ragged=False), 1))
             run(), smallest()
             rounds = []
             for _ in range(5):
