@@ -128,3 +128,4 @@ def test_levels_that_qemu_lacks_compile_to_their_instructions(isa, tmp_path):
     code, *_ = c_library(net, tmp_path, target=X86, isa=isa)
     listing = subprocess.check_output([f"{X86}-objdump", "-d", code], text=True)
     assert ("vpdpbusd" in listing, "zmm" in listing) == ("vnni" in isa, "512" in isa)
+    assert ("vpdpwssd" in listing, "vpmaddwd" in listing) == ("vnni" in isa, "vnni" not in isa)

@@ -122,6 +122,9 @@ def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Valu
 
 
 def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+    if level.byte_dot == "vnni":
+        name = f"x86.avx512.vpdpwssd.{32 * total.type.lanes}"
+        return intrinsic(total.type, name, total, operand, weights)
     left, right = operand.viewed(I16), weights.viewed(I16)
     if level.architecture == "x86_64":
         name = f"x86.{_SHORT_PAIRS[4 * total.type.lanes]}"

@@ -53,7 +53,8 @@ _NEON = Isa(
 
 
 def _with_dot(isa: Isa, name: str, feature: str, need: str, byte_dot: str) -> Isa:
-    features = ",".join(filter(None, [isa.features, f"+{feature}"]))
+    tuning = "+fast-dpwssd" if byte_dot == "vnni" else ""  # or LLVM splits vpdpwssd in two
+    features = ",".join(filter(None, [isa.features, f"+{feature}", tuning]))
     return isa._replace(name=name, features=features, needs=(*isa.needs, need), byte_dot=byte_dot)
 
 
