@@ -4,7 +4,8 @@
 
 The floor is the largest of three times, each measured back to back with the workload:
 
-    arithmetic   the products' operations at the peak rate (twice that for integer products)
+    arithmetic   the products' operations at the peak rate: twice that for integers, and four
+                 times for bytes where one instruction multiplies and adds them
     bandwidth    reading the recurrent weights at each step, and all others once
     latency      the same call with one row, one input and one hidden unit
 
@@ -22,6 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 import recurra
+from recurra import narrow
 from recurra.cli.contenders import ours, plain
 from recurra.cli.job import Job
 from recurra.cli.workloads import SUITES, Task
@@ -31,7 +33,6 @@ from recurra.jit.flow import Module, Variable, loop
 from recurra.jit.ir import I32, I64, PTR, Pointer
 from recurra.jit.library import Library
 
-BYTES = {None: 4, "float16": 2, "int8": 1}
 DEFAULT = ["stream", "sequence", "batch", "ragged", "train", "train-ragged", "drop-in"]
 DEFAULT += ["float16", "int8"]
 BLOCK = 1024  # bytes
@@ -79,13 +80,18 @@ def bandwidth(size):
 
 
 def floors(job, smallest):
-    workload, each = job.workload, BYTES[job.workload.weight_dtype]
-    sizes = {name: w.size * each for name, w in job.weights.items() if w.ndim == 2}
+    workload = job.workload
+    shapes = narrow.stored_shapes(replace(job.spec, weight_dtype=workload.weight_dtype))
+    matrices = {name: (w.size, shapes[name][1]) for name, w in job.weights.items() if w.ndim == 2}
+    sizes = {name: size * dtype.itemsize for name, (size, dtype) in matrices.items()}
+    gains = {"int16": 2, "int8": 4 if hardware.host().isa.byte_dot in ("vnni", "sdot") else 2}
+    costs = [(1 / gains.get(dtype.name, 1), size) for size, dtype in matrices.values()]
+    cost = sum(each * size for each, size in costs) / sum(size for _, size in costs)
     looped = sum(size for name, size in sizes.items() if "_hh" in name)
     resident = sum(sizes.values()) if workload.steps == 1 else sizes["weight_hh_l0"]
     read = looped * (workload.steps - 1) + sum(sizes.values())
     return {
-        "arithmetic": job.operations / measure_peak(tries=3) / (2 if each == 1 else 1),
+        "arithmetic": job.operations * cost / measure_peak(tries=3),
         "bandwidth": read * (2 if workload.task is Task.TRAIN else 1) / bandwidth(resident),
         "latency": seconds(smallest),
     }
