@@ -61,6 +61,12 @@ def test_every_tile_height_and_split(level, weight_dtype):
     nets.assert_same_bits(run(net, level, x[:, :1], threads=2), y[:, :1])
 
 
+def test_one_row_of_float16_has_the_same_bits_in_half_registers():
+    net = nets.random_net(recurra.cells.LSTM(), "reference", 48, 160, weight_dtype="float16")
+    x = nets.random_input(net, 5, 1)
+    nets.assert_same_bits(run(net, "avx512-halves", x), run(net, "avx512", x))
+
+
 @recurra.cell()
 def raw(p, x, h):
     return p.linear("ih", x, bias=False)

@@ -9,3 +9,5 @@ LEVELS = {
     for name, isa in hardware.ISAS.items()
     if isa in _RUNNABLE or isa.byte_dot not in ("vnni", "sdot")
 }
+_WIDEST = LEVELS["avx512"]
+LEVELS["avx512-halves"] = _WIDEST._replace(isa=_WIDEST.isa._replace(two_halves=True))

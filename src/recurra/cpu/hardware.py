@@ -27,6 +27,7 @@ class Isa(NamedTuple):
     map_vectors: int  # vectors that a map interleaves, to hide the latency of gate maths
     converts_half: bool = False
     byte_dot: str = ""  # its instruction for products of bytes: "pairs", "vnni" or "sdot"
+    two_halves: bool = False  # the cores run each instruction as two of half the width
 
     def target(self, system: str = sys.platform) -> Target:
         vendor = "apple-darwin" if system == "darwin" else "unknown-linux-gnu"
@@ -70,6 +71,8 @@ ISAS = {  # best first
         _NEON,
     )
 }
+
+_ZEN_4 = "AuthenticAMD", "25"  # the rest of that family has no AVX-512
 
 
 class Hardware(NamedTuple):
@@ -115,7 +118,9 @@ def host() -> Hardware:
     name = os.environ.get("RECURRA_ISA") or next(iter(levels))
     if name not in levels:
         raise ValueError(f"RECURRA_ISA is {name!r}; this machine runs {', '.join(levels)}")
-    found = Hardware(levels[name], levels[name].target(), name=platform.machine())
+    isa, core = levels[name], (_cpu_info().get("vendor_id"), _cpu_info().get("cpu family"))
+    isa = isa._replace(two_halves=isa.vector_bytes == 64 and core == _ZEN_4)
+    found = Hardware(isa, isa.target(), name=platform.machine())
     if (size := Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).exists():
         found = found._replace(l2_bytes=int(size.read_text().strip().removesuffix("K")) << 10)
     return found._replace(name=_cpu_info().get("model name", found.name))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from recurra.cpu import plan
 from recurra.cpu.abi import LINE
 from recurra.cpu.frame import Frame, Index
-from recurra.cpu.layout import Place
+from recurra.cpu.layout import Layout, Place
+from recurra.cpu.panels import Panels
 from recurra.cpu.quantising import quantise
 from recurra.cpu.tile import UNROLL, Tile
 from recurra.graph.stage import Products
@@ -81,7 +82,7 @@ def _tiles(
     for is_few in either(frame.rows <= few) if few < most_rows else [True]:
         if is_few:  # too few rows to fill the registers: take several panels at once
             for height in cases(frame.rows, range(1, few + 1)):
-                most = accumulators // (height * panels.registers)
+                most = accumulators // (height * _registers(layout, panels, height))
                 for index, count in _strips(stop - start, most, panels.registers * height):
                     panel = select(backwards, stop - count - index, start + index)
                     _tile(stage, frame, operand, 0, height, panel, count)
@@ -97,6 +98,14 @@ def _tiles(
                 size, range(min(tallest, most_rows), min(few, (tallest - 1) // 2), -1)
             ):
                 _tile(stage, frame, operand, row, height, panel, 1, ahead)
+
+
+def _registers(layout: Layout, panels: Panels, height: int) -> int:
+    """For each row of a panel. One row of float16 waits for the widening, which cores that run
+    an instruction in two halves do sooner if they are given the halves."""
+    whole = panels.joined * layout.lanes == 16
+    halved = layout.isa.two_halves and whole and height == 1 and panels.format.name == "float16"
+    return panels.registers * (1 + halved)
 
 
 def _fetch_operands(stage: Products, frame: Frame) -> None:
@@ -164,7 +173,8 @@ def _tile(
     ahead: Sequence[tuple[Pointer, int]] = (),
 ) -> None:
     layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
-    lanes, line, form = panels.joined * layout.lanes, panels.width * layout.lanes, panels.format
+    line, form = panels.width * layout.lanes, panels.format
+    lanes = line // _registers(layout, panels, height)
     start = frame.at(Place("packed", panels.offset)) + panel * (panels.depth * line)
     has_bias = int(first.attr.bias is not None)
 

@@ -38,9 +38,11 @@ def machine(target: str | None, isa: str | None) -> Hardware:
     architecture = host().isa.architecture if target is None else _architecture(target)
     offered = levels(architecture)
     if isa is None:
-        isa = host().isa.name if target is None else USUAL_LEVELS[architecture]
-    checked_choice(f"isa, for {architecture},", isa, tuple(offered))
-    level, triple = offered[isa], f"{architecture}-unknown-linux-{_ENVIRONMENTS[architecture]}"
+        level = host().isa if target is None else offered[USUAL_LEVELS[architecture]]
+    else:
+        checked_choice(f"isa, for {architecture},", isa, tuple(offered))
+        level = offered[isa]
+    triple = f"{architecture}-unknown-linux-{_ENVIRONMENTS[architecture]}"
     return Hardware(level, Target(triple, level.cpu, level.features))
 
 
