@@ -26,7 +26,7 @@ LABELS = {
     "int8": "int8 weights",
 }
 COLOURS = "#2a6fb0", "#d9731a"
-WIDTH, LEFT, TOP, ROW, OCTAVE = 720, 250, 62, 30, 74
+WIDTH, LEFT, TOP, ROW, OCTAVE = 720, 250, 62, 30, 62
 
 
 def position(ratio):
