@@ -61,7 +61,7 @@ gpu-wheels:
 gpu-check:
 	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 	    --upgrade --target build/site .whl/*.whl)
-	PYTHONPATH=build/site:src:tests/support:tests/cuda $(PYTHON) -m tools.gpu_check $(ARGS)
+	PYTHONPATH=build/site:src:tests/support:tests/backends/cuda $(PYTHON) -m tools.gpu_check $(ARGS)
 
 .venv/installed-core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,8 +11,8 @@ import json
 import math
 from pathlib import Path
 
-from recurra.cli.report import duration
-from recurra.cli.workloads import SUITES
+from recurra.cli.benchmark.report import duration
+from recurra.cli.benchmark.workloads import SUITES
 
 LABELS = {
     "stream": "One frame a call",

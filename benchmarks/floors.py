@@ -23,15 +23,16 @@ from rich.console import Console
 from rich.table import Table
 
 import recurra
-from recurra import narrow
-from recurra.cli.contenders import ours, plain
-from recurra.cli.job import Job
-from recurra.cli.workloads import SUITES, Task
-from recurra.cpu import hardware, memory
-from recurra.cpu.peak import measure_peak
+from recurra.backends.cpu import hardware
+from recurra.backends.cpu.peak import measure_peak
+from recurra.backends.cpu.runtime import memory
+from recurra.cli.benchmark.contenders import ours, plain
+from recurra.cli.benchmark.job import Job
+from recurra.cli.benchmark.workloads import SUITES, Task
 from recurra.jit.flow import Module, Variable, loop
 from recurra.jit.ir import I32, I64, PTR, Pointer
 from recurra.jit.library import Library
+from recurra.stack import weight_dtypes
 
 DEFAULT = ["stream", "sequence", "batch", "ragged", "train", "train-ragged", "drop-in"]
 DEFAULT += ["float16", "int8"]
@@ -81,7 +82,7 @@ def bandwidth(size):
 
 def floors(job, smallest):
     workload = job.workload
-    shapes = narrow.stored_shapes(replace(job.spec, weight_dtype=workload.weight_dtype))
+    shapes = weight_dtypes.stored_shapes(replace(job.spec, weight_dtype=workload.weight_dtype))
     matrices = {name: (w.size, shapes[name][1]) for name, w in job.weights.items() if w.ndim == 2}
     sizes = {name: size * dtype.itemsize for name, (size, dtype) in matrices.items()}
     gains = {"int16": 2, "int8": 4 if hardware.host().isa.byte_dot in ("vnni", "sdot") else 2}

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from recurra.cli.report import duration
+from recurra.base.timing import median_seconds
+from recurra.cli.benchmark.report import duration
 from recurra.onnx import InferenceSession
-from recurra.timing import median_seconds
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import onnx_real

@@ -19,6 +19,11 @@ def compile_cache(tmp_path_factory):
     os.environ.setdefault("RECURRA_CACHE_DIR", str(base / "compiled"))
 
 
+@pytest.fixture(params=["reference", "cpu"])
+def backend(request):
+    return request.param
+
+
 def _skip_if_listed(path, suffix=""):
     name = Path(os.path.relpath(path, Path(__file__).parent)).as_posix() + suffix
     if reason := reason_to_skip(name, sys.platform):

@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from recurra import cells, math
-from recurra.backend import CannotRun
+from recurra import cells, compat, math
+from recurra.backends.interface import CannotRun
+from recurra.base.threads import get_num_threads, set_num_threads
 from recurra.graph.cell import Cell, State, cell
 from recurra.graph.trace import TraceError
-from recurra.rnn import Net
-from recurra.seqdata import SeqData
-from recurra.spec import Spec
-from recurra.stream import Stream
-from recurra.threads import get_num_threads, set_num_threads
+from recurra.net.net import Net
+from recurra.net.seqdata import SeqData
+from recurra.net.stream import Stream
+from recurra.stack.spec import Spec
 
 if TYPE_CHECKING:
     from recurra import export, ops, precision, train, weights
-    from recurra.convert import from_state_dict, from_torch
     from recurra.loading import load
+    from recurra.loading.modules import from_state_dict, from_torch
 
 __version__ = "0.1.0"
 
@@ -45,7 +45,9 @@ __all__ = [
 ]
 
 # What running a net does not need is imported on first use.
-_HOMES = {"from_state_dict": "convert", "from_torch": "convert", "load": "loading"}
+_HOMES = {"from_state_dict": "loading.modules", "from_torch": "loading.modules", "load": "loading"}
+
+compat.register()
 
 
 def __dir__() -> list[str]:

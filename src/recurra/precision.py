@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra import narrow
-from recurra.checks import States, check_type
-from recurra.limits import checked_choice
-from recurra.rnn import Net
-from recurra.schedule import Array
-from recurra.seqdata import SeqData
-from recurra.spec import WEIGHT_DTYPES
-from recurra.timing import in_turns
+from recurra.base.checks import States, check_type
+from recurra.base.limits import checked_choice
+from recurra.base.timing import in_turns
+from recurra.net.net import Net
+from recurra.net.seqdata import SeqData
+from recurra.stack import weight_dtypes
+from recurra.stack.schedule import Array
+from recurra.stack.spec import WEIGHT_DTYPES
 
 __all__ = ["Comparison", "Result", "compare"]
 _HEADS = ["weights", "largest error", "relative error", "least cosine", "size", "time", "speed-up"]
@@ -123,5 +123,5 @@ def _errors(found: Array, expected: Array) -> tuple[float, float, float]:
 
 def _size(net: Net) -> int:
     return sum(
-        math.prod(s) * dtype.itemsize for s, dtype in narrow.stored_shapes(net.spec).values()
+        math.prod(s) * dtype.itemsize for s, dtype in weight_dtypes.stored_shapes(net.spec).values()
     )

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 import exported
 import nets
 from recurra import cells
+from recurra.backends.cpu import hardware
 from recurra.cli import app
-from recurra.cpu import hardware
 from recurra.export import c_library, library, targets
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183, "armv7": 40, "riscv64": 243}

@@ -12,7 +12,7 @@ import own_cells
 import recurra
 from random_cells import random_cell_problem
 from recurra import cells, math
-from recurra.cpu import hardware
+from recurra.backends.cpu import hardware
 from recurra.export import c_library
 
 pytestmark = pytest.mark.slow

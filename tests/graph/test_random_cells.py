@@ -8,7 +8,7 @@ from plain_cells import plain_math, run_plainly
 from random_cells import random_cell_problem
 from recurra.graph.derive import RULES
 from recurra.graph.nodes import ELEMENTWISE
-from recurra.schedule import inference
+from recurra.stack.schedule import inference
 
 QUICK_SEEDS = range(30)
 AROUND_TILES = {"sizes": (7, 8, 9, 15, 16, 17, 24, 25, 33, 47), "batches": (1, 4, 5, 6, 7, 13, 25)}

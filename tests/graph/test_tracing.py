@@ -11,7 +11,7 @@ import own_cells
 import recurra
 import recurra.train
 from recurra import Spec, State, TraceError, cells
-from recurra.limits import MAX_NODES, MAX_OPERANDS
+from recurra.base.limits import MAX_NODES, MAX_OPERANDS
 from recurra.math import concat, tanh
 
 UNTRACEABLE = [

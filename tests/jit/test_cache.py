@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from recurra.cpu import hardware
+from recurra.backends.cpu import hardware
 from recurra.jit import cache, compiler, elf
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64

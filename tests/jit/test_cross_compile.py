@@ -9,10 +9,13 @@ import sys
 import pytest
 
 import recurra
-from recurra import math, schedule
-from recurra.cpu import entry, hardware, sweep
-from recurra.cpu.layout import Layout, Variant
+from recurra import math
+from recurra.backends.cpu import hardware
+from recurra.backends.cpu.kernel import time_loop
+from recurra.backends.cpu.kernel.layout import Layout, Variant
+from recurra.backends.cpu.runtime import python_entry
 from recurra.jit import compiler, elf
+from recurra.stack import schedule
 
 
 @recurra.cell()
@@ -33,13 +36,13 @@ def kernels(machine, dtype):
         ]
     for one, in_place in variants:
         variant = Variant.of(one, one.passes[0])._replace(in_place=in_place)
-        yield sweep.generate(Layout(one.passes[0].step, one.dtype, machine, variant))
+        yield time_loop.generate(Layout(one.passes[0].step, one.dtype, machine, variant))
 
 
 def imports(name, *dtypes):
     isa = hardware.ISAS[name]
     machine = hardware.Hardware(isa, isa.target("linux"))
-    runtime = entry.generate(machine.target)
+    runtime = python_entry.generate(machine.target)
     assert compiler.compile_object(str(runtime), isa.target("darwin"))[:4] == b"\xcf\xfa\xed\xfe"
     modules = [runtime, *(module for dtype in dtypes for module in kernels(machine, dtype))]
     objects = [compiler.compile_object(str(module), machine.target) for module in modules]

@@ -8,8 +8,9 @@ import pytest
 
 from onnx_graphs import Case
 from processes import run_python
-from recurra.onnx import constants, schema, shared_object, wire
-from recurra.onnx.graphs import Model
+from recurra.loading.onnx import constants, schema, wire
+from recurra.loading.onnx.graphs import Model
+from recurra.onnx.runtime import shared_object
 
 
 def test_the_numbers_are_onnxs():
@@ -61,9 +62,9 @@ def test_damaged_models_raise_only_value_errors():
 def test_the_operator_compiles_for_both_processors_and_imports_nothing():
     run_python(
         """
-        from recurra.cpu.hardware import ISAS
+        from recurra.backends.cpu.hardware import ISAS
         from recurra.jit import compiler, elf
-        from recurra.onnx import compute
+        from recurra.onnx.runtime import compute
 
         for name in "sse2", "neon":
             data = compiler.compile_object(str(compute.generate()), ISAS[name].target("linux"))

@@ -5,8 +5,9 @@ import pytest
 from onnx import helper
 
 from onnx_graphs import Case, assert_agree, options, ours, stock
-from recurra.cpu import hardware
-from recurra.onnx import InferenceSession, quantized
+from recurra.backends.cpu import hardware
+from recurra.loading.onnx import quantized
+from recurra.onnx import InferenceSession
 
 SIZES = {"input_size": 24, "hidden_size": 32}
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_real
 from onnx_graphs import assert_agree, ours, stock
-from recurra.onnx import quantized
+from recurra.loading.onnx import quantized
 
 pytestmark = pytest.mark.slow
 WORDS = ["ok", "rnn42", "network", "the quick brown fox"]

@@ -15,8 +15,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnx_graphs import Case, assert_agree, options, ours
 from processes import run_python
-from recurra.onnx import InferenceSession, host
-from recurra.onnx.replacement import Replacement
+from recurra.onnx import InferenceSession
+from recurra.onnx.runtime import host
+from recurra.onnx.runtime.replacement import Replacement
 
 RAGGED = Case("LSTM", {"direction": "bidirectional"}, ["P"])
 

@@ -24,8 +24,8 @@ def test_random_calls_stay_within_their_arrays(first):
 def test_a_step_too_many_meets_a_guard_page():
     code = """
 import random, numpy as np, recurra, guards, nets
-from recurra import schedule
-from recurra.cpu.program import Program
+from recurra.stack import schedule
+from recurra.backends.cpu.program import Program
 
 spec, draw = recurra.Spec(recurra.cells.RNN(), 11, 11), random.Random(1)
 draw.random = lambda: 0

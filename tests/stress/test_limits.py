@@ -10,7 +10,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 
 CAPPED = """
 import resource, sys, numpy as np, nets, pytest, recurra
-from recurra import Net, Spec, cells, limits, train
+from recurra import Net, Spec, cells, train
+from recurra.base import limits
 from recurra.math import tanh
 
 resource.setrlimit(resource.RLIMIT_AS, (3 << 30,) * 2)

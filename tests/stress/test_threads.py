@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from processes import run_python
-from recurra.quotas import cpu_quota, memory_limit
+from recurra.base.quotas import cpu_quota, memory_limit
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity, or reads /proc")
 

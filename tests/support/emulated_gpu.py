@@ -4,9 +4,10 @@ import contextlib
 from unittest import mock
 
 import emulator
-from recurra.cuda import driver
-from recurra.dispatch import gpu
-from recurra.torch import cells, context, stack
+from recurra.backends.cuda import driver
+from recurra.backends.dispatch import gpu
+from recurra.torch import cells
+from recurra.torch.execution import context, stack
 
 
 def on_host(tensor):

@@ -27,7 +27,8 @@ import own_cells
 import recurra
 from nets import random_weights
 from random_cells import RandomCell
-from recurra import cells, narrow, storage
+from recurra import cells, storage
+from recurra.stack import weight_dtypes
 
 MEMORY_LIMIT = 1 << 30  # bytes of address space, beyond what the process has at the start
 TIME_LIMIT = 5  # CPU seconds for a case
@@ -131,7 +132,7 @@ def damaged_file(draw, form, content):
 def _with_fitting_arrays(text):
     """A file that gets past the comparison of its spec with its arrays, if it can be small."""
     try:
-        shapes = narrow.stored_shapes(storage.parse(text))
+        shapes = weight_dtypes.stored_shapes(storage.parse(text))
     except ValueError:
         return None
     if sum(math.prod(shape) + 100 for shape, _ in shapes.values()) > 100_000:

@@ -8,8 +8,10 @@ from unittest import mock
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from recurra.cpu import abi, memory, team
-from recurra.cpu.runtime import runtime
+from recurra.backends.cpu import abi
+from recurra.backends.cpu.kernel import work_sharing
+from recurra.backends.cpu.runtime import memory
+from recurra.backends.cpu.runtime.process import runtime
 
 REGION = 1 << 27  # bytes between two guard pages
 _regions = []
@@ -75,7 +77,7 @@ class Guard:
     def _check_gaps(self, header, scratch):
         """At least a page that nothing may write lies behind each thread's part."""
         call = dict(zip(abi.Call.fields, np.frombuffer(header, np.uint64).tolist(), strict=True))
-        areas = scratch[team.COUNTER_BYTES :].reshape(-1, call["scratch_stride"])
+        areas = scratch[work_sharing.COUNTER_BYTES :].reshape(-1, call["scratch_stride"])
         assert (areas[:, -4096:] == self.poison).all(), "a thread left its scratch memory"
 
     @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Every instruction set, as far as this machine can run it."""
 
-from recurra.cpu import hardware
+from recurra.backends.cpu import hardware
 
 _RUNNABLE = hardware.runnable()
 # A level that the host lacks keeps its lanes and tiles, and gets the host's instructions.

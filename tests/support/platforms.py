@@ -1,14 +1,17 @@
 """The quick tests that macOS cannot run, by reason. A name is a file, or `file::function`."""
 
 LINUX_ONLY = {
-    "NVIDIA has no CUDA packages for this system": ["cuda/test_driver.py", "cuda/test_nvrtc.py"],
+    "NVIDIA has no CUDA packages for this system": [
+        "backends/cuda/test_driver.py",
+        "backends/cuda/test_nvrtc.py",
+    ],
     "the GPU emulator needs glibc's ucontext and GNU g++": [
-        "cuda/test_algorithms.py",
-        "cuda/test_any_cell.py",
-        "cuda/test_emulator.py",
-        "cuda/test_plan.py::test_an_lstm_layer_takes_few_launches_and_products",
-        "cuda/test_plan.py::test_directions_take_turns_where_a_grid_has_room_for_one",
-        "cuda/test_schedules.py",
+        "backends/cuda/test_algorithms.py",
+        "backends/cuda/test_any_cell.py",
+        "backends/cuda/test_emulator.py",
+        "backends/cuda/test_plan.py::test_an_lstm_layer_takes_few_launches_and_products",
+        "backends/cuda/test_plan.py::test_directions_take_turns_where_a_grid_has_room_for_one",
+        "backends/cuda/test_schedules.py",
         "torch/test_gpu.py",
     ],
     "exports are ELF objects, which this system's linker does not take": [
@@ -23,7 +26,7 @@ LINUX_ONLY = {
         "onnx/test_sweep.py",
     ],
     "the oracle needs a long double that is wider than double": [
-        "cpu/test_functions.py::test_float64_accuracy"
+        "backends/cpu/test_functions.py::test_float64_accuracy"
     ],
     "PyTorch has no default quantisation engine on this system": [
         "torch/test_accelerate.py::test_quantize_dynamic_needs_restore_first"

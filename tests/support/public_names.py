@@ -8,13 +8,15 @@ import inspect
 
 import typer.main
 
-from recurra import backend, dispatch, ops, spec, weights
+from recurra import ops, weights
+from recurra.backends import dispatch, interface
 from recurra.cells import activations
 from recurra.cli import app
 from recurra.graph.trace import Parameter, Parameters
+from recurra.net.seqdata import Packed
 from recurra.onnx.backend import PreparedModel
 from recurra.onnx.session import NodeReport
-from recurra.seqdata import Packed
+from recurra.stack import spec
 
 MODULES = [
     "recurra",
@@ -33,7 +35,7 @@ HANDED_OUT = {
     "a cell's p": Parameters,
     "each of spec.parameters": Parameter,
     "what to_packed gives": Packed,
-    "what explain gives": backend.Explanation,
+    "what explain gives": interface.Explanation,
     "each of what a session's explain gives": NodeReport,
     "what the ONNX back end's prepare gives": PreparedModel,
 }
@@ -115,7 +117,7 @@ def _choices():
         "weight_dtype": spec.WEIGHT_DTYPES,
         "activation": activations.NAMES,
         "backend": ("auto", *dispatch.BACKENDS),
-        "algorithm": backend.ALGORITHMS,
+        "algorithm": interface.ALGORITHMS,
         "system": weights.SYSTEMS,
     }
     return [f"{name}: {' '.join(sorted(values))}" for name, values in choices.items()]

@@ -17,7 +17,7 @@ import recurra.onnx
 import recurra.torch
 from onnx_graphs import Case, assert_agree
 from processes import run_python
-from recurra.cpu import hardware
+from recurra.backends.cpu import hardware
 from recurra.export import c_library
 
 pytestmark = pytest.mark.filterwarnings("error:::recurra")

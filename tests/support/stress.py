@@ -25,8 +25,8 @@ from guards import Guard
 from levels import LEVELS
 from random_cells import random_cell_problem
 from recurra import cells
-from recurra.cpu import plan, program
-from recurra.limits import dtype_named
+from recurra.backends.cpu import plan, program
+from recurra.base.limits import dtype_named
 
 CASES_PER_SPEC = 400
 SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 20, 25, 31, 33, 48, 65)

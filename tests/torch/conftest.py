@@ -19,7 +19,8 @@ def two_threads(seeded_on_one_thread):
 @pytest.fixture
 def unreported():
     """A fallback is reported once for each kind of layer, so forget the earlier tests' reports."""
-    from recurra.torch import cells, stack
+    from recurra.torch import cells
+    from recurra.torch.execution import stack
 
     stack.stack_of.cache_clear()
     cells._ask.cache_clear()

@@ -12,8 +12,9 @@ import recurra.torch
 from own_cells import readout
 from processes import run_python
 from recurra import cells
-from recurra.torch import Recurrent, operators
-from recurra.torch.stack import stack_for
+from recurra.torch import Recurrent
+from recurra.torch.execution import operators
+from recurra.torch.execution.stack import stack_for
 from torch_models import (
     WIDTH,
     Model,

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra.torch
 from processes import run_python
-from recurra import dispatch
+from recurra.backends import dispatch
 from torch_models import (
     WIDTH,
     assert_close,

@@ -9,7 +9,7 @@ from torch import nn
 
 import recurra.torch
 from recurra import cells
-from recurra.backend import CannotRun
+from recurra.backends.interface import CannotRun
 from recurra.torch import Recurrent, accelerate, explain, restore
 from torch_models import WIDTH, Model, assert_close, assert_same_training, random, twins
 

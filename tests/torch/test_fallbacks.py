@@ -10,7 +10,7 @@ import recurra
 from own_cells import readout
 from recurra import cells, math
 from recurra.graph.nodes import ELEMENTWISE, ordered
-from recurra.spec import noisy_trace
+from recurra.stack.spec import noisy_trace
 from recurra.torch import Recurrent, accelerate
 from torch_models import (
     STOCK,

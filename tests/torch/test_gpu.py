@@ -9,10 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from emulated_gpu import emulated_gpu, on_host
 from recurra import cells
-from recurra.backend import CannotRun
-from recurra.cuda.plan import METHODS
-from recurra.dispatch import record
-from recurra.torch import Recurrent, accelerate, explain, operators
+from recurra.backends.cuda.plan import METHODS
+from recurra.backends.dispatch import record
+from recurra.backends.interface import CannotRun
+from recurra.torch import Recurrent, accelerate, explain
+from recurra.torch.execution import operators
 from torch_models import (
     WIDTH,
     RaggedModel,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recurra.torch import tapes
+from recurra.torch.execution import tapes
 from torch_models import WIDTH, random, twins
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from recurra.dispatch import gpu
+from recurra.backends.dispatch import gpu
 from tools.gpu_check import accuracy, race, report, sanitizer, shims, streams, workers
 from tools.gpu_check.results import FAILED, NOT_RUN, Outcome, Row
 

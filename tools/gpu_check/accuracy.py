@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 
 from recurra import cells
-from recurra.backend import CannotRun
-from recurra.cuda.plan import METHODS
+from recurra.backends.cuda.plan import METHODS
+from recurra.backends.interface import CannotRun
 from recurra.torch import Recurrent, accelerate
-from recurra.torch.device import TensorDevice
+from recurra.torch.execution.device import TensorDevice
 from tools.gpu_check.results import NO_FIT, Case, Outcome, verdict
 
 CELLS = {

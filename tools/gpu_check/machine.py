@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from recurra.dispatch import gpu
+from recurra.backends.dispatch import gpu
 
 DTYPES = {
     "float16": torch.float16,

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from recurra import cells
-from recurra.cli.contenders.loop import LayerNormLoop
-from recurra.dispatch.record import OTHER_CELLS, Race
+from recurra.backends.dispatch.record import OTHER_CELLS, Race
+from recurra.cli.benchmark.contenders.loop import LayerNormLoop
 from recurra.torch import Recurrent, accelerate, explain
 from tools.gpu_check.accuracy import TOLERANCES, worst_error
 from tools.gpu_check.results import FAILED, LOST, PASSED, WON, Case, Outcome

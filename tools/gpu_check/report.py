@@ -4,8 +4,8 @@ import collections
 import statistics
 from collections.abc import Sequence
 
-from recurra.cuda.plan import METHODS
-from recurra.dispatch.record import OTHER_CELLS
+from recurra.backends.cuda.plan import METHODS
+from recurra.backends.dispatch.record import OTHER_CELLS
 from tools.gpu_check.accuracy import TOLERANCES
 from tools.gpu_check.results import FAILED, NOT_RUN, PASSED, Row
 

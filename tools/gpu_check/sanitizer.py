@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from recurra.cuda.plan import METHODS
+from recurra.backends.cuda.plan import METHODS
 from tools.gpu_check import accuracy
 from tools.gpu_check.machine import Machine
 from tools.gpu_check.results import FAILED, NO_FIT, NOT_RUN, PASSED, Case, Outcome, verdict

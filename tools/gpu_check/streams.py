@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from recurra import cells
-from recurra.cuda.plan import METHODS
+from recurra.backends.cuda.plan import METHODS
 from recurra.torch import Recurrent, accelerate
 from tools.gpu_check.accuracy import TOLERANCES, worst_error
 from tools.gpu_check.results import Case, Outcome, verdict

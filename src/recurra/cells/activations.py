@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recurra import math
-from recurra.limits import checked_choice
+from recurra.base.limits import checked_choice
 from recurra.math import Value
 
 Clip = float | tuple[float, float] | None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+from recurra.base.limits import checked_choice, checked_size
 from recurra.cells.activations import (
     Activation,
     Clip,
@@ -18,7 +19,6 @@ from recurra.cells.activations import (
 )
 from recurra.graph.cell import Cell, State, spelled
 from recurra.graph.trace import Parameters
-from recurra.limits import checked_choice, checked_size
 from recurra.math import Value
 
 _COUPLINGS = ("none", "forget_from_input", "input_from_forget")

@@ -9,15 +9,15 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from recurra.cli.contenders import PEERS, installed_peers, ours
+from recurra.backends.cpu.peak import measure_peak
+from recurra.base.limits import checked_choice
+from recurra.base.threads import get_num_threads, set_num_threads
+from recurra.cli.benchmark.contenders import PEERS, installed_peers, ours
+from recurra.cli.benchmark.measure import measure
+from recurra.cli.benchmark.report import Report
+from recurra.cli.benchmark.workloads import SUITES, CellName, Task, Workload
+from recurra.cli.common.output import JsonFlag, plain_errors
 from recurra.cli.info import machine
-from recurra.cli.measure import measure
-from recurra.cli.output import JsonFlag, plain_errors
-from recurra.cli.report import Report
-from recurra.cli.workloads import SUITES, CellName, Task, Workload
-from recurra.cpu.peak import measure_peak
-from recurra.limits import checked_choice
-from recurra.threads import get_num_threads, set_num_threads
 
 
 def _shape(*flags: str, **settings: Any) -> Any:

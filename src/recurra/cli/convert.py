@@ -9,10 +9,10 @@ import typer
 from rich.filesize import decimal
 
 from recurra import weights
-from recurra.cli import nets
-from recurra.cli.output import plain_errors
+from recurra.cli.common import nets
+from recurra.cli.common.output import plain_errors
 from recurra.loading import archive
-from recurra.rnn import Net
+from recurra.net.net import Net
 from recurra.storage.atomic import replacing
 
 _FOR_ONNX = "For an .onnx file"

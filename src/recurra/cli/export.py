@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from recurra.cli.nets import CellOption, Options, Prefix, Source, opened
-from recurra.cli.output import plain_errors
+from recurra.cli.common.nets import CellOption, Options, Prefix, Source, opened
+from recurra.cli.common.output import plain_errors
 from recurra.export import c_library, targets
 from recurra.export.interface import identifier
 

@@ -8,13 +8,14 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from recurra import __version__, dispatch
-from recurra.cli.contenders import installed_peers
-from recurra.cli.output import JsonFlag, plain_errors
-from recurra.cpu.hardware import host
-from recurra.dispatch import gpu, record
+from recurra import __version__
+from recurra.backends import dispatch
+from recurra.backends.cpu.hardware import host
+from recurra.backends.dispatch import gpu, record
+from recurra.base.threads import get_num_threads
+from recurra.cli.benchmark.contenders import installed_peers
+from recurra.cli.common.output import JsonFlag, plain_errors
 from recurra.jit import cache
-from recurra.threads import get_num_threads
 
 
 def info(as_json: JsonFlag = False) -> None:

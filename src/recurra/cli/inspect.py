@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from recurra.cli.nets import pairs
-from recurra.cli.output import JsonFlag, plain_errors
-from recurra.cli.report import duration
-from recurra.limits import MAX_THREADS
-from recurra.timing import in_turns
+from recurra.base.limits import MAX_THREADS
+from recurra.base.timing import in_turns
+from recurra.cli.benchmark.report import duration
+from recurra.cli.common.nets import pairs
+from recurra.cli.common.output import JsonFlag, plain_errors
 
 
 def inspect(
@@ -41,7 +41,7 @@ def inspect(
 ) -> None:
     """Show an ONNX model's recurrent nodes, and time it with and without Recurra."""
     with plain_errors():
-        from recurra.onnx import feeds, trial
+        from recurra.onnx.runtime import feeds, trial
 
         subject = trial.Trial(model, threads or 0, weight_dtype)
         facts: dict[str, Any] = {"nodes": subject.nodes()}

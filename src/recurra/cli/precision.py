@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from recurra.cli import calls, nets
-from recurra.cli.output import JsonFlag, plain_errors
+from recurra.base.threads import set_num_threads
+from recurra.cli.common import calls, nets
+from recurra.cli.common.output import JsonFlag, plain_errors
 from recurra.precision import compare
-from recurra.threads import set_num_threads
 
 
 def precision(

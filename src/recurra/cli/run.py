@@ -6,12 +6,12 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from recurra.cli import calls, nets
-from recurra.cli.output import plain_errors
+from recurra.base.threads import set_num_threads
+from recurra.cli.common import calls, nets
+from recurra.cli.common.output import plain_errors
 from recurra.loading import archive
-from recurra.schedule import Array
+from recurra.stack.schedule import Array
 from recurra.storage.atomic import replacing
-from recurra.threads import set_num_threads
 
 
 def run(

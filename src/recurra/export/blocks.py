@@ -7,12 +7,13 @@ the records, and with them all the code for other batches, lengths, strides and 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from recurra.cpu import abi, transfer
-from recurra.cpu.layout import Layout
-from recurra.cpu.sweep import Sweep
+from recurra.backends.cpu import abi
+from recurra.backends.cpu.kernel import transfer
+from recurra.backends.cpu.kernel.layout import Layout
+from recurra.backends.cpu.kernel.time_loop import Sweep
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64, PTR, VOID, Value, call
-from recurra.schedule import Schedule
+from recurra.stack.schedule import Schedule
 
 _MOST_STEPS = 8  # more would take more scratch, and hardly less time
 _STACK_VALUES = 1 << 13

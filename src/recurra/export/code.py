@@ -7,17 +7,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from recurra.cpu.abi import LINE
-from recurra.cpu.formats import FORMATS
-from recurra.cpu.hardware import Hardware
-from recurra.cpu.layout import Layout, Variant
+from recurra.backends.cpu.abi import LINE
+from recurra.backends.cpu.hardware import Hardware
+from recurra.backends.cpu.kernel.layout import Layout, Variant
+from recurra.backends.cpu.kernel.weight_formats import FORMATS
 from recurra.export.blocks import Block, Cursor, block_steps
 from recurra.export.interface import Interface, Scratch
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
 from recurra.jit.ir import I64, PTR, Pointer, Type, Value, at_least
 from recurra.jit.mode import flushing_subnormals
-from recurra.schedule import Pass, final_port, initial_port
+from recurra.stack.schedule import Pass, final_port, initial_port
 
 
 class Packed(NamedTuple):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
-from recurra.schedule import inference
-from recurra.spec import Spec
+from recurra.stack.schedule import inference
+from recurra.stack.spec import Spec
 
 _MAX_NAME = 200  # characters; it is part of file names
 

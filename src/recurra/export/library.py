@@ -4,14 +4,14 @@ import logging
 import os
 from pathlib import Path
 
-from recurra.checks import check_type
-from recurra.cpu import hardware
-from recurra.cpu.program import Program
+from recurra.backends.cpu import hardware
+from recurra.backends.cpu.program import Program
+from recurra.base.checks import check_type
 from recurra.export import targets, text
 from recurra.export.code import Code, Packed
 from recurra.export.interface import Interface
 from recurra.jit import elf
-from recurra.rnn import Net
+from recurra.net.net import Net
 from recurra.storage.atomic import replacing
 
 logger = logging.getLogger("recurra")

@@ -2,9 +2,9 @@
 
 import re
 
-from recurra.cpu.hardware import ISAS, Hardware, Isa, host
+from recurra.backends.cpu.hardware import ISAS, Hardware, Isa, host
+from recurra.base.limits import checked_choice
 from recurra.jit.target import Target
-from recurra.limits import checked_choice
 
 _RV64 = "+m,+f,+d,+c,+unaligned-scalar-mem"  # without the last, each load goes byte by byte
 _RV64_VECTORS = f"{_RV64},+v,+unaligned-vector-mem"

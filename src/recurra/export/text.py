@@ -1,6 +1,6 @@
 """The C header and the example program. Of a user's text, only checked C names get in here."""
 
-from recurra.cpu.hardware import Hardware
+from recurra.backends.cpu.hardware import Hardware
 from recurra.export.interface import Interface, Scratch, identifier
 
 _EXAMPLE_STEPS = 20

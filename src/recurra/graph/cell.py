@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, overload
 
+from recurra.base.limits import checked_size
 from recurra.graph.value import Value
-from recurra.limits import checked_size
 
 StepResult = Value | tuple[Value, ...]
 

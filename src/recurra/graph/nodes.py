@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurra.threads import fork_safe_lock
+from recurra.base.threads import fork_safe_lock
 
 # What each element-wise operation means. A comparison gives 1 or 0.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {

@@ -13,6 +13,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from recurra.base.limits import MAX_NODES, MAX_OPERANDS
 from recurra.graph.nodes import (
     ELEMENTWISE,
     Block,
@@ -26,7 +27,6 @@ from recurra.graph.nodes import (
     row_sum,
 )
 from recurra.graph.trace import Carry, Parameter, Trace, TraceError
-from recurra.limits import MAX_NODES, MAX_OPERANDS
 
 Y = "y"
 

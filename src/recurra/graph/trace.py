@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.cell import Cell
 from recurra.graph.mistakes import check_signature, explained
 from recurra.graph.nodes import (
@@ -21,7 +22,6 @@ from recurra.graph.nodes import (
     ordered,
 )
 from recurra.graph.value import Value, as_node
-from recurra.limits import MAX_NODES, checked_size
 
 X = "x"
 Setting = tuple[int, int, str, str]  # of a trace: input size, hidden size, bias and input mode

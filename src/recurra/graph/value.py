@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from recurra.base.limits import MAX_NODES
 from recurra.graph.nodes import Node, apply, constant, row_sum
-from recurra.limits import MAX_NODES
 
 
 def as_node(operand: Value | float) -> Node:

@@ -18,7 +18,7 @@ logger = logging.getLogger("recurra")
 def _source_digest() -> str:
     """Covers all the source that has a say in generated code."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for pattern in ("limits.py", "schedule.py", "cpu/*.py", "graph/*.py", "jit/*.py"):
+    for pattern in ("base/*.py", "stack/*.py", "backends/cpu/**/*.py", "graph/*.py", "jit/*.py"):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
 
-from recurra.threads import fork_safe_lock, stack_size
+from recurra.base.threads import fork_safe_lock, stack_size
 
 _STACK_BYTES = 16 << 20
 Arguments = ParamSpec("Arguments")

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from recurra.arguments import checked_weights
-from recurra.checks import Weights
+from recurra.base.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.loading import formats, named, stacks
-from recurra.rnn import Net
-from recurra.spec import Spec, check_overrides
+from recurra.net.net import Net
+from recurra.stack.spec import Spec, check_overrides
+from recurra.stack.weights import checked_weights
 from recurra.storage import file
 from recurra.storage.atomic import FilePath
 from recurra.storage.tensors import Tensors

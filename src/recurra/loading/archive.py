@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from recurra.limits import require_memory
-from recurra.schedule import Array
+from recurra.base.limits import require_memory
+from recurra.stack.schedule import Array
 from recurra.storage.atomic import FilePath, replacing
 
 _MOST_INFLATION = 1032  # deflate's own limit

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from recurra.limits import require_memory
-from recurra.threads import fork_safe_lock
+from recurra.base.limits import require_memory
+from recurra.base.threads import fork_safe_lock
 
 MAX_ENTRIES = 1 << 20
 MAX_DEPTH = 16

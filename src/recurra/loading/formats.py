@@ -24,7 +24,7 @@ _SAFETENSORS = _Format("a safetensors file", "recurra.storage.tensors")
 _NPZ = _Format("a NumPy archive", "recurra.loading.archive")
 _PYTORCH = _Format("a PyTorch checkpoint", "recurra.loading.checkpoint", "torch")
 _OPENVINO = _Format("an OpenVINO IR", "recurra.loading.openvino_ir", "openvino")
-_ONNX = _Format("an ONNX model", "recurra.onnx.reading", "onnx")
+_ONNX = _Format("an ONNX model", "recurra.loading.onnx.reading", "onnx")
 
 _OLD_PYTORCH = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the first number in its pickle
 _FOREIGN = {

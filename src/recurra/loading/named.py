@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from recurra.checks import Weights
+from recurra.base.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.loading.candidates import chosen
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
 from recurra.weights.state_dict import layer_prefixes, read_state_dict
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import openvino
 
 from recurra import ops
-from recurra.checks import Weights
-from recurra.limits import require_memory
-from recurra.loading.moves import KINDS, Move, moves_of
+from recurra.base.checks import Weights
+from recurra.base.limits import require_memory
+from recurra.loading.axis_tracking import KINDS, Move, moves_of
 from recurra.loading.stacks import MODEL_INPUT, Layer
-from recurra.schedule import Array
-from recurra.spec import Spec
+from recurra.stack.schedule import Array
+from recurra.stack.spec import Spec
 
 _RECURRENT = {c + form for c in ("RNN", "GRU", "LSTM", "AUGRU") for form in ("Cell", "Sequence")}
 _PASSED = {*KINDS, "Convert", "Identity"}

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from recurra.checks import Weights
-from recurra.limits import MAX_LAYERS, checked_size
+from recurra.base.checks import Weights
+from recurra.base.limits import MAX_LAYERS, checked_size
+from recurra.loading.axis_tracking import Axes, Move, moved
 from recurra.loading.candidates import chosen
-from recurra.loading.moves import Axes, Move, moved
-from recurra.spec import Spec, moved_to
+from recurra.stack.spec import Spec, moved_to
 
 _X_AXES = {"time_major": ("t", "n", "v"), "batch_major": ("n", "t", "v")}
 MODEL_INPUT = object()

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from recurra.onnx import constants
-from recurra.onnx.graphs import Graph, Model, Node, Source
-from recurra.schedule import Array
+from recurra.loading.onnx import constants
+from recurra.loading.onnx.graphs import Graph, Model, Node, Source
+from recurra.stack.schedule import Array
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 Inputs = Mapping[str, Any] | Sequence[Any] | Array

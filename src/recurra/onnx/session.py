@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 
-from recurra.limits import checked_choice
-from recurra.onnx import custom, external, host
-from recurra.onnx.graphs import Model, Node, Source
-from recurra.onnx.replacement import Replacement
-from recurra.onnx.rewriting import DOMAIN, rewritten
-from recurra.spec import WEIGHT_DTYPES, Spec
+from recurra.base.limits import checked_choice
+from recurra.loading.onnx.graphs import Model, Node, Source
+from recurra.onnx.runtime import custom, external, host
+from recurra.onnx.runtime.replacement import Replacement
+from recurra.onnx.runtime.rewriting import DOMAIN, rewritten
+from recurra.stack.spec import WEIGHT_DTYPES, Spec
 
 logger = logging.getLogger("recurra")
 _REFUSED = "ONNX Runtime refused the model with Recurra's nodes in it"

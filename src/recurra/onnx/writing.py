@@ -8,12 +8,12 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from recurra import __version__
-from recurra.checks import check_type
-from recurra.limits import checked_size
+from recurra.base.checks import check_type
+from recurra.base.limits import checked_size
+from recurra.net.net import Net
 from recurra.ops.onnx import attributes_of
-from recurra.rnn import Net
-from recurra.schedule import Array
-from recurra.spec import Spec, moved_to
+from recurra.stack.schedule import Array
+from recurra.stack.spec import Spec, moved_to
 from recurra.storage.atomic import FilePath, replacing
 from recurra.weights import exported
 

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from recurra.base.checks import Weights
+from recurra.base.limits import checked_size
 from recurra.cells import GRU, LSTM, RNN, Activation
-from recurra.checks import Weights
 from recurra.graph.cell import Cell
-from recurra.limits import checked_size
 from recurra.ops.activations import GATES, OPTIONS, onnx_name, read_activations
 from recurra.ops.operator import Operator
 from recurra.ops.parameters import Parameter, Settings
 from recurra.ops.ports import Port, Ports, Size
 from recurra.ops.registry import ONNX_DOMAIN
-from recurra.spec import CHOICES, Spec
+from recurra.stack.spec import CHOICES, Spec
 from recurra.weights.features import activations_of, cells_of, require_same_maths
 from recurra.weights.table import LAYOUTS
 from recurra.weights.transfer import read, without_forget_bias

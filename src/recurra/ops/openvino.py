@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from recurra.base.checks import Weights
 from recurra.cells import AUGRU, GRU, LSTM, RNN
-from recurra.checks import Weights
 from recurra.graph.cell import Cell
 from recurra.ops.activations import GATES, OPTIONS, read_activations
 from recurra.ops.onnx import sizes_of
 from recurra.ops.operator import Operator
 from recurra.ops.parameters import Parameter, Settings
 from recurra.ops.ports import Port, Ports, Size
-from recurra.spec import CHOICES, Spec
+from recurra.stack.spec import CHOICES, Spec
 from recurra.weights.table import LAYOUTS
 from recurra.weights.transfer import read
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from recurra.checks import Weights, as_array
-from recurra.limits import checked_size
+from recurra.base.checks import Weights, as_array
+from recurra.base.limits import checked_size
+from recurra.net.net import Net
 from recurra.ops.orders import checked_orders, orders_in_place
 from recurra.ops.parameters import Parameter, Settings, checked_setting
 from recurra.ops.ports import Port, Ports, Shape, checked_shape, named_inputs, solved_sizes
 from recurra.ops.prepared import Prepared
-from recurra.rnn import Net
-from recurra.schedule import Array
-from recurra.spec import CHOICES, Spec
+from recurra.stack.schedule import Array
+from recurra.stack.spec import CHOICES, Spec
 
 Tensors = Mapping[str, ArrayLike | None]
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from recurra.limits import checked_choice
+from recurra.base.limits import checked_choice
 
 Shape = tuple[int | str | None, ...]  # a name is a symbolic size, None an unknown one
 

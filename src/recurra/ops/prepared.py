@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.checks import as_array, checked_array
-from recurra.limits import allocate
+from recurra.base.checks import as_array, checked_array
+from recurra.base.limits import allocate
+from recurra.net.net import Net
 from recurra.ops.orders import View, in_place, net_order
 from recurra.ops.ports import ROLES, Ports, named_inputs, solved_sizes
-from recurra.rnn import Net
-from recurra.schedule import Array
+from recurra.stack.schedule import Array
 
 _REMEMBERED = 32  # combinations of input shapes
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from recurra.limits import checked_size
+from recurra.base.limits import checked_size
 from recurra.ops.operator import Operator
 
 ONNX_DOMAIN = "ai.onnx"

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from recurra.base.checks import Weights
+from recurra.base.limits import checked_size
 from recurra.cells import GRU, LSTM, RNN
-from recurra.checks import Weights
 from recurra.graph.cell import Cell
-from recurra.limits import checked_size
 from recurra.ops.activations import GATES
 from recurra.ops.operator import Operator
 from recurra.ops.parameters import Parameter, Settings
 from recurra.ops.ports import Port, Ports, Size
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
 from recurra.weights.table import LAYOUTS
 from recurra.weights.transfer import read
 

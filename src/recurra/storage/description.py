@@ -12,7 +12,7 @@ from typing import Any
 from recurra import cells
 from recurra.graph.cell import Cell, chosen_options
 from recurra.graph.trace import trace
-from recurra.spec import Spec, plain_trace
+from recurra.stack.spec import Spec, plain_trace
 from recurra.storage.graphs import StoredCell, recorded
 
 VERSION = 1

@@ -9,10 +9,10 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from recurra import narrow
-from recurra.checks import check_names
-from recurra.limits import require_memory
-from recurra.spec import Spec, plain_trace
+from recurra.base.checks import check_names
+from recurra.base.limits import require_memory
+from recurra.stack import weight_dtypes
+from recurra.stack.spec import Spec, plain_trace
 from recurra.storage.atomic import FilePath, replacing
 from recurra.storage.description import describe, parse
 from recurra.storage.tensors import Tensors
@@ -27,7 +27,9 @@ def save(path: FilePath, spec: Spec, weights: Mapping[str, NDArray[Any]]) -> Non
             "save writes a safetensors file; for ONNX use recurra.onnx.save(net, path)"
         )
     _check_count(spec)
-    arrays = {name: np.ascontiguousarray(a) for name, a in narrow.stored(spec, weights).items()}
+    arrays = {
+        name: np.ascontiguousarray(a) for name, a in weight_dtypes.stored(spec, weights).items()
+    }
     content = safetensors.numpy.save(arrays, {KEY: describe(spec)})
     with replacing(path) as file:
         file.write(content)
@@ -37,7 +39,7 @@ def read(tensors: Tensors) -> tuple[Spec, dict[str, NDArray[Any]]]:
     """No array is read until every name, shape and dtype has been checked."""
     spec = parse(tensors.metadata[KEY])
     _check_count(spec)
-    expected = narrow.stored_shapes(spec)
+    expected = weight_dtypes.stored_shapes(spec)
     check_names("its arrays contradict its spec", tensors, expected, expected)
     for name, (shape, dtype) in expected.items():
         if (found := tensors.declared(name)) != (tuple(shape), np.dtype(dtype)):
@@ -47,7 +49,7 @@ def read(tensors: Tensors) -> tuple[Spec, dict[str, NDArray[Any]]]:
             )
     count = sum(math.prod(parameter.shape) for parameter in spec.parameters.values())
     require_memory("the weights, with their copies,", 3 * count * np.dtype(np.float32).itemsize)
-    return spec, narrow.restored(spec, {name: tensors[name] for name in expected})
+    return spec, weight_dtypes.restored(spec, {name: tensors[name] for name in expected})
 
 
 def _check_count(spec: Spec) -> None:

@@ -7,10 +7,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.cell import Cell, State
 from recurra.graph.nodes import Node, ordered
 from recurra.graph.trace import RecordedCell, Recording, Setting, Trace, X, input_port
-from recurra.limits import MAX_NODES, checked_size
 from recurra.storage.verifier import verified
 
 _MOST_SETTINGS = 2  # the first layer, and the others

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from recurra.limits import dtype_named, require_memory
+from recurra.base.limits import dtype_named, require_memory
 from recurra.storage.atomic import FilePath
 
 _DTYPES = {

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.nodes import (
     ELEMENTWISE,
     Block,
@@ -19,7 +20,6 @@ from recurra.graph.nodes import (
     row_sum,
 )
 from recurra.graph.trace import Parameter, Recording
-from recurra.limits import MAX_NODES, checked_size
 
 MAX_COLUMNS = 1 << 26  # the widths of all of a step's values, added up
 MAX_USES = 4 * MAX_NODES  # the operands of all of its operations, added up

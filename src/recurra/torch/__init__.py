@@ -5,7 +5,7 @@ import warnings
 import torch._dynamo
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
-from recurra.torch.choice import explain
+from recurra.torch.execution.choice import explain
 from recurra.torch.functional import gru, lstm, rnn_relu, rnn_tanh
 from recurra.torch.layers import GRU, LSTM, RNN
 from recurra.torch.recurrent import Recurrent
@@ -34,5 +34,5 @@ torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-de
 
 # A trace warns of every check of a shape, though none enters the graph. PyTorch mutes its own too.
 warnings.filterwarnings(
-    "ignore", category=torch.jit._trace.TracerWarning, module=r"recurra\.torch\.(checks|sequences)"
+    "ignore", category=torch.jit._trace.TracerWarning, module=r"recurra\.torch\.execution\."
 )

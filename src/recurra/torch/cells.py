@@ -14,11 +14,11 @@ from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from recurra.torch import choice, context, route, sequences, shortcut
-from recurra.torch.checks import ArgumentError
-from recurra.torch.description import AUTO, describe_stock
-from recurra.torch.scripting import refuse_forced, renamed
-from recurra.torch.stack import Stack, stack_of
+from recurra.torch.execution import arguments, choice, context, fast_path, route
+from recurra.torch.execution.checks import ArgumentError
+from recurra.torch.execution.description import AUTO, describe_stock
+from recurra.torch.execution.scripting import refuse_forced, renamed
+from recurra.torch.execution.stack import Stack, stack_of
 
 _CPU = ("cpu", 0, False)
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -34,14 +34,14 @@ def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
     as_layer = cell._choice != AUTO
     if not (inferring := context.inferring(input)):
         if isinstance(input, Proxy):
-            return sequences.leaf(cell, input, hx, {})
+            return arguments.leaf(cell, input, hx, {})
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
         if not as_layer and not is_compiling() and context.tracing():
             return cell._stock_forward(input, hx)
         as_layer = as_layer or ((context.autocasting() or context.transforming()) and input.is_cpu)
     pair = mode == "LSTM"
-    weights, states = sequences.live_weights(cell, _NAMES), sequences.as_states(hx, 1 + pair)
+    weights, states = arguments.live_weights(cell, _NAMES), arguments.as_states(hx, 1 + pair)
     asks = not as_layer and (inferring or not is_compiling())
     if not (asks and (final := _on_kernels(cell, mode, input, weights, states, inferring))):
         _check_shapes(cell, input, hx, states)
@@ -77,7 +77,7 @@ def _on_kernels(
         choice.tell(stack, chosen)
     if chosen.backend != "cpu":
         return ()
-    if final := shortcut.step(stack, x, weights if bias else weights[:2], states):
+    if final := fast_path.step(stack, x, weights if bias else weights[:2], states):
         return final
     stack.report("PyTorch's own kernels", "its tensors are not all dense, and of one dtype")
     return ()

@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch import sequences
-from recurra.torch.checks import ArgumentError
-from recurra.torch.description import STOCK_GATES, Forced, describe_stock, forced
+from recurra.torch.execution import arguments
+from recurra.torch.execution.checks import ArgumentError
+from recurra.torch.execution.description import STOCK_GATES, Forced, describe_stock, forced
 
 
 def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -67,7 +67,7 @@ def _packed(
 def _padded(
     mode: str,
     choice: Forced,
-    input: sequences.Steps,
+    input: arguments.Steps,
     hx: Any,
     params: Sequence[Tensor],
     has_biases: bool,
@@ -91,6 +91,6 @@ def _padded(
     options = has_biases, num_layers, bidirectional, width if projected else 0, dropout
     description = describe_stock(mode, input_size, hidden, *options, 0.0, 0.0, 0.0, choice)
     sizes = (width, hidden) if mode == "LSTM" else (hidden,)
-    layer = sequences.Layer(description, params, input_size, passes, sizes, batch_first, train)
-    output, final = sequences.call(layer, input, hx, None, None, {}, False)
+    layer = arguments.Layer(description, params, input_size, passes, sizes, batch_first, train)
+    output, final = arguments.call(layer, input, hx, None, None, {}, False)
     return (output, *final) if mode == "LSTM" else (output, final)

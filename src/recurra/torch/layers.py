@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
-from recurra.torch import sequences
-from recurra.torch.description import AUTO, describe_stock, forced, spelled
-from recurra.torch.scripting import NOISE_OPTIONS, OneState, TwoStates
-from recurra.torch.sequences import Lengths, Steps
+from recurra.torch.execution import arguments
+from recurra.torch.execution.arguments import Lengths, Steps
+from recurra.torch.execution.description import AUTO, describe_stock, forced, spelled
+from recurra.torch.execution.scripting import NOISE_OPTIONS, OneState, TwoStates
 
 
 class _Layer(nn.RNNBase):
@@ -41,15 +41,15 @@ class _Layer(nn.RNNBase):
     ) -> Any:
         if isinstance(input, Proxy):
             extras = {"lengths": lengths, "reset": reset, "all_states": all_states or None}
-            return sequences.leaf(self, input, hx, extras)
+            return arguments.leaf(self, input, hx, extras)
         description = self._describe()
-        weights = sequences.live_weights(self, self._flat_weights_names)
+        weights = arguments.live_weights(self, self._flat_weights_names)
         if lengths is None and reset is None and not all_states:
             call = description, self.training, input, weights, hx, self.batch_first
-            if results := sequences.quickly(*call):
+            if results := arguments.quickly(*call):
                 return results
         hidden = self.hidden_size
-        layer = sequences.Layer(
+        layer = arguments.Layer(
             description,
             weights,
             self.input_size,
@@ -58,7 +58,7 @@ class _Layer(nn.RNNBase):
             self.batch_first,
             self.training,
         )
-        return sequences.call(layer, input, hx, lengths, reset, {}, all_states)
+        return arguments.call(layer, input, hx, lengths, reset, {}, all_states)
 
     def _describe(self) -> str:
         return describe_stock(

@@ -9,12 +9,12 @@ from torch import nn
 from torch.fx import Proxy
 
 from recurra.graph.cell import Cell, chosen_options
-from recurra.spec import Spec
-from recurra.torch import sequences
-from recurra.torch.checks import ArgumentError
-from recurra.torch.description import Forced, describe, forced, spelled, weight_names
-from recurra.torch.device import dtype_name
-from recurra.torch.sequences import Lengths, Steps
+from recurra.stack.spec import Spec
+from recurra.torch.execution import arguments
+from recurra.torch.execution.arguments import Lengths, Steps
+from recurra.torch.execution.checks import ArgumentError
+from recurra.torch.execution.description import Forced, describe, forced, spelled, weight_names
+from recurra.torch.execution.device import dtype_name
 
 
 class Recurrent(nn.Module):
@@ -100,17 +100,17 @@ class Recurrent(nn.Module):
     ) -> Any:
         if isinstance(input, Proxy):
             extras = {"lengths": lengths, "reset": reset, "inputs": inputs}
-            return sequences.leaf(self, input, hx, extras | {"all_states": all_states or None})
+            return arguments.leaf(self, input, hx, extras | {"all_states": all_states or None})
         inputs = {} if inputs is None else inputs
         if not isinstance(inputs, Mapping) or set(inputs) != set(self._inputs):
             given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {given}")
-        weights = sequences.live_weights(self, self._names)
+        weights = arguments.live_weights(self, self._names)
         if lengths is None and reset is None and not all_states and not inputs:
             call = self._description, self.training, input, weights, hx, self.batch_first
-            if results := sequences.quickly(*call):
+            if results := arguments.quickly(*call):
                 return results
-        layer = sequences.Layer(
+        layer = arguments.Layer(
             self._description,
             weights,
             self.input_size,
@@ -120,7 +120,7 @@ class Recurrent(nn.Module):
             self.training,
         )
         ordered = {name: inputs[name] for name in self._inputs}
-        return sequences.call(layer, input, hx, lengths, reset, ordered, all_states)
+        return arguments.call(layer, input, hx, lengths, reset, ordered, all_states)
 
     def extra_repr(self) -> str:
         options = [*chosen_options(self._spec).items()]

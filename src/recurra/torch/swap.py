@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
-from recurra.torch.description import forced
+from recurra.torch.execution.description import forced
+from recurra.torch.execution.scripting import NOISE_OPTIONS
 from recurra.torch.layers import GRU, LSTM, RNN
 from recurra.torch.recurrent import Recurrent
-from recurra.torch.scripting import NOISE_OPTIONS
 
 logger = logging.getLogger("recurra")
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.arguments import checked_extent, checked_weights
-from recurra.checks import MAX_COUNT, States, checked_lengths
-from recurra.limits import checked_size
-from recurra.schedule import Array
-from recurra.seqdata import SeqData
-from recurra.spec import Spec
+from recurra.base.checks import MAX_COUNT, States, checked_lengths
+from recurra.base.limits import checked_size
+from recurra.net.arguments import checked_extent
+from recurra.net.seqdata import SeqData
+from recurra.stack.schedule import Array
+from recurra.stack.spec import Spec
+from recurra.stack.weights import checked_weights
 from recurra.train import memory
 from recurra.train.spans import Spans
 from recurra.train.tape import Tape

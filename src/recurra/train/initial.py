@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from recurra.checks import check_type
-from recurra.limits import require_memory
-from recurra.schedule import Array
-from recurra.spec import Spec
+from recurra.base.checks import check_type
+from recurra.base.limits import require_memory
+from recurra.stack.schedule import Array
+from recurra.stack.spec import Spec
 
 
 def initial_weights(spec: Spec, seed: int | np.random.Generator | None = None) -> dict[str, Array]:

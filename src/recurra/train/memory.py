@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from recurra.checks import checked_flat
-from recurra.limits import allocate
-from recurra.schedule import WORKSPACE, Array
+from recurra.base.checks import checked_flat
+from recurra.base.limits import allocate
+from recurra.stack.schedule import WORKSPACE, Array
 
 Shapes = Mapping[str, tuple[int, ...]]
 _LINE = 16  # elements; arrays start a whole number of cache lines apart

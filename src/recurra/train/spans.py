@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from recurra import dispatch, schedule
-from recurra.backend import Program
+from recurra.backends import dispatch
+from recurra.backends.interface import Program
 from recurra.graph.derive import gradient_port
 from recurra.graph.trace import X, input_port
-from recurra.schedule import TAPE, Extent, Pass, Schedule, final_port, initial_port
+from recurra.stack import schedule
+from recurra.stack.schedule import TAPE, Extent, Pass, Schedule, final_port, initial_port
 from recurra.train import memory
 from recurra.train.wanted import Wanted
 from recurra.train.whole import Arrays

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.binding import Binding
-from recurra.checks import States, check_names, checked_target
+from recurra.base.checks import States, check_names, checked_target
+from recurra.base.limits import allocate, checked_choice
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
-from recurra.limits import allocate, checked_choice
-from recurra.schedule import RESET, Array, final_port, initial_port
-from recurra.seqdata import SeqData
+from recurra.net.binding import Binding
+from recurra.net.seqdata import SeqData
+from recurra.stack.schedule import RESET, Array, final_port, initial_port
 from recurra.train.memory import Memory
 from recurra.train.spans import Spans
 from recurra.train.wanted import Wanted

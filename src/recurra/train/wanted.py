@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from recurra import schedule
-from recurra.arguments import Signature
-from recurra.checks import check_type
+from recurra.base.checks import check_type
 from recurra.graph.derive import gradient_port
 from recurra.graph.trace import X, input_port
-from recurra.schedule import Pass, Schedule, Training
-from recurra.spec import Spec
+from recurra.net.arguments import Signature
+from recurra.stack import schedule
+from recurra.stack.schedule import Pass, Schedule, Training
+from recurra.stack.spec import Spec
 
 GROUPS = ("x", "state", "inputs", "weights")
 

@@ -1,8 +1,9 @@
 """Training that tapes every step once, and computes nothing twice."""
 
-from recurra import dispatch, schedule
-from recurra.backend import Program
-from recurra.schedule import TAPE, Array, Extent, Schedule
+from recurra.backends import dispatch
+from recurra.backends.interface import Program
+from recurra.stack import schedule
+from recurra.stack.schedule import TAPE, Array, Extent, Schedule
 from recurra.train import memory
 from recurra.train.wanted import Wanted
 

@@ -7,7 +7,7 @@ from typing import Any
 from recurra.cells import AUGRU, GRU, LSTM, RNN, Activation
 from recurra.cells.activations import as_activation
 from recurra.graph.cell import Cell
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
 from recurra.weights.layout import Kind, Layout
 
 FEATURES = {

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from recurra.base.checks import Weights, as_weight
 from recurra.cells import GRU, LSTM, RNN
-from recurra.checks import Weights, as_weight
 from recurra.graph.cell import Cell
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
 from recurra.weights.state_dict import read_state_dict
 
 

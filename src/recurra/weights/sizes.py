@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from recurra.base.limits import checked_size
 from recurra.graph.cell import Cell
 from recurra.graph.trace import TraceError, trace
-from recurra.limits import checked_size
-from recurra.spec import CHOICES
+from recurra.stack.spec import CHOICES
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from recurra.cells import AUGRU, GRU, LSTM
 from recurra.cells.classic import BIASED_GATES
-from recurra.spec import Spec, suffix
+from recurra.stack.spec import Spec, suffix
 from recurra.weights.features import cells_of, kind_of, one_input_width
 from recurra.weights.layout import OWN_GATES, Layout, Part, Tensor
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from recurra.base.checks import Weights, as_weight
 from recurra.cells import GRU, LSTM
-from recurra.checks import Weights, as_weight
 from recurra.graph.cell import Cell
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
 from recurra.weights.sizes import Shapes, fitting_options
 
 _LAYERED = re.compile(r"(?P<stem>\w+)_l(?P<layer>\d+)(?P<reverse>_reverse)?")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from recurra.arguments import checked_weights
+from recurra.base.checks import Weights, as_weight, check_names, check_type
+from recurra.base.limits import checked_choice
 from recurra.cells import LSTM
-from recurra.checks import Weights, as_weight, check_names, check_type
-from recurra.limits import checked_choice
-from recurra.narrow import rounded
-from recurra.spec import Spec
+from recurra.stack.spec import Spec
+from recurra.stack.weight_dtypes import rounded
+from recurra.stack.weights import checked_weights
 from recurra.weights.features import cells_of, require_same_maths
 from recurra.weights.layout import Layout
 from recurra.weights.slots import Entry, Pass, Slot, entries

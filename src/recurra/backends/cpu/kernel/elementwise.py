@@ -1,0 +1,102 @@
+"""Code for a map: element-wise work, and row sums, over a range of records."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from recurra.backends.cpu.kernel.frame import Frame, Index
+from recurra.backends.cpu.kernel.layout import Place
+from recurra.backends.cpu.kernel.vector_math import FUNCTIONS
+from recurra.graph.stage import Map
+from recurra.jit.flow import Variable, loop
+from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
+
+
+def splits_rows(stage: Map) -> bool:
+    """A sum is never divided among threads, since its bits would depend on their number."""
+    return stage.width == 1 or any(node.op == "sum" for node in stage.nodes)
+
+
+def emit_map(stage: Map, frame: Frame) -> None:
+    """Several vectors go through the map together, to hide the latency of its operations.
+
+    They are neighbours in a row, so that stores fill whole cache lines, or, if rows are too
+    short for that, the same vector of neighbouring rows.
+    """
+    layout, together = frame.layout, frame.layout.isa.map_vectors
+    rows: tuple[Index, Index] = (0, frame.rows)
+    vectors: tuple[Index, Index] = (0, layout.vectors(stage.width))
+    if splits_rows(stage):
+        rows = frame.own_rows()
+    else:
+        vectors = frame.own_vectors(stage.width)
+    short = stage.width < together * layout.lanes
+    for row, height in _runs(*rows, together if short else 1):
+        _rows(stage, frame, [row + k for k in range(height)], vectors, 1 if short else together)
+
+
+def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
+    """Writes loops over a range in runs of `size`, and then in shorter ones: (first, count)."""
+    while size:
+        end = stop - (stop - start) % size if size > 1 else stop
+        known = isinstance(start, int) and isinstance(end, int)
+        if not known or start != end:
+            with loop(start, end, size) as first:
+                yield first, size
+        start, size = end, size // 2 if known else int(size > 1)
+
+
+def _rows(
+    stage: Map, frame: Frame, rows: Sequence[Index], vectors: tuple[Index, Index], together: int
+) -> None:
+    layout, lanes = frame.layout, frame.layout.lanes
+    zero = const(layout.element.times(lanes), 0)
+    sums = {
+        node: [[Variable(zero) for _ in range(together)] for _ in rows]
+        for node in stage.nodes
+        if node.op == "sum"
+    }
+    splats = {
+        node: [frame.at(layout.home[node.args[0]], row).load().splat(lanes) for row in rows]
+        for node in stage.nodes
+        if node.op == "broadcast"
+    }
+
+    def evaluate(vector: Index, count: int, valid: int = lanes) -> None:
+        """The vectors are joined into one long one, which LLVM runs as interleaved pieces."""
+        spots = list(itertools.product(range(len(rows)), range(count)))
+
+        def addresses(place: Place) -> list[Pointer]:
+            return [frame.at(place, rows[r], vector + k) for r, k in spots]
+
+        values = {
+            node: joined([address.load(lanes) for address in addresses(layout.home[node])])
+            for node in stage.reads
+            if node.width == stage.width
+        }
+        for node in stage.nodes:
+            if node.op == "constant":
+                values[node] = const(layout.element.times(lanes * len(spots)), node.attr)
+            elif node.op == "broadcast":
+                values[node] = joined([splats[node][r] for r, _ in spots])
+            elif node.op != "sum":
+                values[node] = FUNCTIONS[node.op](*(values[a] for a in node.args))
+        for node, value in values.items():
+            for place in layout.stores.get((stage, node), ()):
+                for n, address in enumerate(addresses(place)):
+                    address.store(value.part(n * lanes, lanes))
+        for node, (n, (r, k)) in itertools.product(sums, enumerate(spots)):
+            term = values[node.args[0]].part(n * lanes, lanes)
+            if valid < lanes:
+                term = select(lane_numbers(lanes) < valid, term, 0.0)
+            sums[node][r][k].add(term)
+
+    # Only a sum has to tell a partial vector from a whole one.
+    full, rest = divmod(stage.width, lanes)
+    for vector, count in _runs(*((0, full) if sums else vectors), together):
+        evaluate(vector, count)
+    if sums and rest:
+        evaluate(full, 1, rest)
+    for node, accumulators in sums.items():
+        for row, parts in zip(rows, accumulators, strict=True):
+            result = joined([part.value for part in parts]).reduced(Value.__add__)
+            frame.at(layout.home[node], row).store(result.splat(lanes))

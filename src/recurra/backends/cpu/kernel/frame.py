@@ -1,0 +1,51 @@
+"""What the code of one operation sees: the records it works on, and its share of the work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.jit.flow import loop, when
+from recurra.jit.ir import Pointer, Value, at_most
+
+Index = Value | int
+WHOLE = 1 << 32  # shares are fractions of this
+
+
+@dataclass(frozen=True)
+class Frame:
+    layout: Layout
+    bases: dict[str, Pointer]  # the first record of each space
+    rows: Value  # records to work on
+    share: tuple[Value, Value] | None  # None: this kernel never splits units
+
+    def at(self, place: Place, row: Index = 0, vector: Index = 0) -> Pointer:
+        record = self.bases[place.space] + row * self.layout.strides[place.space]
+        return record + vector * (place.pitch * self.layout.lanes) + place.offset
+
+    def own_rows(self) -> tuple[Index, Index]:
+        if self.share is None:
+            return 0, self.rows
+        return (self.rows * self.share[0]) >> 32, (self.rows * self.share[1]) >> 32
+
+    def own_vectors(self, width: int) -> tuple[Index, Index]:
+        """This thread's vectors of a value. Every operation of one width gets the same ones."""
+        vectors, granule = self.layout.vectors(width), self.layout.granule
+        if self.share is None:
+            return 0, vectors
+        start, stop = (((edge * -(-vectors // granule)) >> 32) * granule for edge in self.share)
+        return start, at_most(stop, vectors)
+
+
+def vector_loop(width: int, lanes: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:
+    """Writes the loop's body for whole vectors and for a last, partial one: (vector, lanes)."""
+    full, rest = divmod(width, lanes)
+    if full:
+        with loop(start, min(stop, full) if isinstance(stop, int) else at_most(stop, full)) as k:
+            yield k, lanes
+    if rest and isinstance(stop, int):
+        yield full, rest
+    elif rest and isinstance(stop, Value):
+        with when((stop > full) & (stop > start)):
+            yield full, rest

@@ -1,0 +1,202 @@
+"""Where each value of a staged step lives in memory, its weights included.
+
+Every space but the last is an array of records with a fixed stride, so kernels address them with
+constants. Each value is padded to whole vectors. Padding may hold anything: it never reaches a
+product's operand, a sum or a caller's array.
+
+    chunk      a record for each live row of each step in a chunk of steps
+    tape       likewise, for the whole sequence
+    step       a record for each row: what one step's stages hand to each other
+    old, new   a record for each row: the state; the two change places at every step
+    packed     the weights
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from recurra.backends.cpu import plan
+from recurra.backends.cpu.abi import GROUP_ROWS, LINE
+from recurra.backends.cpu.hardware import Hardware
+from recurra.backends.cpu.kernel.fission import cut
+from recurra.backends.cpu.kernel.panels import Panels, matrix_bytes, shaped
+from recurra.backends.cpu.kernel.weight_formats import FORMATS
+from recurra.graph.nodes import Node
+from recurra.graph.stage import Map, Products, Section, stage
+from recurra.graph.step import Step
+from recurra.stack import weight_dtypes
+from recurra.stack.schedule import Pass, Schedule, final_port, initial_port
+
+SPACES = ("chunk", "tape", "step", "old", "new", "packed")
+
+
+class Place(NamedTuple):
+    space: str
+    offset: int  # elements
+    pitch: int = 1  # vectors from one of the value's vectors to its next
+
+
+class Variant(NamedTuple):
+    """What else a kernel is compiled for. Only the first two change how weights are packed."""
+
+    in_place: bool = False  # products read the caller's weights where they lie
+    formats: tuple[tuple[str, str], ...] = ()  # of the matrices that are narrow, by name
+    kept: tuple[str, ...] = ()  # the ports whose windows keep only the last steps
+    splits: bool | None = None  # threads can divide its units; None: if it is large enough
+    rows: int = GROUP_ROWS  # the most in a group
+    records: int = GROUP_ROWS  # the most in a chunk; no fewer than `rows`
+
+    @classmethod
+    def of(cls, schedule: Schedule, one: Pass) -> Variant:
+        formats = tuple(weight_dtypes.formats(one, schedule.weight_dtype).items())
+        return cls(formats=formats, kept=tuple(p for p, w in one.windows.items() if w.keep))
+
+
+class Layout:
+    def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
+        self.step, self.sections = stage(step)
+        for section, stages in self.sections.items():
+            self.sections[section] = [part for one in stages for part in cut(one)]
+        self.variant, self.in_place = variant, variant.in_place
+        self.level, self._dtype, self.element = hardware.level, dtype, FORMATS[dtype].lane
+        self.itemsize = np.dtype(dtype).itemsize
+        nodes = [node for stages in self.sections.values() for one in stages for node in one.nodes]
+        rows = [node.width * self.itemsize for node in nodes if node.width > 1]
+        self.isa = plan.fitted(hardware.isa, rows, not step.gradients and not self.in_place)
+        self._register_lanes = hardware.isa.vector_bytes // self.itemsize
+        self.lanes = self.isa.vector_bytes // self.itemsize
+        self.home: dict[Node, Place] = {}
+        self.stores: dict[tuple[Map, Node], list[Place]] = defaultdict(list)
+        self.panels: dict[Products, Panels] = {}
+        self._sizes = dict.fromkeys(SPACES, 0)
+        self._place_values()
+
+        weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
+        sizes = {one: matrix_bytes(one, panels.format) for one, panels in self.panels.items()}
+        self.weight_bytes = sum(sizes.values())
+        self.recurrent_bytes = sum(
+            sizes[one] for one in sizes if one in self.sections[Section.LOOP]
+        )
+        self.streams = self.weight_bytes > hardware.l2_bytes  # from beyond the L2
+        self.splittable = plan.splittable(weights) if variant.splits is None else variant.splits
+        self.strides = {space: self._stride(size) for space, size in self._sizes.items()}
+        self.strides |= {"new": self.strides["old"], "packed": 0}
+        self.packed_bytes = -(-self._sizes["packed"] * self.itemsize // LINE) * LINE
+        # Vectors that stay together when threads split units: whole cache lines and panels.
+        whole = (p.width // math.gcd(p.width, len(s.nodes)) for s, p in self.panels.items())
+        self.granule = math.lcm(LINE // self.isa.vector_bytes, *whole)
+
+        self.gathered = [node for node in self.step.nodes if node.op in ("input", "noise")]
+        names = [node.attr.name for node in self.gathered if node.op == "input"]
+        names += [output.target.name for output in self.step.outputs]
+        for carry in self.step.carries:
+            names += [initial_port(carry.leaf.attr.name), final_port(carry.leaf.attr.name)]
+        self.ports = list(dict.fromkeys(names))
+        self.parameters = {p.name: (k, p.shape) for k, p in enumerate(step.parameters)}
+
+    def vectors(self, width: int) -> int:
+        return -(-width // self.lanes)
+
+    def scratch(self) -> tuple[dict[str, int], int]:
+        """Where the spaces start in a thread's scratch memory, and its size, in elements."""
+        starts, end = {}, 0
+        for space in ("old", "new", "step", "chunk"):
+            count = self.variant.records if space == "chunk" else self.variant.rows
+            starts[space], end = end, end + count * self.strides[space]
+        return starts, end
+
+    def _stride(self, size: int) -> int:
+        """An odd number of cache lines, so that the rows of a tile fall into different sets."""
+        line = LINE // self.itemsize
+        return size if size <= 4 * line else (-(-size // line) | 1) * line
+
+    def _reserve(self, space: str, vectors: int) -> Place:
+        size, line = vectors * self.lanes, LINE // self.itemsize
+        offset = self._sizes[space] + (-self._sizes[space] % line if size >= line else 0)
+        self._sizes[space] = offset + size
+        return Place(space, offset)
+
+    def _place_values(self) -> None:
+        step = self.step
+        # Slots fill whole registers, so that kernels with different vectors agree on the tape.
+        slots = [
+            self._reserve("tape", self.vectors(width + -width % self._register_lanes))
+            for width in step.tape
+        ]
+        results: dict[Node, list[Place]] = defaultdict(list)
+        for slot, value in step.saves:
+            results[value].append(slots[slot])
+        saved = {value: places[0] for value, places in results.items()}
+        for leaf, _, new in step.carries:
+            self.home[leaf] = self._reserve("old", self.vectors(leaf.width))
+            results[new].append(self.home[leaf]._replace(space="new"))
+
+        readers: dict[Node, set[Section]] = defaultdict(set)
+        for section, stages in self.sections.items():
+            for node in (node for one in stages for node in one.reads):
+                readers[node].add(section)
+        later = [f for gradient in step.gradients for f in gradient.factors]
+        for node in later + [output.value for output in step.outputs]:
+            readers[node].add(Section.AFTER)
+        products = [node for node in step.nodes if node.op == "product"]
+        side_by_side = {a for node in products if len(node.args) > 1 for a in node.args}
+
+        def space(nodes: list[Node], section: Section) -> str:
+            users = {section}.union(*(readers[node] for node in nodes))
+            return "step" if users == {Section.LOOP} and not side_by_side & {*nodes} else "chunk"
+
+        def give_home(node: Node, section: Section) -> Place:
+            if node not in self.home:
+                fits = node in saved and node not in side_by_side
+                self.home[node] = (
+                    saved[node]
+                    if fits
+                    else self._reserve(space([node], section), self.vectors(node.width))
+                )
+            return self.home[node]
+
+        for node in step.nodes:
+            if node.op == "saved":
+                self.home[node] = slots[node.attr]
+            elif node.op == "vector":
+                self.home[node] = self._reserve("packed", self.vectors(node.width))
+            elif node.op in ("input", "noise"):
+                give_home(node, Section.BEFORE)
+        for section, stages in self.sections.items():
+            for one in stages:
+                if isinstance(one, Products):
+                    self._place_products(one, space(one.nodes, section), results)
+                    continue
+                for node in one.nodes:
+                    if node.op == "sum" or readers[node]:
+                        self.stores[one, node].append(give_home(node, section))
+                for node in one.results:
+                    places = [p for p in results[node] if p != self.home.get(node)]
+                    in_loop = section == Section.LOOP  # only there is a state to write
+                    self.stores[one, node] += (p for p in places if in_loop or p.space != "new")
+
+    def _place_products(self, one: Products, space: str, results: dict[Node, list[Place]]) -> None:
+        first, gates = one.nodes[0], len(one.nodes)
+        vectors = self.vectors(first.width) * gates
+        formats = dict(self.variant.formats)
+        names = {formats.get(node.attr.blocks[0].name, self._dtype) for node in one.nodes}
+        form = next(form for form in FORMATS.values() if form.name in names)
+        if self.in_place:
+            panels = Panels(0, 1, vectors, int(first.attr.bias is not None), form, 1)
+        else:
+            panels = shaped(one, vectors, form, self.isa, self._register_lanes // self.lanes)
+        columns = panels.number * panels.width
+        packed = self._reserve("packed", columns * panels.depth + gates * self.in_place)
+        self.panels[one] = panels._replace(offset=packed.offset)
+
+        states = [place for place in results[first] if place.space == "new"]
+        if gates == 1 and space == "step" and states and columns == vectors:
+            self.home[first] = states[0]
+            return
+        area = self._reserve(space, columns)
+        for gate, node in enumerate(one.nodes):
+            self.home[node] = Place(space, area.offset + gate * self.lanes, gates)

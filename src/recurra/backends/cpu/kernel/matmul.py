@@ -1,0 +1,218 @@
+"""Code for a matrix product of a range of records with packed weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from recurra.backends.cpu import plan
+from recurra.backends.cpu.abi import LINE
+from recurra.backends.cpu.kernel.dynamic_quantization import quantise
+from recurra.backends.cpu.kernel.frame import Frame, Index
+from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.backends.cpu.kernel.microkernel import UNROLL, Tile
+from recurra.backends.cpu.kernel.panels import Panels
+from recurra.graph.stage import Products
+from recurra.jit.flow import cases, either, loop, table, when
+from recurra.jit.ir import Pointer, Type, Value, at_most, const, fma, select, stack
+
+_LATENCY_VECTORS = 8  # independent sums that keep two FMA units busy
+_FEW_ROWS = 3
+_STACK_WORDS = 1 << 14  # for an operand as integers
+
+
+class _Operand(NamedTuple):
+    rows: Pointer
+    stride: int
+    scales: Pointer | None  # of each row, if they are integers
+
+
+def emit_products(
+    stage: Products, frame: Frame, backwards: Value, descending: Value | None
+) -> None:
+    """Going through the panels `backwards` on every other step finds the last ones in cache.
+
+    `descending` is given inside the time loop, and tells where the next step's tape lies.
+    """
+    layout, first = frame.layout, stage.nodes[0]
+    most_rows = layout.variant.records if descending is None else layout.variant.rows
+    form, home = layout.panels[stage].format, layout.home[first.args[0]]
+    if frame.share is not None:
+        with when(frame.rows <= _FEW_ROWS):
+            _fetch_operands(stage, frame)
+    if form.integer is None:
+        operand = _Operand(frame.at(home._replace(offset=0)), layout.strides[home.space], None)
+        _tiles(stage, frame, operand, most_rows, backwards, descending)
+        return
+    # Each thread makes its own integer copy of the rows, which needs no barrier.
+    depth = first.args[0].width
+    stride = form.terms(layout.vectors(depth) * layout.lanes) | 1
+    block = max(1, min(most_rows, _STACK_WORDS // stride))
+    operand = _Operand(stack(form.lane, block * stride), stride, stack(layout.element, block))
+    blocks = (frame.rows + (block - 1)) // block
+    with loop(0, blocks) as number:
+        start = number * frame.rows // blocks
+        rows = (number + 1) * frame.rows // blocks - start
+        bases = {space: base + start * layout.strides[space] for space, base in frame.bases.items()}
+        part = replace(frame, bases=bases, rows=rows)
+        with loop(0, rows) as row:
+            target = Pointer(operand.rows + row * stride, form.integer)
+            scale = quantise(
+                part.at(home, row), depth, layout.lanes, target, form.unsigned(layout.level)
+            )
+            operand.scales[row] = scale  # type: ignore[index]
+        _tiles(stage, part, operand, block, backwards, descending)
+
+
+def _tiles(
+    stage: Products,
+    frame: Frame,
+    operand: _Operand,
+    most_rows: int,
+    backwards: Value,
+    descending: Value | None,
+) -> None:
+    layout, panels, gates = frame.layout, frame.layout.panels[stage], len(stage.nodes)
+    accumulators = layout.isa.accumulators - panels.format.temporaries(layout.isa)
+    edges = frame.own_vectors(stage.nodes[0].width)
+    start, stop = ((edge * gates + panels.width - 1) // panels.width for edge in edges)
+    tallest = plan.tile_height(panels.registers, accumulators)
+    few = min(tallest // 2, _FEW_ROWS, most_rows)
+
+    for is_few in either(frame.rows <= few) if few < most_rows else [True]:
+        if is_few:  # too few rows to fill the registers: take several panels at once
+            for height in cases(frame.rows, range(1, few + 1)):
+                most = accumulators // (height * _registers(layout, panels, height))
+                for index, count in _strips(stop - start, most, panels.registers * height):
+                    panel = select(backwards, stop - count - index, start + index)
+                    _tile(stage, frame, operand, 0, height, panel, count)
+            continue
+        # The rows are cut into tiles of nearly equal height: 8 is 4 + 4, not 6 + 2.
+        tiles = (frame.rows + (tallest - 1)) // tallest
+        short, tall = frame.rows // tiles, frame.rows % tiles
+        with loop(start, stop) as panel, loop(0, tiles) as number:
+            row = number * short + at_most(number, tall)
+            size = select(number < tall, short + 1, short)
+            ahead = _ahead(stage, frame, descending, panel, number, tiles)
+            for height in cases(
+                size, range(min(tallest, most_rows), min(few, (tallest - 1) // 2), -1)
+            ):
+                _tile(stage, frame, operand, row, height, panel, 1, ahead)
+
+
+def _registers(layout: Layout, panels: Panels, height: int) -> int:
+    """For each row of a panel. One row of float16 waits for the widening, which cores that run
+    an instruction in two halves do sooner if they are given the halves."""
+    whole = panels.joined * layout.lanes == 16
+    halved = layout.isa.two_halves and whole and height == 1 and panels.format.name == "float16"
+    return panels.registers * (1 + halved)
+
+
+def _fetch_operands(stage: Products, frame: Frame) -> None:
+    """Other cores wrote parts of them: asking for all lines at once takes one trip, not many."""
+    layout = frame.layout
+    with loop(0, frame.rows) as row:
+        for operand in stage.reads:
+            with loop(0, operand.width, LINE // layout.itemsize) as column:
+                (frame.at(layout.home[operand], row) + column).prefetch()
+
+
+def _ahead(
+    stage: Products, frame: Frame, descending: Value | None, panel: Value, tile: Value, tiles: Value
+) -> list[tuple[Pointer, int]]:
+    """What a tile prefetches, and at what pace: a product leaves the memory system time to spare.
+
+    Of weights that outgrow the cache, each tile takes a quarter of the next panel. A step's
+    tiles also share out the tape of the next step.
+    """
+    layout, panels, result = frame.layout, frame.layout.panels[stage], []
+    if layout.streams:
+        line = panels.width * layout.lanes
+        quarter = panels.depth * line // UNROLL
+        following = frame.at(Place("packed", panels.offset)) + (panel + 1) * (panels.depth * line)
+        pace = line * panels.format.lane.bits // layout.element.bits
+        result.append((following + tile % UNROLL * quarter, pace))
+    if descending is not None and (stride := layout.strides["tape"]):
+        share = (
+            stride * plan.tile_height(panels.registers, layout.isa.accumulators) // panels.number
+        )
+        pace = min(-(-share // panels.depth), 2 * LINE // layout.itemsize // UNROLL) * UNROLL
+        following = frame.at(Place("tape", 0), select(descending, -frame.rows, frame.rows))
+        result.append((following + (panel * tiles + tile) * share, pace))
+    return result
+
+
+def _strips(panels: Index, most: int, sums_per_panel: int) -> Iterator[tuple[Index, int]]:
+    """Writes loops that cover the panels with strips: (first panel, number of panels)."""
+    if isinstance(panels, int):
+        strips = -(-panels // most)
+        size, longer = divmod(panels, strips)
+        edge = longer * (size + 1)
+        for start, stop, count in ((0, edge, size + 1), (edge, panels, size)):
+            if stop > start:
+                with loop(start, stop, count) as index:
+                    yield index, count
+        return
+    done: Index = 0
+    count = min(most, -(-_LATENCY_VECTORS // sums_per_panel))
+    while count:
+        stop_at = panels - (panels - done) % count
+        with loop(done, stop_at, count) as index:
+            yield index, count
+        done, count = stop_at, count // 2
+
+
+def _tile(
+    stage: Products,
+    frame: Frame,
+    operand: _Operand,
+    row: Index,
+    height: int,
+    panel: Value,
+    count: int,
+    ahead: Sequence[tuple[Pointer, int]] = (),
+) -> None:
+    layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
+    line, form = panels.width * layout.lanes, panels.format
+    lanes = line // _registers(layout, panels, height)
+    start = frame.at(Place("packed", panels.offset)) + panel * (panels.depth * line)
+    has_bias = int(first.attr.bias is not None)
+
+    def columns(element: Type) -> list[int]:
+        size = panels.depth * line * layout.element.bits // element.bits
+        return [p * size + v for p in range(count) for v in range(0, line, lanes)]
+
+    def header(index: int, present: object, element: Type) -> list[Value]:
+        """Each column's vector at `index` of its panel, or zeros."""
+        base, zero = Pointer(start + index * line, element), const(element.times(lanes), 0)
+        return [(base + column).load(lanes) if present else zero for column in columns(element)]
+
+    if form.integer:
+        initial = header(has_bias + 1, form.unsigned(layout.level), form.lane)
+    else:
+        initial = header(0, has_bias, layout.element)
+    arithmetic = (
+        partial(form.widened, layout.level, panels.paired),
+        partial(form.multiply_add, layout.level),
+    )
+    tile = Tile(height, initial, *arithmetic)
+
+    weights = Pointer(start + (has_bias + form.header) * line, form.lane)
+    offsets = [0 if form.integer else layout.home[value].offset for value in first.args]
+    depth, record = form.terms(first.args[0].width), operand.rows + row * operand.stride
+    with loop(0, len(offsets)) as term:
+        scalars = record + (table(offsets)[term] if offsets[1:] else offsets[0]), 1, operand.stride
+        later = [(address + term * (depth * pace // UNROLL), pace) for address, pace in ahead]
+        vectors = weights + term * (depth * line), line, columns(form.lane)[:: 1 + panels.paired]
+        tile.accumulate(depth, scalars, vectors, later)
+
+    home = layout.home[first]._replace(pitch=panels.width)
+    result = frame.at(home, row, panel)
+    for r, values in enumerate(tile.values):
+        if operand.scales is not None:
+            scale = operand.scales[row + r].splat(lanes)
+            factors = header(has_bias, True, layout.element), header(0, has_bias, layout.element)
+            floats = [value.convert("sitofp", layout.element) * scale for value in values]
+            values = list(map(fma, floats, *factors))
+        for v, value in enumerate(values):
+            (result + (r * layout.strides[home.space] + v * lanes)).store(value)

@@ -1,0 +1,108 @@
+"""Code that packs a pass's weights as `Panels` describes. Threads share it by units."""
+
+from collections.abc import Callable
+
+from recurra.backends.cpu import abi
+from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
+from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.graph.nodes import Columns
+from recurra.graph.stage import Products
+from recurra.jit.flow import loop, table, when
+from recurra.jit.ir import I64, Pointer, Value, at_most, coerce, shuffle
+from recurra.jit.record import Address, Integer, Record
+
+
+class BlockAddress(Record):
+    """Where one product's weights lie, when they are read in place."""
+
+    address = Address()
+    stride = Integer()  # elements
+
+
+def block_addresses(layout: Layout, stage: Products, start: Pointer, gate: Index) -> BlockAddress:
+    panels = layout.panels[stage]
+    return BlockAddress(start + (gate + panels.number * panels.depth) * layout.lanes)
+
+
+def swap_blocks(a: Value, b: Value, size: int) -> tuple[Value, Value]:
+    """One round of a transposition: the odd blocks of `a` change places with the even of `b`."""
+    lanes = a.type.lanes
+    low = [lanes + k - size if k & size else k for k in range(lanes)]
+    high = [lanes + k if k & size else k + size for k in range(lanes)]
+    return shuffle(a, low, b), shuffle(a, high, b)
+
+
+def emit_pack(frame: Frame, call: abi.Call, one: abi.Pass) -> None:
+    layout, lanes = frame.layout, frame.layout.lanes
+
+    def weights(number: Index) -> Pointer:
+        return Pointer(
+            call.slot(abi.Parameter.at(one.parameters, number).slot).data, layout.element
+        )
+
+    for node in layout.step.nodes:
+        if node.op == "vector":
+            source = weights(layout.parameters[node.attr.name][0]) + node.attr.offset
+            for vector, valid in vector_loop(node.width, lanes, *frame.own_vectors(node.width)):
+                value = (source + vector * lanes).load(valid).padded(lanes)
+                frame.at(layout.home[node], 0, vector).store(value)
+    for stage in () if layout.variant.formats else layout.panels:  # see `narrowing`
+        _pack_product(frame, stage, weights)
+
+
+def _pack_product(frame: Frame, stage: Products, weights: Callable[[Index], Pointer]) -> None:
+    layout, panels, first = frame.layout, frame.layout.panels[stage], stage.nodes[0]
+    lanes, gates, terms = layout.lanes, len(stage.nodes), len(first.args)
+    depth, line = first.args[0].width, panels.width * lanes
+    packed, own = frame.at(Place("packed", panels.offset)), frame.own_vectors(first.width)
+
+    def target(vector: Index, gate: Value) -> Pointer:
+        column = gate + vector * gates
+        start = packed + column // panels.width * (panels.depth * line)
+        return start + column % panels.width * lanes
+
+    def located(places: list[Columns], index: Value) -> Pointer:
+        numbers = table([layout.parameters[place.name][0] for place in places])
+        return weights(numbers[index]) + table([place.offset for place in places])[index]
+
+    blocks = [block for node in stage.nodes for block in node.attr.blocks]
+    strides = [layout.parameters[block.name][1][1] for block in blocks]
+    corners = [Columns(b.name, b.row * s + b.column) for b, s in zip(blocks, strides, strict=True)]
+    with loop(0, gates) as gate:
+        if first.attr.bias:
+            bias = located([node.attr.bias for node in stage.nodes], gate)
+            for vector, valid in vector_loop(first.width, lanes, *own):
+                target(vector, gate).store((bias + vector * lanes).load(valid).padded(lanes))
+        with loop(0, terms) as term:
+            index = gate * terms + term
+            source, stride = located(corners, index), table(strides)[index]
+            skipped = (term * depth + int(first.attr.bias is not None)) * line
+            if layout.in_place:
+                with when(coerce(I64, own[0]).equals(0)):
+                    entry = block_addresses(layout, stage, packed, gate)
+                    entry.address, entry.stride = source, stride
+            elif first.attr.transposed:
+                with loop(0, depth, lanes) as band:  # rows whose cache lines are used up together
+                    for vector, valid in vector_loop(first.width, lanes, *own):
+                        start = target(vector, gate) + skipped
+                        with loop(band, at_most(band + lanes, depth)) as k:
+                            value = (source + k * stride + vector * lanes).load(valid)
+                            (start + k * line).store(value.padded(lanes))
+            else:
+                with loop(*own) as unit:
+                    # Lanes past the last unit repeat it.
+                    rows = [at_most(unit * lanes + k, first.width - 1) for k in range(lanes)]
+                    start = target(unit, gate) + skipped
+                    _transpose([source + row * stride for row in rows], depth, start, line)
+
+
+def _transpose(rows: list[Pointer], depth: int, target: Pointer, line: int) -> None:
+    lanes = len(rows)
+    for vector, valid in vector_loop(depth, lanes, 0, -(-depth // lanes)):
+        block = [(row + vector * lanes).load(valid).padded(lanes) for row in rows]
+        size = lanes
+        while size := size // 2:
+            for k in (k for k in range(lanes) if not k & size):
+                block[k], block[k + size] = swap_blocks(block[k], block[k + size], size)
+        for k in range(valid):
+            (target + vector * (lanes * line) + k * line).store(block[k])

@@ -1,0 +1,235 @@
+"""Code that moves values between the caller's arrays, of any strides, and the kernel's records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from recurra.backends.cpu import abi
+from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
+from recurra.backends.cpu.kernel.layout import Place
+from recurra.graph import noise
+from recurra.graph.nodes import Columns, Node
+from recurra.graph.step import Output
+from recurra.jit.flow import Variable, either, loop, when
+from recurra.jit.ir import (
+    F64,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    at_least,
+    at_most,
+    coerce,
+    const,
+    lane_numbers,
+    select,
+)
+from recurra.stack.schedule import final_port, initial_port
+
+
+@dataclass(frozen=True)
+class Context:
+    """The arguments of a sweep."""
+
+    call: abi.Call
+    one: abi.Pass
+    group: abi.Group
+
+    def live(self, step: Value) -> Value:
+        """How many of the group's rows have this step."""
+        count, lengths = Variable(self.group.count), self.group.lengths
+        with when(lengths[count.value - 1] <= step):
+            count.set(0)
+            with loop(0, self.group.count) as position:
+                count.add((lengths[position] > step).convert("zext", I64))
+        return count.value
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A range of steps. Its records are in time order, whichever way the pass runs."""
+
+    start: Value
+    stop: Value
+    counts: Pointer | None  # the live rows of each step, from `start` on; None: one row
+
+    def count(self, step: Value) -> Value:
+        return const(I64, 1) if self.counts is None else self.counts[step - self.start]
+
+
+class View:
+    """Some columns of one of the call's arrays."""
+
+    def __init__(self, call: abi.Call, slot: Index, column: Index = 0) -> None:
+        array = call.slot(slot)
+        self.present = array.data.differs(0)
+        self.step_stride, self.row_stride = array.step_stride, array.row_stride
+        self.column_stride = array.column_stride
+        self.data = array.data + column * self.column_stride
+        self.offsets = Pointer(call.slot(abi.Fixed.OFFSETS).data, I64)
+
+    def at_step(self, step: Value) -> Pointer:
+        distance = Variable(step * self.step_stride)
+        with when(self.offsets.differs(0)):
+            distance.set(self.offsets[step] * self.row_stride)
+        return self.data + distance.value
+
+
+class Mover:
+    """Moves this thread's columns of one value."""
+
+    def __init__(self, frame: Frame, context: Context, where: Columns, width: int) -> None:
+        self.frame, self.context, self.width = frame, context, width
+        self.port = abi.Port.at(context.one.ports, frame.layout.ports.index(where.name))
+        self.view = View(context.call, self.port.slot, self.port.offset + where.offset)
+        self.rows, self.own = context.group.rows, frame.own_vectors(width)
+        self.kept = where.name in frame.layout.variant.kept
+
+    def located(self, rows: Pointer, step: Value, position: Value) -> Iterator[Pointer | None]:
+        """Writes code for where a row's step lies, and for None if the array may not keep it."""
+        if not self.kept:
+            yield rows
+            return
+        dropped = at_least(self.context.group.lengths[position] - self.port.keep, 0)
+        for held in either(step >= dropped):
+            yield self.view.at_step(step - dropped) if held else None
+
+    def pieces(self, rows: Pointer, position: Value) -> Iterator[tuple[Pointer, Index, int]]:
+        """Writes loops over a row: (the caller's address, column, lanes; 0 for one element)."""
+        layout, stride = self.frame.layout, self.view.column_stride
+        row = Pointer(rows + self.rows[position] * self.view.row_stride, layout.element)
+        for adjacent in either(stride.equals(layout.itemsize)):
+            if adjacent:
+                for vector, valid in vector_loop(self.width, layout.lanes, *self.own):
+                    yield row + vector * layout.lanes, vector * layout.lanes, valid
+                continue
+            start, stop = (coerce(I64, edge * layout.lanes) for edge in self.own)
+            with loop(start, at_most(stop, self.width)) as column:
+                yield row.bytes_on(column * stride), column, 0
+
+    def read(self, rows: Pointer, position: Value, *targets: Pointer) -> None:
+        for address, column, valid in self.pieces(rows, position):
+            value = address.load(valid)
+            for target in targets:
+                (target + column).store(value.padded(self.frame.layout.lanes) if valid else value)
+
+    def write(self, rows: Pointer, position: Value, source: Pointer, add: bool = False) -> None:
+        for address, column, valid in self.pieces(rows, position):
+            value = (source + column).load(valid)
+            address.store(value + address.load(valid) if add else value)
+
+
+def _steps(chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
+    """Writes a loop over a chunk's steps: (step, first record, live rows)."""
+    record = Variable(0)
+    with loop(chunk.start, chunk.stop) as step:
+        count = chunk.count(step)
+        yield step, record.value, count
+        record.add(count)
+
+
+def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
+    if node.op == "noise":
+        _draw(node, frame, context, chunk)
+        return
+    mover, home = Mover(frame, context, node.attr, node.width), frame.layout.home[node]
+    for step, record, count in _steps(chunk):
+        rows = mover.view.at_step(step)
+        with loop(0, count) as position:
+            for source in mover.located(rows, step, position):
+                if source is None:
+                    _fill(frame, home, record + position, node.width, 0)
+                else:
+                    mover.read(source, position, frame.at(home, record + position))
+
+
+def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
+    layout, one = frame.layout, context.one
+
+    def low(value: Value) -> Any:
+        return value.convert("trunc", I32)
+
+    seed = low(context.call.seed), low(context.call.seed >> 32)
+    for step, record, count in _steps(chunk):
+        with loop(0, count) as position:
+            row = low(context.group.rows[position])
+            key = noise.row_key(node.attr, seed, low(one.layer), low(one.index), row, low(step))
+            with loop(*frame.own_vectors(node.width)) as vector:
+                first = low(vector * layout.lanes + node.attr.offset).splat(layout.lanes)
+                units = first + lane_numbers(layout.lanes)
+                bits = noise.random_integer(key.splat(layout.lanes), units)
+                uniform = bits.convert("sitofp", layout.element) * 2.0**-noise.RANDOM_BITS
+                frame.at(layout.home[node], record + position, vector).store(uniform)
+
+
+def scatter(output: Output, frame: Frame, context: Context, chunk: Chunk) -> None:
+    mover = Mover(frame, context, output.target, output.value.width)
+    home = frame.layout.home[output.value]
+    adds = mover.port.add.differs(0)
+    for step, record, count in _steps(chunk):
+        rows = mover.view.at_step(step)
+        with loop(0, count) as position:
+            for target in mover.located(rows, step, position):
+                if target is not None:
+                    for add in either(adds):
+                        mover.write(target, position, frame.at(home, record + position), add)
+
+
+def pad(output: Output, frame: Frame, context: Context) -> None:
+    """Fills the steps past each row's length, within the call's range."""
+    mover, group = Mover(frame, context, output.target, output.value.width), context.group
+    count, lengths = context.group.count, context.group.lengths
+    padded = mover.port.pad.differs(0) & mover.view.offsets.equals(0)
+    stop = at_most(group.stop, mover.port.keep) if mover.kept else group.stop
+    with when(padded), loop(at_least(lengths[count - 1], group.start), stop) as step:
+        fill = mover.port.fill.convert("bitcast", F64)
+        if frame.layout.element != F64:
+            fill = fill.convert("fptrunc", frame.layout.element)
+        rows = mover.view.at_step(step)
+        with loop(context.live(step), count) as position:
+            for address, _, valid in mover.pieces(rows, position):
+                address.store(fill.splat(valid) if valid else fill)
+
+
+def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:
+    """Both buffers get a state that is set, as a row may sit out an odd number of steps."""
+    home = frame.layout.home[leaf]
+    for place in (home, home._replace(space="new")):
+        _fill(frame, place, position, leaf.width, initial)
+
+
+def _fill(frame: Frame, place: Place, record: Value, width: int, number: float) -> None:
+    value = const(frame.layout.element.times(frame.layout.lanes), number)
+    with loop(*frame.own_vectors(width)) as vector:
+        frame.at(place, record, vector).store(value)
+
+
+def _state_mover(leaf: Node, port: str, frame: Frame, context: Context) -> tuple[Mover, Pointer]:
+    mover = Mover(frame, context, Columns(port, leaf.attr.offset), leaf.width)
+    return mover, mover.view.data + context.one.index * mover.view.step_stride
+
+
+def load_state(leaf: Node, initial: float, frame: Frame, context: Context) -> None:
+    mover, rows = _state_mover(leaf, initial_port(leaf.attr.name), frame, context)
+    home = frame.layout.home[leaf]
+    with loop(0, context.group.count) as position:
+        for present in either(mover.view.present):
+            if present:
+                both = (frame.at(p, position) for p in (home, home._replace(space="new")))
+                mover.read(rows, position, *both)
+            else:
+                fill_state(leaf, initial, frame, position)
+
+
+def store_state(leaf: Node, frame: Frame, context: Context) -> None:
+    """Step `t` reads the buffer of `t`'s parity, or, descending, writes it."""
+    mover, rows = _state_mover(leaf, final_port(leaf.attr.name), frame, context)
+    group, home = context.group, frame.layout.home[leaf]
+    with when(mover.view.present), loop(0, group.count) as position:
+        end = at_most(group.lengths[position], group.stop)
+        edge = select(context.one.descending.differs(0), group.start, end)
+        even, odd = (frame.at(p, position) for p in (home, home._replace(space="new")))
+        source = Pointer(select((edge & 1).equals(0), even, odd), frame.layout.element)
+        mover.write(rows, position, source)

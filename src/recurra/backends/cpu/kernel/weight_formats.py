@@ -1,0 +1,143 @@
+"""The formats of packed weights, and the instructions that multiply with each.
+
+A product is a sum of terms. In each, one lane of a vector holds one weight, or a 32-bit word of
+integer weights for neighbouring columns. Integer sums are exact, and alike on every target.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from recurra.backends.cpu.hardware import Isa
+from recurra.jit.ir import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    Type,
+    Value,
+    const,
+    elementwise,
+    fma,
+    intrinsic,
+    joined,
+    select,
+    shuffle,
+)
+
+_BYTE_PAIRS = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
+_SHORT_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+
+
+class Format(NamedTuple):
+    name: str
+    lane: Type  # what one lane of a term holds
+    integer: Type | None = None  # what weights and operands are, if not floats
+
+    @property
+    def columns(self) -> int:
+        """Of the matrix, in one term."""
+        return self.lane.bits // self.integer.bits if self.integer else 1
+
+    @property
+    def header(self) -> int:
+        """The vectors between a column's bias and its terms."""
+        return (self.integer is not None) + (self.integer == I8)
+
+    def terms(self, depth: int) -> int:
+        return -(-depth // self.columns)
+
+    def unsigned(self, level: Isa) -> bool:
+        """Whether the instructions want the operand's bytes with 128 added."""
+        return self.integer == I8 and level.byte_dot in ("pairs", "vnni")
+
+    def temporaries(self, isa: Isa) -> int:
+        """The registers that a tile gives up for this format."""
+        return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
+
+    def widened(self, level: Isa, paired: bool, weights: Value) -> list[Value]:
+        """The registers that one load gives. See `Panels.paired`."""
+        if paired:
+            words = weights.viewed(I32)
+            return [half.convert("bitcast", F32) for half in (words << 16, words & -(1 << 16))]
+        if self.name == "bfloat16":
+            return [(weights.convert("zext", I32) << 16).convert("bitcast", F32)]
+        if self.name == "float16" and level.converts_half:
+            return [weights.convert("bitcast", F16).convert("fpext", F32)]
+        return [_widened_half(weights) if self.name == "float16" else weights]
+
+    def multiply_add(self, level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+        """`level` is the one whose instructions may be used; its vectors may be shorter."""
+        if self.integer is None:
+            return fma(operand, weights, total)
+        lanes = min(total.type.lanes, max(level.vector_bytes // 4, 1))
+        dot = _dot_bytes if self.integer == I8 else _dot_shorts
+        starts = range(0, total.type.lanes, lanes)
+        return joined(
+            [dot(level, *(v.part(k, lanes) for v in (operand, weights, total))) for k in starts]
+        )
+
+
+FORMATS = {  # widest first
+    form.name: form
+    for form in (
+        Format("float64", F64),
+        Format("float32", F32),
+        Format("float16", I16),
+        Format("bfloat16", I16),
+        Format("int16", I32, I16),
+        Format("int8", I32, I8),
+    )
+}
+
+
+def _widened_half(halves: Value) -> Value:
+    """Of finite numbers. LLVM would call a library for it."""
+    bits = halves.convert("zext", I32)
+    size = bits & 0x7FFF
+    subnormal = (size.convert("sitofp", F32) * 2.0**-24).convert("bitcast", I32)
+    magnitude = select(size < 0x400, subnormal, (size << 13) + (112 << 23))
+    return (magnitude | (bits & 0x8000) << 16).convert("bitcast", F32)
+
+
+def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+    """No sum of two products overflows 16 bits: see `narrow.as_int8`."""
+    size, shorts = 4 * total.type.lanes, I16.times(2 * total.type.lanes)
+    if level.byte_dot == "vnni":
+        return intrinsic(total.type, f"x86.avx512.vpdpbusd.{8 * size}", total, operand, weights)
+    left, right = operand.viewed(I8), weights.viewed(I8)
+    if level.byte_dot == "sdot":
+        return intrinsic(total.type, "aarch64.neon.sdot.v4i32.v16i8", total, left, right)
+    if level.byte_dot == "pairs":
+        pairs = intrinsic(shorts, f"x86.{_BYTE_PAIRS[size]}", left, right)
+        return _dot_shorts(level, pairs, const(shorts, 1), total)
+    pairs = _pair_sums(level, left.convert("sext", I16) * right.convert("sext", I16))
+    if level.architecture == "aarch64":
+        return total + intrinsic(total.type, "aarch64.neon.saddlp.v4i32.v8i16", pairs)
+    if level.architecture == "armv7":
+        return intrinsic(total.type, "arm.neon.vpadals.v4i32.v8i16", total, pairs)
+    return total + _pair_sums(level, pairs.convert("sext", I32))
+
+
+def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+    if level.byte_dot == "vnni":
+        name = f"x86.avx512.vpdpwssd.{32 * total.type.lanes}"
+        return intrinsic(total.type, name, total, operand, weights)
+    left, right = operand.viewed(I16), weights.viewed(I16)
+    if level.architecture == "x86_64":
+        name = f"x86.{_SHORT_PAIRS[4 * total.type.lanes]}"
+        # Unfenced, LLVM regroups the sums of an unrolled loop, and runs out of registers.
+        result = (total + intrinsic(total.type, name, left, right)).viewed(F32)
+        return elementwise("arithmetic.fence", result).viewed(I32)
+    return total + _pair_sums(level, left.convert("sext", I32) * right.convert("sext", I32))
+
+
+def _pair_sums(level: Isa, vector: Value) -> Value:
+    lanes = vector.type.lanes
+    if level.architecture == "armv7":  # LLVM does not find this instruction by itself
+        quarters = [vector.part(k, lanes // 4) for k in range(0, lanes, lanes // 4)]
+        name, kind = f"arm.neon.vpadd.{quarters[0].type.mangled}", quarters[0].type
+        return joined([intrinsic(kind, name, *quarters[k : k + 2]) for k in (0, 2)])
+    return shuffle(vector, range(0, lanes, 2)) + shuffle(vector, range(1, lanes, 2))

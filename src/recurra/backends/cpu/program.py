@@ -1,0 +1,212 @@
+"""A schedule on the CPU: plans each call, finds its memory, and hands it to native code."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurra.backends.cpu import abi, plan
+from recurra.backends.cpu.hardware import Hardware, host
+from recurra.backends.cpu.kernel.prepacking import pack_narrow
+from recurra.backends.cpu.kernel.work_sharing import COUNTER_BYTES
+from recurra.backends.cpu.runtime import memory
+from recurra.backends.cpu.runtime.bound import bound
+from recurra.backends.cpu.runtime.kernel_table import Tables, tape_width
+from recurra.backends.cpu.runtime.launch import Launch, packing_header
+from recurra.backends.cpu.runtime.process import runtime
+from recurra.backends.interface import Buffers, Choice
+from recurra.base.limits import MAX_THREADS, allocate
+from recurra.base.threads import Threads, in_effect
+from recurra.stack.schedule import (
+    RESET,
+    TAPE,
+    WORKSPACE,
+    Array,
+    Extent,
+    Schedule,
+    final_port,
+    initial_port,
+)
+
+_transient = memory.Workspace("the packed weights")
+_partials = memory.Workspace("the threads' gradients")
+
+
+class Program:
+    """Kernels are compiled when a call first needs them."""
+
+    def __init__(
+        self, schedule: Schedule, hardware: Hardware | None = None, algorithm: str = "auto"
+    ) -> None:
+        self._schedule, self._hardware, self._algorithm = schedule, hardware or host(), algorithm
+        self._runtime = runtime()
+        self._variants: dict[tuple[bool, int], Tables] = {}
+        self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
+        steps = [one.step for one in schedule.passes]
+        products = [node for step in steps for node in step.nodes if node.op == "product"]
+        self._may_read_in_place = bool(products) and not any(p.attr.transposed for p in products)
+        taped, one = any(step.tape for step in steps), schedule.passes[0]
+        forward = one.descending == one.reverse and bool(one.step.carries)
+        self._tape_width = tape_width(schedule, self._hardware) if taped else 0
+        self._starts_tape, self._follows_tape = taped and forward, taped and not forward
+
+    def pack(self, weights: Mapping[str, Array]) -> Array:
+        tables = self.tables()
+        packed = memory.aligned("the packed weights", tables.packed_bytes)
+        packed.fill(0)  # its padding may be exported
+        unused = [None] * (len(abi.Fixed) - 2 + len(tables.buffers))
+        parameters = [weights[name] for name in tables.weights]
+        self._runtime.run(packing_header(tables), None, packed, *unused, *parameters)
+        for one, layout, start in zip(
+            self._schedule.passes, tables.layouts, tables.packed_offsets, strict=True
+        ):
+            own = {name: weights[name + one.suffix] for name in layout.parameters}
+            pack_narrow(layout, own, packed[start:])
+        return packed
+
+    def tape_size(self, total: int) -> int:
+        return abi.TAPE_HEADER + total * self._tape_width
+
+    def workspace_size(
+        self, extent: Extent, threads: Threads | None = None, packed: bool = True
+    ) -> int:
+        count = (threads or in_effect()).count
+        itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
+        sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
+        tables = self.tables()  # kernels that read weights in place need no more
+        sizes += [
+            COUNTER_BYTES + count * tables.scratch_stride,
+            0 if packed else tables.transient_bytes,
+        ]
+        sizes += [(count - 1) * tables.partial_size * itemsize]
+        return sum(size + abi.LINE for size in sizes)
+
+    def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
+        count = (threads or in_effect()).count
+        task, size = self.tables().problem, (extent.steps, extent.batch, count)
+        chosen = plan.plan(task, self._hardware, *size, algorithm=self._algorithm)
+        return plan.explained(chosen, task, self._hardware, self._algorithm)
+
+    def run(
+        self,
+        extent: Extent,
+        buffers: Buffers,
+        weights: Any,
+        gradients: Mapping[str, Array] | None = None,
+        threads: Threads | None = None,
+    ) -> None:
+        steps, batch, lengths, offsets, seed, span = extent
+        if not batch:
+            return
+        tape: Any = buffers.get(TAPE)
+        slices = min(max(int(tape[0]), 1), MAX_THREADS) if self._follows_tape else 0
+        first, last = span or (0, steps)
+        order, total = None, (last - first) * batch
+        if lengths is not None:
+            order = np.argsort(-lengths, kind="stable")
+            total = int((lengths.clip(first, last) - first).sum()) if tape is not None else total
+        if self._schedule.weight_dtype and not isinstance(weights, np.ndarray):
+            weights = self.pack(weights)
+        live = not isinstance(weights, np.ndarray)
+        given = buffers.get(WORKSPACE)
+        arena = None if given is None else memory.Arena(given)
+        threads = threads or in_effect()
+        chosen = self._launch((steps, batch, total), (first, last), seed, threads, live, slices)
+        tables, slices = chosen.tables, chosen.plan.slices
+        if self._starts_tape:
+            tape[0] = slices
+        if self._schedule.spares:
+            buffers = self._spares(extent, buffers, arena) | dict(buffers)
+
+        partials = None
+        if tables.gradients and slices > 1:
+            dtype = np.dtype(self._schedule.dtype)
+            size = (slices - 1) * tables.partial_size * dtype.itemsize
+            partials = (arena or _partials).take(size)[:size].view(dtype).reshape(slices - 1, -1)
+            partials.fill(0)
+        fixed = (
+            (arena or memory.scratch).take(chosen.scratch_bytes),
+            (arena or _transient).take(tables.transient_bytes) if live else weights,
+            *(order, lengths, offsets, buffers.get(RESET), tape, partials),
+        )
+        parameters = [weights[name] if live else None for name in tables.weights]
+        if gradients:
+            parameters += [gradients[name] for name in tables.gradients]
+        self._runtime.ensure_threads(chosen.own_threads)
+        if chosen.plan.steps_per_return:  # between the pieces, Python can answer Ctrl-C
+            arrays = [[*map(own.get, tables.buffers)] for own in self._carrying(buffers, batch)]
+            for header, resumes in chosen.pieces():
+                self._runtime.run(header, *fixed, *arrays[resumes], *parameters)
+        else:
+            self._runtime.run(chosen.header, *fixed, *map(buffers.get, tables.buffers), *parameters)
+        if partials is not None and gradients:
+            for name, start in tables.partial_offsets.items():
+                flat = gradients[name].reshape(-1)
+                for partial in partials:
+                    flat += partial[start : start + len(flat)]
+
+    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
+        def launch(threads: Threads) -> Launch:
+            steps, batch = extent[:2]
+            return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
+
+        def general(*arrays: Array | None) -> None:
+            self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
+
+        return (bound(launch, ports, weights) if extent.batch else None) or general
+
+    def launch(self, steps: int, batch: int, threads: Threads) -> Launch:
+        """The plan of a call with packed weights. It also holds for more steps and rows."""
+        return self._new_launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
+
+    def tables(self, in_place: bool = False, batch: int = abi.GROUP_ROWS) -> Tables:
+        dynamic = self._algorithm == "persistent_dynamic"
+        key = in_place, min(batch, abi.GROUP_ROWS) if dynamic else abi.GROUP_ROWS
+        if key not in self._variants:
+            splits = self._algorithm.startswith("persistent") or None
+            choices = {"in_place": in_place, "rows": key[1], "splits": splits}
+            self._variants.setdefault(key, Tables(self._schedule, self._hardware, **choices))
+        return self._variants[key]
+
+    def _new_launch(
+        self,
+        shape: tuple[int, int, int],
+        span: tuple[int, int],
+        seed: int,
+        threads: Threads,
+        live: bool,
+        slices: int,
+    ) -> Launch:
+        """`shape` is the steps, the rows, and the steps of all rows together."""
+        in_place = live and self._may_read_in_place and shape[2] <= plan.IN_PLACE_STEPS
+        rest = shape, span, seed, threads, live, slices, self._algorithm
+        return Launch(self.tables(in_place, shape[1]), self._hardware, *rest)
+
+    def _spares(
+        self, extent: Extent, buffers: Buffers, arena: memory.Arena | None
+    ) -> dict[str, Array | None]:
+        dtype = np.dtype(self._schedule.dtype)
+
+        def new(shape: tuple[int, ...]) -> Array:
+            if arena is None:
+                return allocate("a layer's output", shape, dtype)
+            return arena.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+        spares = self._schedule.spares.items()
+        return {name: new(extent.shape(width)) for name, width in spares if name not in buffers}
+
+    def _carrying(self, buffers: Buffers, batch: int) -> tuple[Buffers, Buffers]:
+        """The buffers of a pass's first piece, and of those that go on from its final state."""
+        passes, first, resumed = self._schedule.passes, dict(buffers), dict(buffers)
+        leaves = [carry.leaf for carry in passes[0].step.carries]
+        for name, width in {a.attr.name: a.attr.offset + a.width for a in leaves}.items():
+            if (state := buffers.get(final_port(name))) is None:
+                shape = max(one.index for one in passes) + 1, batch, width
+                state = allocate("the state", shape, self._schedule.dtype)
+            first[final_port(name)] = state
+            resumed[initial_port(name)] = resumed[final_port(name)] = state
+        return first, resumed

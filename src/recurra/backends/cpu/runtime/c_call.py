@@ -1,0 +1,54 @@
+"""A program and its weights, laid out for native callers; see `guest_entry`."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Mapping
+
+import numpy as np
+
+from recurra.backends.cpu import abi
+from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.runtime import c_entry
+from recurra.backends.cpu.runtime.process import address_of, runtime
+from recurra.base.threads import Threads
+from recurra.stack.schedule import Array, Schedule
+
+_spares = np.zeros(c_entry.SPARES, np.uint64)
+
+
+class Guest:
+    """Owns all that `address` leads to. `slots` gives the place of each buffer in a job's slots."""
+
+    def __init__(self, schedule: Schedule, weights: Mapping[str, Array], threads: int) -> None:
+        self._program, self._plans = _planned(schedule, threads)
+        self._packed = self._program.pack(weights)
+        tables, system = self._program.launch(1, 1, Threads(1)).tables, ctypes.CDLL(None)
+        self.slots = {name: len(abi.Fixed) + k for k, name in enumerate(tables.buffers)}
+        self._record = np.frombuffer(
+            c_entry.Guest.encode(
+                plans=self._plans.ctypes.data,
+                packed=self._packed.ctypes.data,
+                slot_count=len(abi.Fixed) + len(tables.buffers) + len(tables.weights),
+                host=runtime().host_address,
+                spares=_spares.ctypes.data,
+                allocate=address_of(system.aligned_alloc),
+                free=address_of(system.free),
+            ),
+            np.uint64,
+        )
+        self.address = self._record.ctypes.data
+
+
+@functools.lru_cache(maxsize=64)
+def _planned(schedule: Schedule, threads: int) -> tuple[Program, Array]:
+    """Once a plan of several steps has all the threads, more steps change nothing."""
+    program, plans = Program(schedule), list[bytes]()
+    for batch in c_entry.BATCHES:
+        settled = False
+        for steps in c_entry.STEPS:
+            if not settled:
+                launch = program.launch(steps, batch, Threads(threads))
+                settled = steps > 1 and launch.plan.threads == threads
+            plans += launch.header, struct.pack("Q", launch.scratch_bytes)
+    return program, np.frombuffer(b"".join(plans), np.uint64)

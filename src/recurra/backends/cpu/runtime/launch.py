@@ -1,0 +1,91 @@
+"""A planned call as native code wants it: its header, or the headers of its pieces."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from recurra.backends.cpu import abi, plan
+from recurra.backends.cpu.hardware import Hardware
+from recurra.backends.cpu.kernel import work_sharing
+from recurra.backends.cpu.runtime.kernel_table import Tables
+from recurra.base.threads import Threads
+
+logger = logging.getLogger("recurra")
+
+
+class Launch:
+    """`packs` says that the call packs each layer's weights as it goes."""
+
+    def __init__(
+        self,
+        tables: Tables,
+        hardware: Hardware,
+        shape: tuple[int, int, int],
+        span: tuple[int, int],
+        seed: int,
+        threads: Threads,
+        packs: bool,
+        slices: int,
+        algorithm: str = "auto",
+    ) -> None:
+        (steps, batch, total), (start, stop) = shape, span
+        self.tables = tables
+        self.plan = plan.plan(
+            tables.problem, hardware, stop - start, batch, threads.count, slices, algorithm
+        )
+        logger.debug("%d steps of %d rows: %s", stop - start, batch, self.plan)
+        parallel, thread_number = threads.host or (0, 0)
+        self._fields = {
+            "passes": tables.address,
+            "pass_count": tables.problem.passes,
+            "packs": packs,
+            "transient": packs,
+            "scratch_stride": tables.scratch_stride,
+            "partial_stride": tables.partial_size,
+            "steps": steps,
+            "batch": batch,
+            "total": total,
+            "span_start": start,
+            "span_stop": stop,
+            "start": start,
+            "stop": stop,
+            "turns": 1,
+            "seed": seed,
+            "threads": self.plan.threads,
+            "split": self.plan.split,
+            "slices": self.plan.slices,
+            "releases_gil": self.plan.releases_gil,
+            "parallel": parallel,
+            "thread_number": thread_number,
+        }
+        self.header = abi.Call.encode(**self._fields)
+        areas = 1 if self.plan.split == abi.Split.UNITS else self.plan.threads
+        self.scratch_bytes = work_sharing.COUNTER_BYTES + areas * tables.scratch_stride
+        self.own_threads = 1 if threads.host else self.plan.threads
+
+    def pieces(self) -> Iterator[tuple[bytes, bool]]:
+        """Headers that each do a short part of the call, and whether that resumes its passes.
+
+        A pass that adds to its sibling's output starts only when that is complete.
+        """
+        fields, problem = self._fields, self.tables.problem
+        together = problem.siblings if problem.independent else 1
+        starts = range(fields["span_start"], fields["span_stop"], self.plan.steps_per_return)
+        firsts, turns = range(0, problem.passes, together), range(self.plan.turns)
+        for first, start, turn in ((f, s, t) for f in firsts for s in starts for t in turns):
+            piece = {
+                "passes": fields["passes"] + first * len(abi.Pass.fields) * 8,
+                "pass_count": together,
+                "start": start,
+                "stop": min(start + starts.step, starts.stop),
+                "turn": turn,
+                "turns": len(turns),
+            }
+            yield abi.Call.encode(**fields | piece), start > starts.start
+
+
+def packing_header(tables: Tables) -> bytes:
+    """A call of no rows, which packs all layers side by side and does nothing else."""
+    count = tables.problem.passes
+    return abi.Call.encode(passes=tables.address, pass_count=count, packs=1, threads=1, slices=1)

@@ -1,0 +1,106 @@
+"""The process's one native runtime: the function that runs calls, and the pool of threads."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from recurra.backends.cpu import abi, hardware
+from recurra.backends.cpu.runtime import memory, python_entry, thread_pool
+from recurra.base.limits import MAX_THREADS
+from recurra.base.threads import stack_size
+from recurra.jit.library import Library
+
+_FASTCALL = 0x80  # METH_FASTCALL
+_STACK_BYTES = 1 << 20  # of a worker
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def _python(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def address_of(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class Runtime:
+    """Workers are native threads that never touch Python; CPython only lends portable locks."""
+
+    def __init__(self) -> None:
+        target, api = hardware.host().target, ctypes.pythonapi
+        identity = "runtime", object.__basicsize__
+        generate = functools.partial(python_entry.generate, target)
+        self._library = Library("the runtime", identity, target, generate, python_entry.ENTRIES)
+        lines = memory.aligned("the pool", (MAX_THREADS + 1) * abi.LINE)
+        self._pool = lines.view(np.uint64).reshape(-1, thread_pool.WORDS)
+        self._forget_workers()
+        host = abi.Host.encode(
+            relax=address_of(ctypes.CDLL(None).sched_yield),
+            acquire_lock=address_of(api.PyThread_acquire_lock),
+            release_lock=address_of(api.PyThread_release_lock),
+            save_thread=address_of(api.PyEval_SaveThread),
+            restore_thread=address_of(api.PyEval_RestoreThread),
+            bytes_data=address_of(api.PyBytes_AsString),
+            integer_value=address_of(api.PyLong_AsVoidPtr),
+            retain=address_of(api.Py_IncRef),
+            allocate=address_of(api.PyMem_RawMalloc),
+            free=address_of(api.PyMem_RawFree),
+            no_memory=address_of(api.PyErr_NoMemory),
+            integer_type=id(int),
+            none=id(None),
+            pool=self._pool.ctypes.data,
+        )
+        self._host = np.frombuffer(host, np.uint64)
+        self.host_address, self.job_address = self._host.ctypes.data, self._library.addresses["job"]
+        self._method = _MethodDefinition(b"run", self._library.addresses["run"], _FASTCALL)
+        pointer, item = ctypes.c_void_p, ctypes.py_object
+        new_function = _python("PyCFunction_NewEx", item, pointer, item, pointer)
+        self.run: Callable[..., None] = new_function(ctypes.byref(self._method), self._host, None)
+        _python("Py_IncRef", None, item)(self)  # workers run this code until the process ends
+        os.register_at_fork(after_in_child=self._forget_workers)
+
+    def ensure_threads(self, count: int) -> None:
+        """If the system refuses a thread, those that exist do its share."""
+        if count <= self._threads:
+            return
+        pointer = ctypes.c_void_p
+        start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
+        with self.lock, stack_size(_STACK_BYTES):
+            while (index := self._threads) < count:
+                lock = _python("PyThread_allocate_lock", pointer)()
+                _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
+                worker = thread_pool.Worker.encode(index=index, lock=lock, host=self.host_address)
+                self._pool[index, : len(thread_pool.Worker.fields)] = np.frombuffer(
+                    worker, np.uint64
+                )
+                if start(self._library.addresses["worker"], self._pool[index].ctypes.data) == -1:
+                    return
+                self._pool[0, thread_pool.Pool.fields.index("workers")] = index
+                self._threads += 1
+
+    def _forget_workers(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self._pool[:] = 0
+        self._threads, self.lock = 1, threading.Lock()
+
+
+_instances: list[Runtime] = []
+
+
+def runtime() -> Runtime:
+    if not _instances:
+        _instances.append(Runtime())  # should two threads get here, both use the first
+    return _instances[0]

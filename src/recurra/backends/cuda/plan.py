@@ -1,0 +1,167 @@
+"""Which way a layer's time loop runs: a pure function of the problem and the hardware.
+
+Times are estimates in cycles, from published rates and latencies. None has been measured.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from recurra.backends.cuda.geometry import Layout, Precision, Round, Team, ceiling, map_team, rounds
+from recurra.backends.cuda.hardware import MAX_REGISTERS, Hardware
+from recurra.backends.cuda.segments import Segment
+from recurra.graph.nodes import CHEAP
+
+PERSISTENT = ("block", "cluster", "grid")
+METHODS = ("stepwise", *PERSISTENT)
+_ROWS = (1, 2, 4, 8, 16, 32, 64)
+_THREADS = (128, 256)
+_MEETING_CYCLES = {"block": 80, "cluster": 450, "grid": 2200}
+_LAUNCH_CYCLES = 10_000
+_FIXED_REGISTERS = 56  # positions, addresses and what is in flight
+
+
+class Problem(NamedTuple):
+    loop: Segment  # as a persistent kernel would run it
+    precision: Precision
+    batch: int
+    directions: int
+
+
+class Plan(NamedTuple):
+    method: str
+    team: Team | None  # of a persistent kernel
+    cycles: float  # for one step of the whole batch
+    refusals: Mapping[str, str]  # for each other method, why not
+
+    def __str__(self) -> str:
+        text = self.method
+        if team := self.team:
+            text += f" ({team.blocks} x {team.threads} threads for each {team.rows} of the rows)"
+        return "; ".join([text, *(f"not {name}: {why}" for name, why in self.refusals.items())])
+
+
+class _Trial(NamedTuple):
+    team: Team
+    registers: int
+    shared_bytes: int
+    cycles: float
+
+
+def plan(problem: Problem, hardware: Hardware, methods: tuple[str, ...] = METHODS) -> Plan | str:
+    """The quickest of `methods` that fits, or else why none does."""
+    found = {method: _best(problem, hardware, method) for method in METHODS}
+    plans = [one for method in methods if isinstance(one := found[method], Plan)]
+    if not plans:
+        return "; ".join(f"{method}: {found[method]}" for method in methods)
+    best = min(plans, key=lambda one: one.cycles)
+    refusals = {}
+    for method, other in found.items():
+        if isinstance(other, str):
+            refusals[method] = other
+        elif method not in methods:
+            refusals[method] = "it fits, but was not asked for"
+        elif other is not best:
+            refusals[method] = f"estimated to take {other.cycles / best.cycles:.1f} times as long"
+    return best._replace(refusals=refusals)
+
+
+def sweeps_at_once(team: Team, hardware: Hardware, directions: int) -> int:
+    """A grid's blocks wait for each other, so each needs a multiprocessor of its own."""
+    fit = team.method != "grid" or team.blocks * directions <= hardware.multiprocessors
+    return directions if fit else 1
+
+
+def team_count(team: Team, hardware: Hardware, batch: int, sweeps: int) -> int:
+    """The teams to launch for each direction. They take the batch's tiles in turn."""
+    room = hardware.multiprocessors * (1 if team.method == "grid" else 32)
+    return max(1, min(ceiling(batch, team.rows), room // (team.blocks * sweeps)))
+
+
+def _best(problem: Problem, hardware: Hardware, method: str) -> Plan | str:
+    if method == "stepwise":
+        return Plan(method, None, _stepwise_cycles(problem, hardware), {})
+    work = rounds(problem.loop)
+    if method == "cluster" and hardware.cluster_blocks < 2:
+        return f"clusters need sm_90, and this is sm_{hardware.capability}"
+    if method == "grid" and (not hardware.cooperative or hardware.multiprocessors < 2):
+        return "the device cannot launch cooperative grids"
+    if method != "block" and len(work) == 1:
+        return "the units do not depend on each other, so blocks have nothing to exchange"
+    trials = [_try(problem, hardware, team, work) for team in teams(problem, hardware, method)]
+    light = [trial for trial in trials if trial.registers <= MAX_REGISTERS]
+    if not light:
+        least = min(trials, key=lambda trial: trial.registers)
+        return (
+            f"even over {least.team.blocks} x {least.team.threads} threads, the weights and values "
+            f"need {least.registers} registers in each, of {MAX_REGISTERS}"
+        )
+    fitting = [trial for trial in light if trial.shared_bytes <= hardware.shared_bytes]
+    if not fitting:
+        size = min(trial.shared_bytes for trial in light)
+        return f"it needs {size} bytes of shared memory, of {hardware.shared_bytes}"
+    best = min(fitting, key=lambda trial: trial.cycles)
+    return Plan(method, best.team, best.cycles, {})
+
+
+def teams(problem: Problem, hardware: Hardware, method: str) -> Iterator[Team]:
+    """The shapes that are worth a try, whether or not they fit."""
+    loop = problem.loop
+    if method == "block" and len(rounds(loop)) == 1:
+        yield map_team(problem.precision, [loop], held=1)
+        return
+    most = {"block": 1, "cluster": hardware.cluster_blocks, "grid": hardware.multiprocessors}[
+        method
+    ]
+    counts = {1 << k for k in range(method != "block", most.bit_length())}
+    if method == "grid":  # counts that leave no tile of the widest value partly empty
+        width = max(node.width for node in loop.nodes)
+        counts |= {n for run in (8, 16, 32) if 2 <= (n := ceiling(width, run)) <= most}
+    heights = [rows for rows in _ROWS if rows < 2 * max(problem.batch, 1)]
+    for blocks, threads, rows in itertools.product(sorted(counts), _THREADS, heights):
+        yield Team(problem.precision, method, blocks, threads, rows)
+
+
+def _try(problem: Problem, hardware: Hardware, team: Team, work: list[Round]) -> _Trial:
+    layout, loop = Layout(team, work), problem.loop
+    cycles = sum(tiling.cycles(team) for tiling in layout.tilings.values())
+    cycles += (len(work) - 1) * (_MEETING_CYCLES[team.method] + 4 * team.blocks)
+    if team.method == "cluster":
+        shares = sum(notice.share for notice in layout.notices.values())
+        cycles += shares * team.rows * (team.blocks - 1) / 24
+    instructions = sum(team.held(n.width) * (1 if n.op in CHEAP else 8) for n in loop.nodes)
+    instructions += sum(6 * team.held(n.width) for n in (*loop.loads, *loop.stores.values()))
+    cycles += instructions * max(team.threads / 128, 2)
+    # A cluster lies within one group of multiprocessors, which leaves some unused.
+    usable = hardware.multiprocessors * (0.9 if team.method == "cluster" else 1)
+    needed = ceiling(problem.batch, team.rows) * problem.directions
+    waves = max(1, ceiling(needed, max(1, int(usable) // team.blocks)))
+    return _Trial(team, _registers(layout, loop), layout.shared_bytes, cycles * waves)
+
+
+def _registers(layout: Layout, loop: Segment) -> int:
+    """An upper estimate: the tests hold it against the compiler's count."""
+    team, tilings = layout.team, layout.tilings.values()
+    lasting = [node for node in loop.nodes if node.op in ("state", "vector", "product", "noise")]
+    biased = [n for n in (*loop.loads, *loop.nodes) if n.op == "product" and n.attr.bias]
+    values = [*lasting, *biased, *loop.loads, *loop.loads, *set(loop.stores.values())]
+    in_flight = 2 if team.method == "grid" else 0  # reads from L2 are started early
+    arrays = {place.source for place in (*loop.loads.values(), *loop.stores)}
+    return (
+        _FIXED_REGISTERS
+        + 2 * len(arrays)
+        + sum(team.held(node.width) for node in values)
+        + sum(tiling.registers for tiling in tilings)
+        + max((4 * t.tiles + t.slabs * in_flight for t in tilings), default=0)
+    )
+
+
+def _stepwise_cycles(problem: Problem, hardware: Hardware) -> float:
+    products, precision = problem.loop.products, problem.precision
+    weights = sum(n.width * a.width for stage in products for n in stage.nodes for a in n.args)
+    rate = 2048 / precision.bytes if precision.tensor_cores else 96  # multiply-adds, each cycle
+    busy = weights * (problem.batch / rate + precision.bytes / 16) / hardware.multiprocessors
+    launches = max(len(products), 1) + len(products) * problem.directions
+    return launches * _LAUNCH_CYCLES + busy * problem.directions

@@ -1,0 +1,174 @@
+"""A schedule on a GPU."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from recurra.backends.cuda.arguments import Call, Sweep, argument_bytes
+from recurra.backends.cuda.device import OFFSETS, Device, DeviceArray, Kernel
+from recurra.backends.cuda.geometry import PRECISIONS, Precision, Team, power_of_two
+from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, OLDEST, Hardware
+from recurra.backends.cuda.layer import Layer, segmented
+from recurra.backends.cuda.places import tape_columns
+from recurra.backends.cuda.plan import METHODS, PERSISTENT, Plan, Problem, plan
+from recurra.backends.cuda.segments import Ports
+from recurra.backends.interface import ALGORITHMS, CannotRun, Choice
+from recurra.base.limits import checked_choice
+from recurra.graph.step import Step
+from recurra.stack.schedule import Pass, Schedule
+
+logger = logging.getLogger("recurra")
+_MAX_COUNT = 1 << 30  # of steps times rows, which the kernels count in 32 bits
+_ALLOWED = {
+    "auto": METHODS,
+    "standard": ("stepwise",),
+    "persistent_static": PERSISTENT,
+    "persistent_dynamic": PERSISTENT,
+    **{method: (method,) for method in METHODS},
+}
+
+
+class _Group(NamedTuple):
+    """The passes of a layer that share a step, and so their kernels."""
+
+    passes: tuple[Pass, ...]
+    step: Step
+    ports: Ports
+
+
+class Program:
+    """It trusts its arguments, and may be run from many threads at once.
+
+    All of a call's arrays but the tape have the dtype of `precision`. `algorithm` is one of the
+    back ends' common algorithms, or one of `plan.METHODS`.
+    """
+
+    def __init__(
+        self, schedule: Schedule, precision: str, hardware: Hardware, algorithm: str = "auto"
+    ) -> None:
+        checked_choice("precision", precision, tuple(PRECISIONS))
+        checked_choice("algorithm", algorithm, (*ALGORITHMS, *METHODS))
+        self._schedule, self._hardware, self._algorithm = schedule, hardware, algorithm
+        self._precision = PRECISIONS[precision]
+        together = itertools.groupby(schedule.passes, lambda one: (one.layer, one.step.digest))
+        self._groups = [_group(tuple(passes)) for _, passes in together]
+        passes = sorted(schedule.passes, key=lambda one: one.index)
+        widths = (tape_columns(one.step)[-1] for one in passes)
+        *starts, self._tape_width = itertools.accumulate(widths, initial=0)
+        self._tape_start = dict(zip(passes, starts, strict=True))
+        self._prepared = functools.lru_cache(maxsize=64)(self._prepare)
+
+    def tape_size(self, records: int) -> int:
+        """The float32 elements for `records` rows of per-step arrays, padding included."""
+        return records * self._tape_width
+
+    def obstacle(self, batch: int) -> str | None:
+        try:
+            self._layers(batch)
+        except CannotRun as error:
+            return str(error)
+        return None
+
+    def plans(self, batch: int) -> tuple[Plan, ...]:
+        """One for each layer, or for each direction where they differ."""
+        return tuple(chosen for chosen, _ in self._layers(batch))
+
+    def kernels(self, batch: int) -> list[Kernel]:
+        layers = (layer for _, layer in self._layers(batch))
+        return list(dict.fromkeys(r.kernel for one in layers for r in one.routines.values()))
+
+    def explain(self, batch: int) -> Choice:
+        plans = self.plans(batch)
+        algorithm = "persistent_dynamic" if self._is_dynamic else "persistent_static"
+        if all(one.team is None for one in plans):
+            algorithm = "standard"
+        return Choice(algorithm, ". In other layers: ".join(dict.fromkeys(map(str, plans))))
+
+    def run(
+        self,
+        device: Device,
+        steps: int,
+        batch: int,
+        buffers: Mapping[str, DeviceArray | None],
+        weights: Mapping[str, DeviceArray],
+        gradients: Mapping[str, DeviceArray] | None = None,
+        total: int | None = None,
+    ) -> None:
+        """Queues the work. Arrays are contiguous; packed ones have `total` rows.
+
+        Weights are read as they are when the work runs, and their gradients are added to.
+        """
+        layers = self._layers(batch)
+        if max(steps, 1) * batch > _MAX_COUNT:
+            raise CannotRun(
+                f"{steps} steps of {batch} rows are over a GPU's limit, {_MAX_COUNT} in all"
+            )
+        arrays = {name: array for name, array in buffers.items() if array is not None}
+        if OFFSETS in arrays and total is None:
+            raise TypeError("packed data needs its total number of rows")
+        records = steps * batch if total is None else total
+        if not batch:
+            return
+        for name, width in self._schedule.spares.items():
+            if name not in arrays:
+                arrays[name] = device.empty((records, width), self._precision.dtype)
+        call = Call(
+            device, self._precision, steps, batch, records, arrays, weights, gradients or {}
+        )
+        for group, (_, layer) in zip(self._groups, layers, strict=True):
+            starts = self._tape_start
+            layer.run(call, [Sweep(call, one, starts[one], layer.scratch) for one in group.passes])
+
+    @property
+    def _is_dynamic(self) -> bool:
+        return self._algorithm == "persistent_dynamic"
+
+    def _layers(self, batch: int) -> list[tuple[Plan, Layer]]:
+        return self._prepared(max(batch, 1) if self._is_dynamic else power_of_two(batch))
+
+    def _prepare(self, batch: int) -> list[tuple[Plan, Layer]]:
+        if self._schedule.dtype != "float32":
+            raise CannotRun(f"the CUDA kernels compute in float32, not {self._schedule.dtype}")
+        if (capability := self._hardware.capability) < OLDEST:
+            raise CannotRun(f"the CUDA kernels need sm_{OLDEST} or later, got sm_{capability}")
+        layers = []
+        for passes, step, ports in self._groups:
+            problem = Problem(
+                segmented(step, ports, True).loop[0], self._precision, batch, len(passes)
+            )
+            methods = _ALLOWED[self._algorithm if step.carries else "standard"]  # or it has no loop
+            chosen = _plan(problem, self._hardware, methods)
+            if isinstance(chosen, str):
+                name, number = self._algorithm, passes[0].layer
+                raise CannotRun(f"algorithm {name!r} does not fit layer {number} ({chosen})")
+            logger.info("cuda plan for layer %d: %s", passes[0].layer, chosen)
+            fixed = batch if self._is_dynamic else 0
+            layers.append((chosen, _layer(step, ports, self._precision, chosen.team, fixed)))
+        return layers
+
+
+_plan = functools.lru_cache(maxsize=1024)(plan)
+
+
+@functools.lru_cache(maxsize=256)
+def _layer(step: Step, ports: Ports, precision: Precision, team: Team | None, batch: int) -> Layer:
+    layer = Layer(step, ports, precision, team, batch)
+    arrays = max((len(routine.arrays) for routine in layer.routines.values()), default=0)
+    if argument_bytes(arrays) > MAX_ARGUMENT_BYTES:
+        raise CannotRun(f"a kernel of this cell needs {arrays} arrays, more than a launch can name")
+    return layer
+
+
+def _group(passes: Sequence[Pass]) -> _Group:
+    step = passes[0].step
+    read = {node.attr.name for node in step.nodes if node.op == "input"}
+    written = {target.name for target, _ in step.outputs}
+    windows = [(port, one.windows[port]) for one in passes for port in read | written]
+    targets = {window.buffer for port, window in windows if port in written}
+    windowed = (port for port, w in windows if w.keep or (w.add and port in written))
+    overwritten = (port for port, w in windows if port in read and w.buffer in targets)
+    return _Group(tuple(passes), step, Ports(frozenset(windowed), frozenset(overwritten)))

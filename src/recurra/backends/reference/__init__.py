@@ -1,0 +1,5 @@
+"""The reference back end: schedules run with NumPy, slowly and plainly."""
+
+from recurra.backends.reference.program import Program
+
+__all__ = ["Program"]

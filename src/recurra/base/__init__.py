@@ -1,0 +1,1 @@
+"""Argument checks, limits, timing, and all that asks the operating system."""

@@ -1,0 +1,51 @@
+"""The stated limits, and the checks that refuse a request past them before any work is done."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from recurra.base.quotas import memory_limit
+
+MAX_SIZE = 1 << 20  # any width
+MAX_LAYERS = 1024
+MAX_NODES = 2048  # operations in one step, counting each gate's apart
+MAX_OPERANDS = 64  # distinct ones of products in one step: each has code of its own to compile
+MAX_THREADS = 256
+_ALWAYS_FITS = 1 << 26  # bytes; smaller requests are not worth a look at the system
+
+
+def checked_size(name: str, value: Any, limit: int = MAX_SIZE, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value <= limit:
+        raise ValueError(f"{name} must be between {least} and {limit}, got {value}")
+    return operator.index(value)
+
+
+def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """NumPy knows bfloat16 only once ml_dtypes is imported, which is too slow to do ahead."""
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
+def require_memory(what: str, size: int) -> None:
+    """The system grants memory that it lacks and kills the process later, so ask first."""
+    if size > _ALWAYS_FITS and size > (limit := memory_limit()):
+        raise MemoryError(
+            f"{what} needs {size / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
+        )
+
+
+def allocate(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    if (count := math.prod(shape)) > _ALWAYS_FITS // 8:
+        require_memory(f"{what} of shape {shape}", count * np.dtype(dtype).itemsize)
+    return np.empty(shape, dtype)

@@ -1,0 +1,78 @@
+"""How many threads a call may use, and whose they are."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from recurra.base.limits import MAX_THREADS, checked_size
+from recurra.base.quotas import cpu_quota
+
+
+class OpenMP(NamedTuple):
+    """A host's OpenMP runtime: the addresses of two of its functions."""
+
+    parallel: int  # GOMP_parallel
+    thread_number: int  # omp_get_thread_num
+
+
+class Threads(NamedTuple):
+    count: int  # type: ignore[assignment]
+    host: OpenMP | None = None  # None: Recurra's own pool
+
+
+current: Threads | None = None  # as set by the user
+
+
+def set_num_threads(count: int) -> None:
+    """The most threads that one call may use. Forward results do not depend on it."""
+    global current
+    current = Threads(checked_size("the number of threads", count, MAX_THREADS))
+
+
+def get_num_threads() -> int:
+    """As set, or else the cores that this process may use."""
+    return in_effect().count
+
+
+def in_effect() -> Threads:
+    return current or default()
+
+
+@functools.cache
+def default() -> Threads:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    cores = len(allowed) if allowed else os.cpu_count() or 1
+    return Threads(max(1, int(min(cores, cpu_quota(), MAX_THREADS))))
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that `fork` waits for, so that no child starts with it held by a vanished thread."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+_sizing = fork_safe_lock()
+
+
+@contextmanager
+def stack_size(size: int) -> Iterator[None]:
+    """For the threads started inside, whatever the application has chosen for its own."""
+    with _sizing:
+        chosen = threading.stack_size(size)
+        try:
+            yield
+        finally:
+            threading.stack_size(chosen)
+
+
+if hasattr(os, "register_at_fork"):  # a forked worker often pins itself before its first call
+    os.register_at_fork(after_in_child=default.cache_clear)

@@ -1,0 +1,1 @@
+"""The workloads, peers and timing behind `recurra bench`."""

@@ -1,0 +1,95 @@
+"""The arguments by which a command names a net in a file, and the opening of that file."""
+
+import ast
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from recurra import cells
+from recurra.base.limits import checked_choice
+from recurra.loading import load
+from recurra.net.net import Net
+from recurra.stack.spec import OPTIONS
+
+_PANEL = "Reading the net"
+_SHIPPED = {name.lower(): getattr(cells, name) for name in cells.__all__}
+_OPTIONS = tuple(name for name in OPTIONS if name != "cell")
+
+Source = Annotated[
+    Path,
+    typer.Argument(metavar="NET", help="A saved net, or a .safetensors, .npz, .pt, .onnx or .xml."),
+]
+Prefix = Annotated[
+    str | None, typer.Option(help="Which layer, if there are several.", rich_help_panel=_PANEL)
+]
+CellOption = Annotated[
+    str | None,
+    typer.Option(
+        "--cell",
+        help="A shipped cell as in Python, such as 'RNN(\"relu\")', if the weights do not tell.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="OPTION=VALUE",
+        help="Any option of a Spec, such as weight_dtype=int8 or layout=batch_major.",
+        rich_help_panel=_PANEL,
+    ),
+]
+
+
+def opened(
+    source: Path,
+    prefix: str | None,
+    cell: str | None,
+    options: list[str] | None,
+    backend: str = "auto",
+) -> Net:
+    overrides = {}
+    for name, text in pairs("--set", options).items():
+        checked_choice("an option for --set", name, _OPTIONS)
+        overrides[name] = _cell(text) if name == "reverse_cell" else _value(text)
+    return load(source, prefix, None if cell is None else _cell(cell), backend=backend, **overrides)
+
+
+def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    for text in given or ():
+        if "=" not in text:
+            raise ValueError(f"{flag} takes NAME=VALUE, got {text!r}")
+    return dict(text.split("=", 1) for text in given or ())
+
+
+def _cell(text: str) -> Any:
+    try:
+        call = ast.parse(text if "(" in text else f"{text}()", mode="eval").body
+    except SyntaxError:
+        raise ValueError(f"a cell is written like GRU(reset='before'), got {text!r}") from None
+    return _evaluated(call)
+
+
+def _value(text: str) -> Any:
+    try:
+        return _evaluated(ast.parse(text, mode="eval").body)
+    except SyntaxError:
+        return text
+
+
+def _evaluated(node: ast.expr) -> Any:
+    """Only literals and shipped cells. Since a shell eats quotes, a word is a string."""
+    match node:
+        case ast.Name("inf" | "nan" as word) | ast.UnaryOp(ast.USub(), ast.Name("inf" as word)):
+            return float(word) * (1 if isinstance(node, ast.Name) else -1)
+        case ast.Name(word):
+            return word
+        case ast.Call(ast.Name(word), arguments, keywords):
+            checked_choice("a cell", word.lower(), tuple(_SHIPPED))
+            named = {str(keyword.arg): _evaluated(keyword.value) for keyword in keywords}
+            return _SHIPPED[word.lower()](*map(_evaluated, arguments), **named)
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise ValueError(f"{ast.unparse(node)!r} is neither a plain value nor a cell") from None

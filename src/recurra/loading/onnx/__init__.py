@@ -1,0 +1,1 @@
+"""Reads ONNX files: their protocol buffers, graphs, constants and recurrent nodes."""

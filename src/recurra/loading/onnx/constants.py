@@ -1,0 +1,80 @@
+"""Values that a model computes from its constants alone."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from recurra.loading.onnx import schema
+from recurra.loading.onnx.graphs import Graph, Node
+from recurra.loading.onnx.wire import Message, field
+from recurra.stack.schedule import Array
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_TYPE_GIVERS = {"CastLike": 1, "DequantizeLinear": 1, "Where": 1}  # other nodes: their first input
+
+
+class NotConstant(ValueError):
+    pass
+
+
+class Recipe(NamedTuple):
+    nodes: list[Node]  # in an order in which they can run
+    initializers: list[Message]
+
+
+def recipe(graph: Graph, name: str, defaults: bool = False) -> Recipe:
+    """What a value comes from. With `defaults`, initializers that a caller may override count."""
+    result, seen = Recipe([], []), set()
+    pending: list[tuple[Graph, str] | Node] = [(graph, name)]
+    while pending:
+        if isinstance(item := pending.pop(), Node):
+            result.nodes.append(item)
+            continue
+        if not (owner := item[0].owner(value := item[1])):
+            raise NotConstant(f"comes from {value!r}, which is no dense tensor of the model")
+        if owner.can_be_fed(value) and value not in owner.initializers:
+            raise NotConstant(f"depends on the input {value!r}")
+        if owner.can_be_fed(value) and not defaults:
+            raise NotConstant(f"depends on {value!r}, an initializer that is listed as an input")
+        if (source := owner.producers.get(value) or owner.initializers[value]) in seen:
+            continue
+        seen.add(source)
+        if isinstance(source, Message):
+            result.initializers.append(source)
+        elif source.subgraphs or source.op_type.startswith(_RANDOM):
+            raise NotConstant(f"comes from the {source.op_type} node {source.label!r}")
+        else:
+            pending += [source, *((owner, one) for one in source.inputs if one)]
+    return result
+
+
+def element_type(graph: Graph, name: str) -> int:
+    """The ONNX type of a constant, found without computing it; 0 if it cannot be told."""
+    seen = set()
+    while (owner := graph.owner(name)) and (node := owner.producers.get(name)) and node not in seen:
+        seen.add(node)
+        if node.op_type == "Cast":
+            return int(node.attributes.get("to", 0))
+        if node.op_type in ("Constant", "ConstantOfShape"):
+            value = node.attributes.get("value")
+            tensors = value.messages(schema.Attribute.TENSOR) if isinstance(value, Message) else []
+            return [1, *(tensor.integer(schema.Tensor.TYPE) for tensor in tensors)][-1]
+        graph, name = owner, [*node.inputs, "", ""][_TYPE_GIVERS.get(node.op_type, 0)]
+    tensor = owner.initializers.get(name) if owner else None
+    return tensor.integer(schema.Tensor.TYPE) if tensor else 0
+
+
+def value(graph: Graph, name: str) -> Array:
+    """A constant's value. Raises ValueError, with the reason, if there is none to be had."""
+    nodes, initializers = recipe(graph, name, defaults=True)
+    body = [field(schema.Graph.NODE, bytes(node.message)) for node in nodes]
+    body += (field(schema.Graph.INITIALIZER, bytes(tensor)) for tensor in initializers)
+    opsets = graph.model.message.messages(schema.Model.OPSET)
+    parts = [field(schema.Model.OPSET, bytes(opset)) for opset in opsets]
+    parts.append(field(schema.Model.GRAPH, b"".join(body)))
+    from recurra.loading.onnx.folding import folded  # imports onnx
+
+    try:
+        return folded(b"".join(parts), graph.model.path and graph.model.path.parent)[name]
+    except Exception as error:  # onnx raises whatever NumPy or protobuf does
+        raise ValueError(f"cannot compute {name!r}: {error}") from error

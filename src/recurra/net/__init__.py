@@ -1,0 +1,1 @@
+"""What NumPy users hold: Net, Stream and SeqData, and the binding of their arguments."""

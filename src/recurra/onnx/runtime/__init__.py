@@ -1,0 +1,1 @@
+"""Runs our kernels inside ONNX Runtime, as custom operators in a rewritten model."""

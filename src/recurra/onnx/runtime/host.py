@@ -1,0 +1,57 @@
+"""What a session's surroundings allow: the platform, its providers and its threads."""
+
+import functools
+import platform
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from recurra.backends.cpu import hardware
+from recurra.base import threads
+from recurra.base.limits import MAX_THREADS
+from recurra.onnx.runtime.capi import VERSION
+from recurra.onnx.runtime.shared_object import MACHINES
+
+_FINDS_EXTERNAL_DATA = 21  # the first version that can be told where it lies
+_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second runs no ONNX node
+
+
+def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False) -> str | None:
+    """Why no node can be taken."""
+    system, machine = sys.platform, platform.machine()
+    reason = f"Recurra needs Linux on x86-64 or aarch64, not {system} on {machine}"
+    if unfit := hardware.obstacle() if system == "linux" and machine in MACHINES else reason:
+        _warn_once(f"every node is left to ONNX Runtime: {unfit}")
+        return unfit
+    least = _FINDS_EXTERNAL_DATA if external_data else VERSION
+    if [*map(int, onnxruntime.__version__.split(".")[:2])] < [1, least]:
+        return f"this model needs ONNX Runtime 1.{least} or later, not {onnxruntime.__version__}"
+    names = {provider[0] if isinstance(provider, tuple) else provider for provider in providers}
+    if others := (names & set(onnxruntime.get_available_providers())) - _CPU_PROVIDERS:
+        return f"the session uses {', '.join(sorted(others))}"
+    if not names and getattr(options, "has_providers", bool)():
+        return "the session's options name execution providers"
+    if options.optimized_model_filepath:
+        return "the optimised model is to be saved, and must load without Recurra"
+    return None
+
+
+def thread_count(options: Any) -> int:
+    """By default ONNX Runtime has a thread for each physical core."""
+    return int(min(max(options.intra_op_num_threads, 0) or _cores(), MAX_THREADS))
+
+
+@functools.cache
+def _cores() -> int:
+    lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
+    usable = threads.default().count
+    return min(len({path.read_text() for path in lists}) or usable, usable)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=6)

@@ -1,0 +1,231 @@
+"""A layer stack as data: passes over time, and the named buffers that join them.
+
+Back ends run schedules and know nothing of layers, directions or derivatives. The buffers are
+
+    x, y, input:<name>, between:<k>   [steps, batch, width], or [total, width] when packed
+    history:<state>                   likewise, with each pass's states side by side
+    initial:<state>, final:<state>    [passes, batch, width]; absent: declared values, not wanted
+    reset                             [steps, batch, 1] booleans, or [total, 1]; may be absent
+    tape                              flat, in the back end's own layout
+    workspace                         flat bytes, in place of all that a run allocates; optional
+
+A backward schedule has `d:<buffer>` for each of the first two kinds, and the states `d:<state>`.
+It starts from `initial:d:h`, the gradient of the forward run's final state.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from recurra.base.checks import Array as Array
+from recurra.graph.derive import gradient_port
+from recurra.graph.step import Step, Y, history_port, lower
+from recurra.graph.tape import taped
+from recurra.graph.trace import X, input_port
+from recurra.stack.spec import Spec, noisy_trace, pass_width, suffix
+
+RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
+
+
+def initial_port(state: str) -> str:
+    return f"initial:{state}"
+
+
+def final_port(state: str) -> str:
+    return f"final:{state}"
+
+
+def plain_ports(states: Sequence[str]) -> list[str]:
+    """The buffers of a call with no options, in the order that `Program.bind` serves fastest."""
+    return [*map(initial_port, states), *map(final_port, states), X, Y]
+
+
+class Window(NamedTuple):
+    """The columns of a buffer, from `offset` on, that one of a step's ports stands for."""
+
+    buffer: str
+    offset: int = 0
+    add: bool = False  # a write adds to what is there
+    pad: bool = False  # a write also sets the steps past each row's length to `fill`
+    fill: float = 0.0
+    # If not 0, the buffer has `min(keep, steps)` steps and holds only each row's last `keep`: step
+    # t of a row lies at `t - max(length - keep, 0)`. Earlier steps are not written, and read as 0.
+    keep: int = 0
+
+
+class Extent(NamedTuple):
+    """The size of one call."""
+
+    steps: int
+    batch: int
+    lengths: Array | None = None  # int64, each within 0..steps
+    offsets: Array | None = None  # packed data only: int64, the first row of each step
+    seed: int = 0
+    span: tuple[int, int] | None = None  # run, and tape, only these steps
+
+    @property
+    def total(self) -> int:
+        """Steps summed over rows, without padding."""
+        return self.steps * self.batch if self.lengths is None else int(self.lengths.sum())
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        return (self.steps, self.batch, width) if self.offsets is None else (self.total, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One direction of one layer."""
+
+    step: Step
+    layer: int
+    index: int  # its row in the state buffers
+    suffix: str  # what its parameters' names end in
+    reverse: bool  # the layer runs from the last step; `reset[0]` then lies outside it
+    descending: bool  # this pass runs from the last step
+    windows: Mapping[str, Window]  # by the step's port
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    dtype: str
+    passes: tuple[Pass, ...]  # in an order in which they can run; a layer's are adjacent
+    spares: Mapping[str, int] = field(default_factory=dict)  # widths of buffers of its own
+    weight_dtype: str | None = None  # of packed matrices, if narrower than `dtype`
+
+
+class Training(NamedTuple):
+    forward: Schedule
+    backward: Schedule
+    weights: Schedule | None  # if the weights' gradients are deferred
+
+
+def between(layer: int) -> str:
+    return f"between:{layer}"
+
+
+@functools.lru_cache(maxsize=256)
+def inference(spec: Spec, training: bool = False, history: bool = False) -> Schedule:
+    """A forward run with no tape; `training` turns dropout on.
+
+    A pass reads each step before it writes it, so a stack of one direction works in `y` alone.
+    Two directions take turns between `y` and one spare buffer. Where `y` is too short or too narrow
+    for the layers below the last, one more spare stands in for it.
+    """
+    fits = spec.output_len is None and _between_width(spec) == spec.output_size
+    own = Y if fits else between(spec.directions - 1)
+    other = between(0) if spec.directions == 2 else own
+    below = [own if (spec.num_layers - k) % 2 else other for k in range(spec.num_layers - 1)]
+    return _forward(spec, training, history, [*below, Y])
+
+
+@functools.lru_cache(maxsize=256)
+def checkpointed(spec: Spec, training: bool = True) -> Schedule:
+    """A forward run with no tape that leaves each layer's output in a buffer of its own."""
+    return _forward(spec, training, False, [*map(between, range(spec.num_layers - 1)), Y])
+
+
+@functools.lru_cache(maxsize=256)
+def training(
+    forward: Schedule, frozen: frozenset[str] = frozenset(), defer_weights: bool = False
+) -> Training:
+    """The schedules that train `forward`. The first depends only on it and `defer_weights`.
+
+    `frozen` holds the buffers and parameters whose gradients are not wanted. The gradients
+    of further inputs are added to their buffers.
+    """
+    check_trainable(forward.weight_dtype)
+    last = forward.passes[-1].layer
+    taping, backward, weights = [], [], []
+    for one in forward.passes:
+        steps = taped(one.step, defer_weights)
+        taping.append(replace(one, step=steps.forward))
+        windows = _gradient_windows(one, last, forward.passes)
+        step = _without(steps.backward, one, frozen)
+        backward.append(replace(one, step=step, descending=not one.descending, windows=windows))
+        if steps.weights:
+            weights.append(replace(one, step=_without(steps.weights, one, frozen), windows={}))
+    backward.sort(key=lambda one: -one.layer)
+    top = forward.passes[-1]
+    width = top.windows[X].offset + top.step.input_size
+    spares = {gradient_port(between(k)): width for k in range(min(last, 2))}
+    return Training(
+        replace(forward, passes=tuple(taping)),
+        Schedule(forward.dtype, tuple(backward), spares),
+        Schedule(forward.dtype, tuple(weights)) if defer_weights else None,
+    )
+
+
+def check_trainable(weight_dtype: str | None) -> None:
+    if weight_dtype:
+        raise ValueError(
+            f"weight_dtype={weight_dtype!r} is for inference only: rounding to it would swallow "
+            "small updates. Train without it, then give it to the spec of the Net"
+        )
+
+
+def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) -> Schedule:
+    passes: list[Pass] = []
+    source, spares = X, {}
+
+    @functools.cache
+    def lowered(layer: int, direction: int) -> Step:
+        return lower(noisy_trace(spec, layer, training, direction), history)
+
+    for layer, result in enumerate(results):
+        if result != Y:
+            spares[result] = _between_width(spec)
+        for direction in range(spec.directions):
+            apart = layer > 0 and spec.merge_at == "end"
+            windows = {
+                X: Window(source, direction * pass_width(spec) if apart else 0),
+                Y: _output_window(spec, layer, direction, result),
+            }
+            windows |= {port: Window(port) for port in map(input_port, spec.cell.inputs)}
+            for state, width in zip(spec.cell.states, spec.state_sizes, strict=True):
+                port = history_port(state.name)
+                windows[port] = Window(port, len(passes) * width, pad=True)
+            reverse = direction == 1 or spec.direction == "reverse"
+            step = lowered(min(layer, 1), direction if spec.reverse_cell else 0)
+            ending = suffix(layer, direction)
+            passes.append(Pass(step, layer, len(passes), ending, reverse, reverse, windows))
+        source = result
+    return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype)
+
+
+def _between_width(spec: Spec) -> int:
+    """What each layer but the last writes."""
+    return 2 * pass_width(spec) if spec.merge_at == "end" else spec.output_size
+
+
+def _output_window(spec: Spec, layer: int, direction: int, buffer: str) -> Window:
+    last = layer == spec.num_layers - 1
+    add = direction == 1 and spec.merge == "sum" and (last or spec.merge_at == "each_layer")
+    window = Window(buffer, 0 if add else direction * pass_width(spec), add)
+    return (
+        window._replace(pad=not add, fill=spec.fill, keep=spec.output_len or 0) if last else window
+    )
+
+
+def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[str, Window]:
+    x, y = one.windows[X], one.windows[Y]
+    second = any(p.layer == one.layer and p.index < one.index and p.windows[X] == x for p in passes)
+    windows = {port: Window(w.buffer, w.offset, add=True) for port, w in one.windows.items()}
+    source = between((one.layer - 1) % 2) if one.layer else X
+    windows[X] = Window(source, x.offset, add=second, pad=not second and not one.layer)
+    windows[Y] = Window(Y if one.layer == last else between(one.layer % 2), y.offset, keep=y.keep)
+    return {
+        gradient_port(port): window._replace(buffer=gradient_port(window.buffer))
+        for port, window in windows.items()
+    }
+
+
+def _without(step: Step, one: Pass, frozen: frozenset[str]) -> Step:
+    ports = {gradient_port(name) for name in frozen if name != X or not one.layer}
+    return replace(
+        step,
+        outputs=tuple(o for o in step.outputs if o.target.name not in ports),
+        gradients=tuple(g for g in step.gradients if g.target.name + one.suffix not in frozen),
+    )

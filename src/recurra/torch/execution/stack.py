@@ -1,0 +1,175 @@
+"""All that is the same from one call of a layer to the next, worked out once.
+
+Below the modules, a call is a `Stack`, a `Timing` and one flat list of tensors:
+
+    operands   x, the cell's further inputs, the weights, then all initial states or none
+    results    y, the final states, then with `history` each state at every step
+
+Per-step tensors are `[steps, batch, width]`, or `[total, width]` when packed.
+"""
+
+import functools
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra.backends import dispatch
+from recurra.backends.interface import Program
+from recurra.graph.derive import gradient_port
+from recurra.graph.step import Y, history_port
+from recurra.graph.trace import X, input_port
+from recurra.stack import schedule
+from recurra.stack.schedule import Schedule, final_port, initial_port
+from recurra.torch.execution.description import on_gpu, parse, weight_names
+
+logger = logging.getLogger("recurra")
+Shape = tuple[int, ...]
+
+
+class Timing(NamedTuple):
+    """The tensors of a call that have no gradient."""
+
+    lengths: Tensor | None = None  # [batch] integers
+    batch_sizes: Tensor | None = None  # [steps], as in a PackedSequence
+    reset: Tensor | None = None  # booleans, shaped like x without its last axis
+    seed: Tensor | None = None  # one int64
+
+
+class GradientTarget(NamedTuple):
+    """Where a backward schedule leaves an operand's gradient."""
+
+    port: str
+    added_to: bool  # so it must start as zeros
+    is_weight: bool
+
+
+class Stack:
+    def __init__(
+        self, description: str, training: bool, history: bool, double: bool, packed: bool
+    ) -> None:
+        self.key = description, training, history
+        self.training, self.history, self.packed = training, history, packed
+        self.device, self.backend, self.algorithm, spec = parse(
+            description,
+            dtype="float64" if double else "float32",
+            layout="packed" if packed else "time_major",
+        )
+        if packed and spec.output_len:
+            raise ValueError("output_len cannot be used with a PackedSequence: pass lengths=")
+        self.spec, self.array_dtype = spec, np.dtype(spec.compute_dtype)
+        self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
+        self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
+        self.passes = spec.num_layers * spec.directions
+        self.sequence_ports = (X, *map(input_port, spec.cell.inputs))
+        self.sequence_sizes = (spec.input_size, *spec.cell.inputs.values())
+        self.weight_names = weight_names(spec)
+        self.weight_shapes = [spec.parameters[name].shape for name in self.weight_names]
+        self.first_weight = len(self.sequence_ports)
+        self.first_state = self.first_weight + len(self.weight_names)
+
+        states = [state.name for state in spec.cell.states]
+        histories = [history_port(name) for name in states if history]
+        self.initial_ports = [initial_port(name) for name in states]
+        self.operand_ports = (*self.sequence_ports, *self.weight_names, *self.initial_ports)
+        self.buffer_operands = [
+            *enumerate(self.sequence_ports),
+            *enumerate(self.initial_ports, self.first_state),
+        ]
+        self.result_ports = (Y, *map(final_port, states), *histories)
+        self.cotangent_ports = (
+            gradient_port(Y),
+            *(initial_port(gradient_port(name)) for name in states),
+            *map(gradient_port, histories),
+        )
+        gradient_ports = (
+            *map(gradient_port, self.sequence_ports),
+            *self.weight_names,
+            *(final_port(gradient_port(name)) for name in states),
+        )
+        self.gradient_targets = [
+            GradientTarget(port, 0 < k < self.first_state, port in self.weight_names)
+            for k, port in enumerate(gradient_ports)
+        ]
+
+        # Without masks, training and evaluation share one schedule and so one program.
+        plain = schedule.inference(spec, False, history)
+        noisy = schedule.inference(spec, training, history)
+        self.random = any(n.op == "noise" for one in noisy.passes for n in one.step.nodes)
+        self.schedule = noisy if self.random else plain
+        self._backward: dict[tuple[bool, ...], Schedule] = {}
+        self._programs: dict[Schedule, Program] = {}
+        self._reported: set[str] = set()
+
+    @functools.cached_property
+    def on_gpu(self) -> "Stack":
+        """This stack once the cuda back end is chosen for it."""
+        description, training, history = self.key
+        return stack_of(on_gpu(description), training, history, False, self.packed)
+
+    @functools.cached_property
+    def taping_schedule(self) -> Schedule:
+        return schedule.training(self.schedule).forward
+
+    def backward_schedule(self, needed: tuple[bool, ...]) -> Schedule:
+        """What gives the gradients of just the `needed` operands."""
+        if needed not in self._backward:
+            pairs = zip(self.operand_ports[: self.first_state], needed, strict=False)
+            frozen = frozenset(port for port, need in pairs if not need)
+            self._backward[needed] = schedule.training(self.schedule, frozen).backward
+        return self._backward[needed]
+
+    @functools.cached_property
+    def inference(self) -> Program:
+        return self.program(self.schedule)
+
+    @functools.cached_property
+    def taping(self) -> Program:
+        return self.program(self.taping_schedule)
+
+    def program(self, schedule: Schedule) -> Program:
+        """For data on the CPU."""
+        if schedule not in self._programs:
+            self._programs[schedule] = dispatch.program(schedule, self.backend, self.algorithm)
+        return self._programs[schedule]
+
+    def is_per_step(self, result: int) -> bool:
+        """Such a result's cotangent cannot be absent, as a final state's can."""
+        return not 0 < result <= len(self.initial_ports)
+
+    def split(self, operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
+        """The per-step inputs, the weights and the initial states."""
+        weights, states = self.first_weight, self.first_state
+        return operands[:weights], operands[weights:states], operands[states:]
+
+    def result_shapes(self, leading: Shape, batch: int) -> list[Shape]:
+        """`leading` is the shape of x without its last axis."""
+        spec, passes = self.spec, self.passes
+        shapes = [(*leading, spec.output_size)]
+        if spec.output_len:
+            kept = torch.sym_min(leading[0], spec.output_len)  # type: ignore[no-untyped-call]
+            shapes = [(kept, *shapes[0][1:])]
+        shapes += [(passes, batch, width) for width in spec.state_sizes]
+        if self.history:
+            shapes += [(*leading, passes * width) for width in spec.state_sizes]
+        return shapes
+
+    def report(self, route: str, reason: str, slow: bool = False) -> None:
+        """Says, once, why calls do not run on Recurra's CPU kernels."""
+        if reason not in self._reported:
+            self._reported.add(reason)
+            message = f"{self.spec.cell!r} runs on {route}: {reason}"
+            logger.info(message)
+            if slow:
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+stack_of = functools.lru_cache(maxsize=1024)(Stack)
+
+
+def stack_for(description: str, training: bool, history: bool, x: Tensor, packed: bool) -> Stack:
+    return stack_of(description, training, history, x.dtype is torch.float64, packed)

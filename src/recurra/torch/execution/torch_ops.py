@@ -1,0 +1,218 @@
+"""The cell's graph as plain PyTorch operations, in a Python loop over the steps.
+
+It is slow, but it runs on any device and PyTorch can differentiate it any number of times.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recurra.graph import noise
+from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.step import Y
+from recurra.graph.trace import Trace, X
+from recurra.stack.spec import noisy_trace
+from recurra.torch.execution.stack import Stack, Timing
+
+# The operations that torch does not have under the same name and meaning.
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "less": lambda a, b: (a < b).to(a.dtype),
+    "less_equal": lambda a, b: (a <= b).to(a.dtype),
+    "equal": lambda a, b: (a == b).to(a.dtype),
+    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "sum": lambda a: a.sum(-1, keepdim=True),
+    "concat": lambda *parts: torch.cat(parts, -1),
+}
+
+
+def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor]:
+    if timing.batch_sizes is not None:
+        return _run_packed(stack, timing, timing.batch_sizes, operands)
+    spec, (sequences, weights, states) = stack.spec, stack.split(operands)
+    inputs = dict(zip(stack.sequence_ports, sequences, strict=True))
+    named = dict(zip(stack.weight_names, weights, strict=True))
+    x, live = inputs[X], None
+    if timing.lengths is not None:
+        steps = torch.arange(x.shape[0], device=x.device)
+        live = (steps[:, None] < timing.lengths.to(x.device))[..., None]
+    finals: list[list[Tensor]] = []
+    histories = []
+    for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
+        outputs: list[Tensor] = []
+        for direction, one in enumerate(passes):
+            trace = noisy_trace(spec, layer, stack.training, direction)
+            own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
+            source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
+            timed = live, timing, layer, one.index, one.reverse
+            sweep = _Sweep(trace, own, inputs | {X: source}, *timed)
+            (y, *history), final = sweep.run([state[one.index] for state in states], stack.history)
+            outputs.append(outputs.pop() + y if one.windows[Y].add else y)
+            finals.append(final)
+            histories.append(history)
+        x = torch.cat(outputs, -1)
+    return [
+        _as_output(x, timing.lengths, spec.output_len, spec.fill),
+        *(torch.stack(each) for each in zip(*finals, strict=True)),
+        *(torch.cat(each, -1) for each in zip(*histories, strict=True)),
+    ]
+
+
+def _as_output(y: Tensor, lengths: Tensor | None, keep: int | None, fill: float) -> Tensor:
+    """Only each row's last `keep` steps, and `fill` after them."""
+    if lengths is None:
+        return y[-keep:] if keep else y
+    steps, lengths = torch.arange(y.shape[0], device=y.device)[:, None], lengths.to(y.device).long()
+    if keep:
+        steps = steps[:keep] + (lengths - keep).clamp(min=0)
+        y = y.gather(0, steps[..., None].expand(-1, -1, y.shape[2]))
+    return torch.where((steps < lengths)[..., None], y, fill)
+
+
+def _run_packed(
+    stack: Stack, timing: Timing, batch_sizes: Tensor, operands: Sequence[Tensor]
+) -> list[Tensor]:
+    steps, batch = len(batch_sizes), int(batch_sizes[0]) if len(batch_sizes) else 0
+    live = torch.arange(batch, device="cpu") < batch_sizes[:, None]
+    places = live.flatten().nonzero()[:, 0].to(operands[0].device)
+
+    def padded(data: Tensor) -> Tensor:
+        blank = data.new_zeros(steps * batch, *data.shape[1:])
+        return torch.unflatten(blank.index_copy(0, places, data), 0, (steps, batch))
+
+    sequences, weights, states = stack.split(operands)
+    reset = None if timing.reset is None else padded(timing.reset)
+    timing = Timing(live.sum(0), None, reset, timing.seed)
+    results = run(stack, timing, [*map(padded, sequences), *weights, *states])
+    return [
+        result.flatten(0, 1)[places] if stack.is_per_step(k) else result
+        for k, result in enumerate(results)
+    ]
+
+
+def _select(live: Tensor | None, value: Tensor) -> Tensor:
+    return value if live is None else torch.where(live, value, 0.0)
+
+
+@dataclass
+class _Sweep:
+    """One direction of one layer."""
+
+    trace: Trace
+    weights: Mapping[str, Tensor]
+    inputs: Mapping[str, Tensor]
+    live: Tensor | None  # [steps, batch, 1]
+    timing: Timing
+    layer: int
+    index: int
+    reverse: bool
+
+    def run(self, given: list[Tensor], history: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """The output, followed by each state's history if asked for; and the final states."""
+        trace, x = self.trace, self.inputs[X]
+        steps, batch, _ = x.shape
+        state = given or [x.new_full((batch, c.leaf.width), c.initial) for c in trace.carries]
+        recorded = trace.roots if history else [trace.output]
+        if not steps:
+            return [x[..., :1].expand(0, batch, node.width) for node in recorded], state
+
+        nodes = ordered(trace.roots)
+        recurrent = dependents(nodes, lambda node: node.op == "state")
+        hoisted = self._evaluate([n for n in nodes if n not in recurrent], {}, self.live)
+        used = {a for node in recurrent for a in node.args}.union(trace.roots)
+        frames = {node: value.unbind() for node, value in hoisted.items() if node in used}
+        inner = [node for node in nodes if node in recurrent and node.op != "state"]
+        records = []
+        for t in reversed(range(steps)) if self.reverse else range(steps):
+            live = None if self.live is None else self.live[t]
+            if not self.reverse:
+                state = self._cross_boundary(t, live, state)
+            values = {node: frame[t] for node, frame in frames.items()}
+            values |= {c.leaf: _select(live, s) for c, s in zip(trace.carries, state, strict=True)}
+            self._evaluate(inner, values, live)
+            records.append([_select(live, values[node]) for node in recorded])
+            state = [
+                values[c.new] if live is None else torch.where(live, values[c.new], old)
+                for c, old in zip(trace.carries, state, strict=True)
+            ]
+            if self.reverse and t:
+                state = self._cross_boundary(t, live, state)
+        in_time_order = records[::-1] if self.reverse else records
+        return [torch.stack(each) for each in zip(*in_time_order, strict=True)], state
+
+    def _cross_boundary(self, t: int, live: Tensor | None, state: list[Tensor]) -> list[Tensor]:
+        if self.timing.reset is None:
+            return state
+        flags = self.timing.reset[t, :, None]
+        flags = flags if live is None else flags & live
+        pairs = zip(self.trace.carries, state, strict=True)
+        return [torch.where(flags, carry.initial, value) for carry, value in pairs]
+
+    def _evaluate(
+        self, nodes: list[Node], values: dict[Node, Tensor], live: Tensor | None
+    ) -> dict[Node, Tensor]:
+        """Padded rows are cut off around every parameter, so that their NaNs reach no gradient."""
+        x = self.inputs[X]
+        leading = x.shape[:2]  # leaves are always hoisted
+        for node in nodes:
+            args = [values[a] for a in node.args]
+            match node.op:
+                case "constant":
+                    value = x.new_full((), node.attr).expand(*leading, node.width)
+                case "input":
+                    value = _select(live, self.inputs[node.attr.name])
+                case "vector":
+                    value = _select(live, self.weights[node.attr.name].expand(*leading, -1))
+                case "noise":
+                    value = self._noise(node).expand(*leading, -1)
+                case "product":
+                    weight = self.weights[node.attr.blocks[0].name]
+                    bias = self.weights[node.attr.bias.name] if node.attr.bias else None
+                    value = torch.nn.functional.linear(_select(live, args[0]), weight, bias)
+                    value = _select(live, value)
+                case "slice":
+                    value = args[0].narrow(-1, node.attr, node.width)
+                case "broadcast":
+                    value = args[0].expand(*args[0].shape[:-1], node.width)
+                case _:
+                    value = (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)
+            values[node] = value
+        return values
+
+    def _noise(self, node: Node) -> Tensor:
+        """The very draws that the kernels make."""
+        x, seed = self.inputs[X], self.timing.seed
+        assert seed is not None
+        count = functools.partial(torch.arange, device=x.device)
+        halves = [_Bits(half.to(x.device)) for half in (seed, seed >> 32)]
+        row, step = count(x.shape[1])[:, None], count(x.shape[0])[:, None, None]
+        key = noise.row_key(node.attr, halves, self.layer, self.index, row, step)
+        draws: Tensor = noise.random_integer(key.value, _Bits(count(node.width))).value
+        return (draws.float() / (1 << noise.RANDOM_BITS)).to(x.dtype)
+
+
+class _Bits:
+    """Unsigned 32-bit arithmetic on int64 tensors, which every device has."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value & 0xFFFFFFFF
+
+    def __add__(self, other: Tensor | int) -> _Bits:
+        return _Bits(self.value + other)
+
+    def __mul__(self, other: int) -> _Bits:
+        signed = other - (other >> 31 << 32)  # the same low bits, and no overflow
+        return _Bits(self.value * signed)
+
+    def __rshift__(self, count: int) -> _Bits:
+        return _Bits(self.value >> count)
+
+    def __xor__(self, other: _Bits | Tensor) -> _Bits:
+        return _Bits(self.value ^ (other.value if isinstance(other, _Bits) else other))

@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.fixture(params=["reference", "cpu"])
-def backend(request):
-    return request.param
