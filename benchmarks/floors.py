@@ -25,7 +25,7 @@ from rich.table import Table
 import recurra
 from recurra.backends.cpu import hardware
 from recurra.backends.cpu.peak import measure_peak
-from recurra.backends.cpu.runtime import memory
+from recurra.base import memory
 from recurra.cli.benchmark.contenders import ours, plain
 from recurra.cli.benchmark.job import Job
 from recurra.cli.benchmark.workloads import SUITES, Task

@@ -8,7 +8,7 @@ import nets
 import oracles
 import recurra
 from levels import LEVELS
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.base.threads import Threads
 from recurra.stack import schedule
 
@@ -18,7 +18,7 @@ QUICK = ("lstm-projected", "gru-before")
 
 
 def run(net, level, x, lengths=None, threads=1):
-    program = Program(schedule.inference(net.spec), LEVELS[level])
+    program = CpuProgram(schedule.inference(net.spec), LEVELS[level])
     y = np.full((*x.shape[:2], net.spec.output_size), np.nan, np.float32)
     extent = schedule.Extent(*x.shape[:2], lengths)
     program.run(extent, {"x": x, "y": y}, program.pack(net.weights), None, Threads(threads))

@@ -25,13 +25,13 @@ def test_a_step_too_many_meets_a_guard_page():
     code = """
 import random, numpy as np, recurra, guards, nets
 from recurra.stack import schedule
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 
 spec, draw = recurra.Spec(recurra.cells.RNN(), 11, 11), random.Random(1)
 draw.random = lambda: 0
 with guards.Guard(draw).active():
     x, y = np.zeros((2, 3, 1, 11), np.float32)
-    program = Program(schedule.inference(spec))
+    program = CpuProgram(schedule.inference(spec))
     for steps in (3, 4):
         program.run(schedule.Extent(steps, 1), {"x": x, "y": y}, nets.random_weights(spec))
         print(steps, flush=True)

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import work_sharing
-from recurra.backends.cpu.runtime import memory
 from recurra.backends.cpu.runtime.process import runtime
+from recurra.base import memory
 
 REGION = 1 << 27  # bytes between two guard pages
 _regions = []
@@ -46,7 +46,7 @@ class Guard:
     def __init__(self, random, poison=0xFF):
         self.random, self.poison, self.calls = random, poison, 0
 
-    def poisoned(self, _, size):
+    def poisoned(self, _, size, *most):
         return np.full(size, self.poison, np.uint8)  # all ones are a NaN of every width
 
     def run(self, native, header, *arrays):
@@ -86,6 +86,6 @@ class Guard:
         with (
             mock.patch.object(runtime(), "run", lambda *arguments: self.run(native, *arguments)),
             mock.patch.object(memory, "aligned", self.poisoned),
-            mock.patch.object(memory.Workspace, "take", lambda _, size: self.poisoned(_, size)),
+            mock.patch.object(memory.scratch, "borrow", self.poisoned),
         ):
             yield self

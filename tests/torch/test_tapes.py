@@ -2,13 +2,13 @@
 
 import pytest
 
-from recurra.torch.execution import tapes
+from recurra.base import memory
 from torch_models import WIDTH, random, twins
 
 
 @pytest.fixture(autouse=True)
 def nothing_idle():
-    tapes._idle.clear()
+    memory.buffers.idle.clear()
 
 
 def tape_of(y):
@@ -22,7 +22,7 @@ def test_the_next_step_uses_the_same_memory():
         y, _ = layer(random(steps, 8, WIDTH))
         addresses.add(tape_of(y).data_ptr())
         y.sum().backward()
-        assert len(tapes._idle) == 1
+        assert len(memory.buffers.idle) == 1
     assert len(addresses) == 1
 
 
@@ -36,8 +36,8 @@ def test_a_view_of_a_tape_keeps_it_from_reuse():
 
 
 def test_idle_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(tapes, "_MOST_IDLE", 4 << 20)
+    monkeypatch.setattr(memory.buffers, "capacity", 16 << 20)
     _, layer = twins()
-    results = [layer(random(400, 8, WIDTH)) for _ in range(10)]
+    results = [layer(random(1600, 8, WIDTH)) for _ in range(10)]
     results.clear()
-    assert 0 < sum(map(len, tapes._idle)) <= 4 << 20
+    assert 0 < sum(map(len, memory.buffers.idle.values())) <= 16 << 20

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from recurra.base.threads import Threads
-from recurra.stack.schedule import Array, Extent
+from recurra.stack.schedule import Array, Extent, is_batched
 
 Buffers = Mapping[str, Array | None]
 ALGORITHMS = ("auto", "standard", "persistent_static", "persistent_dynamic")
@@ -47,8 +49,12 @@ class Program(Protocol):
     def pack(self, weights: Mapping[str, Array]) -> Any:
         """The weights in the form that runs fastest, for many calls of `run`."""
 
-    def tape_size(self, total: int) -> int:
-        """The elements of tape that `total` steps, summed over rows, need. Linear in `total`."""
+    def tape_size(self, extent: Extent) -> int:
+        """The elements of tape for a call. Without lengths, steps and batch may be symbolic.
+
+        Unless the weights' gradients are deferred, a forward run writes every one of them. A
+        backward run stays within its arrays whatever they hold.
+        """
 
     def workspace_size(
         self, extent: Extent, threads: Threads | None = None, packed: bool = True
@@ -72,8 +78,32 @@ class Program(Protocol):
         `threads`, the user's setting holds.
         """
 
-    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
-        """`run` as a function of the buffers `ports`, with all that can be done ahead done.
+    def bind(
+        self,
+        extent: Extent,
+        ports: Sequence[str],
+        weights: Any = None,
+        threads: Threads | None = None,
+    ) -> Callable[..., object]:
+        """`run` as a function of the arrays `ports`, with all that can be done ahead done.
 
-        `weights` comes from `pack`. A buffer of one step may lack its first axis.
+        `weights` comes from `pack`. Without it, `ports` names each weight too, and every call reads
+        them as they are then. A buffer may be None, and one of a single step or pass may lack its
+        first axis.
         """
+
+
+def bound_run(
+    program: Program, extent: Extent, ports: Sequence[str], weights: Any, threads: Threads | None
+) -> Callable[..., None]:
+    """`Program.bind` with nothing done ahead."""
+    axes = {port: 2 if extent.offsets is None and is_batched(port) else None for port in ports}
+
+    def run(*arrays: Any) -> None:
+        named = {
+            port: array[None] if array is not None and np.ndim(array) == axes[port] else array
+            for port, array in zip(ports, arrays, strict=True)
+        }
+        program.run(extent, named, named if weights is None else weights, None, threads)
+
+    return run

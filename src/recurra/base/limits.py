@@ -1,11 +1,9 @@
 """The stated limits, and the checks that refuse a request past them before any work is done."""
 
-import math
 import operator
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from recurra.base.quotas import memory_limit
 
@@ -14,7 +12,7 @@ MAX_LAYERS = 1024
 MAX_NODES = 2048  # operations in one step, counting each gate's apart
 MAX_OPERANDS = 64  # distinct ones of products in one step: each has code of its own to compile
 MAX_THREADS = 256
-_ALWAYS_FITS = 1 << 26  # bytes; smaller requests are not worth a look at the system
+ALWAYS_FITS = 1 << 26  # bytes; smaller requests are not worth a look at the system
 
 
 def checked_size(name: str, value: Any, limit: int = MAX_SIZE, least: int = 1) -> int:
@@ -39,13 +37,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def require_memory(what: str, size: int) -> None:
     """The system grants memory that it lacks and kills the process later, so ask first."""
-    if size > _ALWAYS_FITS and size > (limit := memory_limit()):
+    if size > ALWAYS_FITS and size > (limit := memory_limit()):
         raise MemoryError(
             f"{what} needs {size / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
         )
-
-
-def allocate(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    if (count := math.prod(shape)) > _ALWAYS_FITS // 8:
-        require_memory(f"{what} of shape {shape}", count * np.dtype(dtype).itemsize)
-    return np.empty(shape, dtype)

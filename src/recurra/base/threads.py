@@ -14,10 +14,11 @@ from recurra.base.quotas import cpu_quota
 
 
 class OpenMP(NamedTuple):
-    """A host's OpenMP runtime: the addresses of two of its functions."""
+    """A host's OpenMP runtime: the addresses of two of its functions, and its team's size."""
 
     parallel: int  # GOMP_parallel
     thread_number: int  # omp_get_thread_num
+    size: int = 0  # if it is more than `Threads.count`
 
 
 class Threads(NamedTuple):

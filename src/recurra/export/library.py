@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from recurra.backends.cpu import hardware
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.base.checks import check_type
 from recurra.export import targets, text
 from recurra.export.code import Code, Packed
@@ -53,7 +53,7 @@ def c_library(
 
 def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> Packed:
     """This machine's instructions lay the weights out for the other's level."""
-    program = Program(interface.schedule, machine._replace(target=hardware.host().target))
+    program = CpuProgram(interface.schedule, machine._replace(target=hardware.host().target))
     tables = program.tables()
     if tables.packed_bytes > _MAX_WEIGHT_BYTES:
         raise ValueError(

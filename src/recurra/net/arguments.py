@@ -17,7 +17,8 @@ from recurra.base.checks import (
     checked_out,
     checked_packed_lengths,
 )
-from recurra.base.limits import allocate, checked_size, dtype_named
+from recurra.base.limits import checked_size, dtype_named
+from recurra.base.memory import allocate
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
 from recurra.net.axes import Axes, BatchMajor, Described, Packed, Unbatched

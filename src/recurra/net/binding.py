@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from recurra.base import memory
 from recurra.base.checks import Array, checked_flat
-from recurra.base.limits import allocate
 from recurra.net.axes import Axes, folded
 from recurra.stack.schedule import WORKSPACE
 
-# The first touch of fresh memory costs more than a copy, so small stand-ins' memory is used again.
-_MOST_KEPT = 1 << 23  # bytes in one block
-_kept: deque[Array] = deque(maxlen=8)
+_MOST_BORROWED = 1 << 23  # bytes; a larger copy gets fresh memory
 
 
 class Binding:
@@ -46,14 +42,14 @@ class Binding:
         dtype = self._dtype if dtype is None else dtype
         buffer = view if view.ndim < 4 or self._in_parts else folded(view)
         if buffer is None or view.dtype != dtype:
-            copy, buffer = self._stand_in(port, view, dtype)
+            copy, buffer = self._temporary(port, view, dtype)
             copy[...] = view
         self.buffers[port] = buffer
 
     def write(self, port: str, view: Array) -> None:
         buffer = view if view.ndim < 4 or self._in_parts else folded(view)
         if buffer is None or view.dtype != self._dtype:
-            copy, buffer = self._stand_in(port, view, self._dtype)
+            copy, buffer = self._temporary(port, view, self._dtype)
             self._staged.append((view, copy))
         self._written.append(port)
         self.buffers[port] = buffer
@@ -105,22 +101,16 @@ class Binding:
     def finish(self) -> None:
         for view, copy in self._staged:
             view[...] = copy
-        _kept.extendleft(reversed(self._borrowed))  # a like call gets each block for the same use
+        while self._borrowed:  # last first, so that a like call gets each for the same use
+            memory.buffers.give_back(self._borrowed.pop())
 
-    def _stand_in(self, port: str, view: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    def _temporary(self, port: str, view: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         """An array that lasts until `finish`, in the shape of `view` and as a buffer."""
-        if (size := view.size * dtype.itemsize) > _MOST_KEPT:
-            copy = allocate(f"a copy of {port}", view.shape, dtype)
+        if (size := view.size * dtype.itemsize) > _MOST_BORROWED:
+            copy = memory.allocate(f"a copy of {port}", view.shape, dtype)
         else:
-            self._borrowed.append(block := _block(size))
+            self._borrowed.append(block := memory.borrow_buffer("a copy", size))
             copy = np.ndarray(view.shape, dtype, block)
         buffer = folded(copy)
         assert buffer is not None
         return copy, buffer
-
-
-def _block(size: int) -> Array:
-    with contextlib.suppress(IndexError):
-        if len(block := _kept.popleft()) >= size:
-            return block
-    return np.empty(size, np.uint8)

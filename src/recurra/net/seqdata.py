@@ -17,7 +17,8 @@ from recurra.base.checks import (
     checked_packed_lengths,
     conjugate,
 )
-from recurra.base.limits import allocate, checked_choice, checked_size, dtype_named
+from recurra.base.limits import checked_choice, checked_size, dtype_named
+from recurra.base.memory import allocate
 from recurra.stack.spec import CHOICES, checked_fill
 
 AXES = ("time", "batch", "beam", "vector")

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from recurra.backends.interface import Program
 from recurra.base.checks import States, as_array, checked_array, checked_out
-from recurra.base.limits import allocate, checked_size
+from recurra.base.limits import checked_size
+from recurra.base.memory import allocate
 from recurra.net.arguments import Signature
 from recurra.net.seqdata import SeqData
 from recurra.stack.schedule import RESET, Array, Extent, plain_ports

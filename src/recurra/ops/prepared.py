@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recurra.base.checks import as_array, checked_array
-from recurra.base.limits import allocate
+from recurra.base.memory import allocate
 from recurra.net.net import Net
 from recurra.ops.orders import View, in_place, net_order
 from recurra.ops.ports import ROLES, Ports, named_inputs, solved_sizes

@@ -25,6 +25,7 @@ from recurra.graph.derive import gradient_port
 from recurra.graph.step import Step, Y, history_port, lower
 from recurra.graph.tape import taped
 from recurra.graph.trace import X, input_port
+from recurra.stack.recompute import Recomputation, recomputing
 from recurra.stack.spec import Spec, noisy_trace, pass_width, suffix
 
 RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
@@ -36,6 +37,11 @@ def initial_port(state: str) -> str:
 
 def final_port(state: str) -> str:
     return f"final:{state}"
+
+
+def is_batched(name: str) -> bool:
+    """Whether this names a buffer with an axis of rows, and not a weight or a flat buffer."""
+    return name in (X, Y, RESET) or ":" in name
 
 
 def plain_ports(states: Sequence[str]) -> list[str]:
@@ -87,6 +93,10 @@ class Pass:
     descending: bool  # this pass runs from the last step
     windows: Mapping[str, Window]  # by the step's port
 
+    def state_widths(self) -> dict[str, int]:
+        leaves = (carry.leaf for carry in self.step.carries)
+        return {leaf.attr.name: leaf.attr.offset + leaf.width for leaf in leaves}
+
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
@@ -94,6 +104,8 @@ class Schedule:
     passes: tuple[Pass, ...]  # in an order in which they can run; a layer's are adjacent
     spares: Mapping[str, int] = field(default_factory=dict)  # widths of buffers of its own
     weight_dtype: str | None = None  # of packed matrices, if narrower than `dtype`
+    inputs: Mapping[str, int] = field(default_factory=dict)  # widths of the `input:` buffers
+    recomputation: Recomputation | None = None
 
 
 class Training(NamedTuple):
@@ -122,28 +134,37 @@ def inference(spec: Spec, training: bool = False, history: bool = False) -> Sche
 
 
 @functools.lru_cache(maxsize=256)
-def checkpointed(spec: Spec, training: bool = True) -> Schedule:
-    """A forward run with no tape that leaves each layer's output in a buffer of its own."""
-    return _forward(spec, training, False, [*map(between, range(spec.num_layers - 1)), Y])
-
-
-@functools.lru_cache(maxsize=256)
 def training(
-    forward: Schedule, frozen: frozenset[str] = frozenset(), defer_weights: bool = False
+    forward: Schedule,
+    frozen: frozenset[str] = frozenset(),
+    defer_weights: bool = False,
+    recompute: int | None = None,
+    lowest: int = 0,
 ) -> Training:
-    """The schedules that train `forward`. The first depends only on it and `defer_weights`.
+    """The schedules that train `forward`. The gradients of further inputs are added to buffers.
 
-    `frozen` holds the buffers and parameters whose gradients are not wanted. The gradients
-    of further inputs are added to their buffers.
+    frozen         the buffers and parameters whose gradients are not wanted
+    defer_weights  the weights' gradients get a third schedule; the second then writes to the tape
+    recompute      tape only this many steps at a time; see `stack.recompute`
+    lowest         the layers below this one keep no tape, and get no gradients
+
+    Unless `defer_weights`, the tape does not depend on `frozen`.
     """
+    if recompute is not None:
+        whole = training(forward, frozen, lowest=lowest)
+        return recomputing(forward, whole, recompute, defer_weights)
     check_trainable(forward.weight_dtype)
     last = forward.passes[-1].layer
     taping, backward, weights = [], [], []
     for one in forward.passes:
+        if one.layer < lowest:
+            taping.append(one)
+            continue
+        unwanted = frozen if one.layer == lowest else frozen - {X}
         steps = taped(one.step, defer_weights)
         taping.append(replace(one, step=steps.forward))
         windows = _gradient_windows(one, last, forward.passes)
-        step = _without(steps.backward, one, frozen)
+        step = _without(steps.backward, one, unwanted)
         backward.append(replace(one, step=step, descending=not one.descending, windows=windows))
         if steps.weights:
             weights.append(replace(one, step=_without(steps.weights, one, frozen), windows={}))
@@ -192,7 +213,8 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
             ending = suffix(layer, direction)
             passes.append(Pass(step, layer, len(passes), ending, reverse, reverse, windows))
         source = result
-    return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype)
+    inputs = {input_port(name): width for name, width in spec.cell.inputs.items()}
+    return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)
 
 
 def _between_width(spec: Spec) -> int:
@@ -223,7 +245,7 @@ def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[st
 
 
 def _without(step: Step, one: Pass, frozen: frozenset[str]) -> Step:
-    ports = {gradient_port(name) for name in frozen if name != X or not one.layer}
+    ports = {gradient_port(name) for name in frozen}
     return replace(
         step,
         outputs=tuple(o for o in step.outputs if o.target.name not in ports),

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from recurra.base.checks import States, check_names, checked_target
-from recurra.base.limits import allocate, checked_choice
+from recurra.base.checks import States, check_names, checked_flat, checked_target
+from recurra.base.limits import checked_choice
+from recurra.base.memory import allocate
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
 from recurra.net.binding import Binding
 from recurra.net.seqdata import SeqData
-from recurra.stack.schedule import RESET, Array, final_port, initial_port
-from recurra.train.memory import Memory
-from recurra.train.spans import Spans
-from recurra.train.wanted import Wanted
-from recurra.train.whole import Arrays, Whole
+from recurra.stack.schedule import RESET, TAPE, Array, Extent, final_port, initial_port
+from recurra.train.trainer import Trainer
+
+Arrays = dict[str, Array]
+_STAMP = 16  # elements
 
 
 class DataGradients(NamedTuple):
@@ -33,20 +35,47 @@ class DataGradients(NamedTuple):
 _FRESH = DataGradients(None, None, None)
 
 
+class TapeBuffer:
+    """A tape's memory, which may be the caller's. A random stamp in front shows any reuse of it."""
+
+    def __init__(self, trainer: Trainer, extent: Extent, buffer: Any = None) -> None:
+        needed, dtype = self.size(trainer, extent), trainer.spec.compute_dtype
+        if buffer is None:
+            buffer = allocate("the tape (recompute= makes it smaller)", (needed,), dtype)
+        self._buffer = checked_flat("buffer", buffer, dtype, needed, "tape_size")[:needed]
+        self._head, self.tape = self._buffer[:_STAMP].view(np.uint8), self._buffer[_STAMP:]
+        self._stamp = os.urandom(len(self._head))
+
+    @staticmethod
+    def size(trainer: Trainer, extent: Extent) -> int:
+        return _STAMP + trainer.forward.tape_size(extent)
+
+    def check_apart(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            if np.may_share_memory(array, self._buffer):
+                raise ValueError(f"{name} shares memory with the tape's buffer")
+
+    def stamp(self) -> None:
+        self._head[:] = np.frombuffer(self._stamp, np.uint8)
+
+    def check_stamp(self) -> None:
+        if self._head.tobytes() != self._stamp:
+            raise RuntimeError("the tape's buffer has been overwritten since its forward call")
+
+
 class Tape:
     """Made by `recurra.train.forward`. Use it from one thread at a time."""
 
     def __init__(
         self,
         forward: Binding,
-        wanted: Wanted,
-        method: Whole | Spans,
-        memory: Memory,
+        trainer: Trainer,
+        memory: TapeBuffer,
         weights: Arrays,
         shared: Sequence[int],
     ) -> None:
-        self._signature, self._axes = wanted.signature, forward.axes
-        self._wanted, self._method, self._memory, self._weights = wanted, method, memory, weights
+        self._signature, self._axes = trainer.signature, forward.axes
+        self._trainer, self._memory, self._weights = trainer, memory, weights
         self._shared = shared  # the states whose initial value all rows had in common
         self._reset = {RESET: forward.buffers[RESET].copy()} if RESET in forward.buffers else {}
         self._has_data = False
@@ -64,24 +93,24 @@ class Tape:
         `out` holds arrays to write to, or None where a fresh one will do. This may be called again
         with other gradients.
         """
-        signature, axes, wanted = self._signature, self._axes, self._wanted
+        signature, axes, trainer = self._signature, self._axes, self._trainer
         binding, out = self._reading(dy, dstate), self._checked_out(out)
-        targets = {X: ("out.x", wanted.spec.input_size, out.x)} if wanted.x else {}
-        for name, width in signature.inputs.items() if wanted.inputs else ():
+        targets = {X: ("out.x", trainer.spec.input_size, out.x)} if trainer.x else {}
+        for name, width in signature.inputs.items() if trainer.inputs else ():
             targets[input_port(name)] = f"out.inputs[{name!r}]", width, (out.inputs or {}).get(name)
         arrays = {
             port: signature.result(binding, gradient_port(port), width, label, given)
             for port, (label, width, given) in targets.items()
         }
-        dinitial, each_row = self._state_result(binding, out.state) if wanted.state else ((), ())
+        dinitial, each_row = self._state_result(binding, out.state) if trainer.state else ((), ())
         self._use_workspace(binding, workspace, {})
-        self._memory.check_seal()
+        self._memory.check_stamp()
 
         self._has_data = False  # until the run is through, as Ctrl-C may cut it short
         for port in arrays.keys() - {X}:
             binding.buffers[gradient_port(port)].fill(0)  # every pass adds its share
-        kept = self._memory.arrays
-        self._method.backward_data(axes.extent, binding.buffers | self._reset, kept, self._weights)
+        buffers = binding.buffers | self._reset | {TAPE: self._memory.tape}
+        trainer.backward_data.run(axes.extent, buffers, self._weights)
         self._has_data = True
 
         binding.finish()
@@ -89,7 +118,7 @@ class Tape:
             if total is not rows:
                 total[...] = rows.sum(1)
         results = {p: axes.wrapped(a, None, 0.0, False, targets[p][2]) for p, a in arrays.items()}
-        dinputs = {name: results[input_port(name)] for name in signature.inputs if wanted.inputs}
+        dinputs = {name: results[input_port(name)] for name in signature.inputs if trainer.inputs}
         return DataGradients(results.get(X), dinitial or None, dinputs or None)
 
     def backward_weights(
@@ -108,27 +137,28 @@ class Tape:
             raise RuntimeError("backward_weights needs backward_data to have run on this tape")
         if into is None and mode == "add":
             raise ValueError("mode='add' needs into, the gradients to add to")
-        self._memory.check_seal()
+        self._memory.check_stamp()
         if into is None:
-            gradients = {name: np.empty_like(self._weights[name]) for name in self._wanted.weights}
+            gradients = {name: np.empty_like(self._weights[name]) for name in self._trainer.weights}
         else:
             gradients = self._checked_gradients(into)
-        kept = self._memory.arrays
+        buffers = {TAPE: self._memory.tape}
         if workspace is not None:
             binding = Binding(self._axes, self._signature.compute_dtype)
             self._use_workspace(binding, workspace, gradients)
-            kept = kept | binding.buffers
+            buffers |= binding.buffers
         if mode == "set":
             for gradient in gradients.values():
                 gradient.fill(0)
-        self._method.backward_weights(self._axes.extent, kept, self._weights, gradients)
+        if program := self._trainer.backward_weights:
+            program.run(self._axes.extent, buffers, self._weights, gradients)
         return gradients
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a tape cannot be copied or pickled; run forward again")
 
     def _reading(self, dy: Any, dstate: Any) -> Binding:
-        signature, axes, spec = self._signature, self._axes, self._wanted.spec
+        signature, axes, spec = self._signature, self._axes, self._trainer.spec
         binding = Binding(axes, signature.compute_dtype)
         if dy is None:
             zeros = np.zeros(spec.output_size, signature.compute_dtype)
@@ -150,7 +180,7 @@ class Tape:
             raise TypeError(f"out must be a tuple (x, state, inputs), got {type(out).__name__}")
         checked, names = DataGradients(*out), self._signature.inputs.keys()
         for group, given in checked._asdict().items():
-            if given is not None and not getattr(self._wanted, group):
+            if given is not None and not getattr(self._trainer, group):
                 raise ValueError(f"out.{group} must be None, as there is no gradient of {group}")
         if checked.inputs is not None and not (
             isinstance(checked.inputs, Mapping) and checked.inputs.keys() <= names
@@ -160,7 +190,7 @@ class Tape:
 
     def _state_result(self, binding: Binding, out: Any) -> tuple[States, Sequence[Array]]:
         """The gradients as the caller gets them, and those of each row, where they differ."""
-        signature, sizes = self._signature, self._wanted.spec.state_sizes
+        signature, sizes = self._signature, self._trainer.spec.state_sizes
         whole = (signature.passes, *self._axes.rows())
         rows = [whole[:1] if k in self._shared else whole for k in range(len(sizes))]
         totals = signature.state_arrays(binding, rows, "out.state", out)
@@ -173,7 +203,7 @@ class Tape:
     def _use_workspace(self, binding: Binding, workspace: Any, gradients: Arrays) -> None:
         """Also checks that nothing that the caller wants written is in use."""
         if workspace is not None:
-            binding.use_workspace(workspace, self._method.workspace_size(self._axes.extent))
+            binding.use_workspace(workspace, self._trainer.workspace_size(self._axes.extent))
         if binding.owned:
             binding.check_apart("weights", self._weights)
             binding.check_apart("into", gradients)
@@ -182,9 +212,9 @@ class Tape:
     def _checked_gradients(self, into: Any) -> Arrays:
         if not isinstance(into, Mapping):
             raise TypeError(f"into must map names to arrays, got {type(into).__name__}")
-        check_names("into does not fit the spec", into, self._wanted.weights, self._weights)
+        check_names("into does not fit the spec", into, self._trainer.weights, self._weights)
         gradients = {}
-        for name in self._wanted.weights:
+        for name in self._trainer.weights:
             label, weight = f"into[{name!r}]", self._weights[name]
             array = checked_target(label, into[name], weight.dtype, weight.shape)
             if np.may_share_memory(array, weight):

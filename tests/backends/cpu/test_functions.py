@@ -6,7 +6,7 @@ import pytest
 import recurra
 from recurra import math
 from recurra.backends.cpu import hardware
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.stack import schedule
 
 NAMES = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p")
@@ -20,7 +20,7 @@ def all_functions(p, x, h):
 
 def evaluate(x, isa):
     spec = recurra.Spec(all_functions, WIDTH, 1, dtype=x.dtype)
-    program = Program(schedule.inference(spec), hardware.Hardware(isa, isa.target()))
+    program = CpuProgram(schedule.inference(spec), hardware.Hardware(isa, isa.target()))
     rows = np.resize(x, (1, -(-len(x) // WIDTH), WIDTH))
     y = np.empty((*rows.shape[:2], len(NAMES) * WIDTH), x.dtype)
     program.run(schedule.Extent(*rows.shape[:2]), {"x": rows, "y": y}, {})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import recurra
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.base.threads import OpenMP, Threads
 from recurra.stack import schedule
 
@@ -24,7 +24,7 @@ def train_step(spec, steps, batch, threads, place=np.array):
         return place(rng.normal(0, 0.1, shape).astype(np.float32))
 
     both = schedule.training(schedule.inference(spec))
-    forward, backward = Program(both.forward), Program(both.backward)
+    forward, backward = CpuProgram(both.forward), CpuProgram(both.backward)
     weights = {name: random(*p.shape) for name, p in spec.parameters.items()}
     gradients = {name: random(*p.shape) for name, p in spec.parameters.items()}
     buffers = {name: random(steps, batch, spec.input_size) for name in ("x", "d:x")}
@@ -32,7 +32,7 @@ def train_step(spec, steps, batch, threads, place=np.array):
     for name in ("initial:h", "final:h", "initial:d:h", "final:d:h"):
         buffers[name] = random(1, batch, spec.hidden_size)
     extent = schedule.Extent(steps, batch, place(np.arange(batch) % steps + 1))
-    buffers["tape"] = place(np.full(forward.tape_size(extent.total), np.nan, np.float32))
+    buffers["tape"] = place(np.full(forward.tape_size(extent), np.nan, np.float32))
     forward.run(extent, buffers, weights, None, threads)
     backward.run(extent, buffers, weights, gradients, threads)
     del buffers["tape"]

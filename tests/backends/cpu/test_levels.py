@@ -9,7 +9,7 @@ import recurra
 from levels import LEVELS
 from recurra.backends import reference
 from recurra.backends.cpu import plan
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.base.threads import Threads
 from recurra.stack import schedule
 
@@ -19,7 +19,7 @@ def train_step(make, spec, weights, x, dy, lengths, reset=None, threads=1):
     both = schedule.training(schedule.inference(spec, training=True))
     extent = schedule.Extent(steps, batch, lengths, seed=5)
     forward, backward = make(both.forward), make(both.backward)
-    tape = np.full(forward.tape_size(extent.total), np.nan, spec.dtype)
+    tape = np.full(forward.tape_size(extent), np.nan, spec.dtype)
     y, dx = np.full_like(dy, np.nan), np.full_like(x, np.nan)
     gradients = {name: np.zeros_like(array) for name, array in weights.items()}
     common = {"tape": tape, "reset": reset}
@@ -56,7 +56,7 @@ def test_every_tile_height(level, kind, inputs, hidden, dtype):
         expected = [y.detach(), *torch.autograd.grad(y, [x, *module.parameters()], dy)]
         arrays = x.detach().numpy().astype(dtype), dy.numpy().astype(dtype)
         actual = train_step(
-            lambda s: Program(s, LEVELS[level]), spec, weights, *arrays, lengths, threads=3
+            lambda s: CpuProgram(s, LEVELS[level]), spec, weights, *arrays, lengths, threads=3
         )
         assert_close(actual, [e.numpy() for e in expected], 3e-6 if dtype == "float32" else 1e-14)
 
@@ -81,13 +81,13 @@ def test_every_split_and_long_calls_in_pieces(cell, merge, monkeypatch):
         x, dy = (rng.normal(size=(steps, batch, n)) for n in (70, spec.output_size))
         lengths = rng.integers(0 if batch > 1 else steps, steps + 1, batch)
         problem = spec, weights, x, dy, lengths, rng.random((steps, batch, 1)) < 0.1
-        expected = train_step(reference.Program, *problem)
-        alone = train_step(Program, *problem)
+        expected = train_step(reference.ReferenceProgram, *problem)
+        alone = train_step(CpuProgram, *problem)
         for threads, work in [(2, None), (3, None), (8, None), (1, 3e6), (3, 3e6)]:
             with monkeypatch.context() as patch:
                 if work:
                     patch.setattr(plan, "_WORK_PER_RETURN", int(work))
-                actual = train_step(Program, *problem, threads)
+                actual = train_step(CpuProgram, *problem, threads)
             assert_close(actual, expected, 1e-11)
             assert actual[0].tobytes() == alone[0].tobytes()
 
@@ -105,6 +105,6 @@ def test_threads_wait_between_sums_over_a_chunk_and_over_a_step():
     rng = np.random.default_rng(2)
     weights = {name: rng.normal(0, 0.05, p.shape) for name, p in spec.parameters.items()}
     problem = spec, weights, *rng.normal(size=(2, 20, 4, 256)), None, None
-    expected = train_step(reference.Program, *problem)
+    expected = train_step(reference.ReferenceProgram, *problem)
     for threads in (2, 3, 2, 3):
-        assert_close(train_step(Program, *problem, threads), expected, 1e-11)
+        assert_close(train_step(CpuProgram, *problem, threads), expected, 1e-11)

@@ -8,7 +8,7 @@ from recurra.jit.record import Address, Integer, Record
 LINE = 64  # bytes in a cache line
 # The most rows in a group, and records in a chunk. From here on, more do not speed up a product.
 GROUP_ROWS = 96
-TAPE_HEADER = 16  # elements; the first holds the number of slices that the rows were cut into
+TAPE_HEADER = 16  # elements; see `runtime.tape_header`
 
 
 class Split(enum.IntEnum):
@@ -64,6 +64,7 @@ class Call(Record):
     releases_gil = Integer()
     parallel = Address()  # the host's GOMP_parallel, or none for our own pool
     thread_number = Address()
+    host_threads = Integer()  # the size of the host's team, which may be more than `threads`
     # Filled in by native code:
     slots = Address()
     host = Address()

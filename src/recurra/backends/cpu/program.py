@@ -13,13 +13,13 @@ from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware, host
 from recurra.backends.cpu.kernel.prepacking import pack_narrow
 from recurra.backends.cpu.kernel.work_sharing import COUNTER_BYTES
-from recurra.backends.cpu.runtime import memory
+from recurra.backends.cpu.runtime import tape_header
 from recurra.backends.cpu.runtime.bound import bound
 from recurra.backends.cpu.runtime.kernel_table import Tables, tape_width
 from recurra.backends.cpu.runtime.launch import Launch, packing_header
 from recurra.backends.cpu.runtime.process import runtime
-from recurra.backends.interface import Buffers, Choice
-from recurra.base.limits import MAX_THREADS, allocate
+from recurra.backends.interface import Buffers, Choice, bound_run
+from recurra.base import memory
 from recurra.base.threads import Threads, in_effect
 from recurra.stack.schedule import (
     RESET,
@@ -32,11 +32,8 @@ from recurra.stack.schedule import (
     initial_port,
 )
 
-_transient = memory.Workspace("the packed weights")
-_partials = memory.Workspace("the threads' gradients")
 
-
-class Program:
+class CpuProgram:
     """Kernels are compiled when a call first needs them."""
 
     def __init__(
@@ -68,8 +65,8 @@ class Program:
             pack_narrow(layout, own, packed[start:])
         return packed
 
-    def tape_size(self, total: int) -> int:
-        return abi.TAPE_HEADER + total * self._tape_width
+    def tape_size(self, extent: Extent) -> int:
+        return abi.TAPE_HEADER + extent.total * self._tape_width
 
     def workspace_size(
         self, extent: Extent, threads: Threads | None = None, packed: bool = True
@@ -78,12 +75,9 @@ class Program:
         itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
         sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
         tables = self.tables()  # kernels that read weights in place need no more
-        sizes += [
-            COUNTER_BYTES + count * tables.scratch_stride,
-            0 if packed else tables.transient_bytes,
-        ]
-        sizes += [(count - 1) * tables.partial_size * itemsize]
-        return sum(size + abi.LINE for size in sizes)
+        threads_bytes = count * tables.scratch_stride + (count - 1) * tables.partial_bytes
+        sizes.append(COUNTER_BYTES + threads_bytes + (0 if packed else tables.transient_bytes))
+        return sum(size + memory.ALIGNMENT for size in sizes)
 
     def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
         count = (threads or in_effect()).count
@@ -100,10 +94,12 @@ class Program:
         threads: Threads | None = None,
     ) -> None:
         steps, batch, lengths, offsets, seed, span = extent
-        if not batch:
-            return
         tape: Any = buffers.get(TAPE)
-        slices = min(max(int(tape[0]), 1), MAX_THREADS) if self._follows_tape else 0
+        if not batch:
+            if self._starts_tape:
+                tape_header.write(tape, 1)
+            return
+        slices = tape_header.read(tape) if self._follows_tape else 0
         first, last = span or (0, steps)
         order, total = None, (last - first) * batch
         if lengths is not None:
@@ -116,23 +112,17 @@ class Program:
         arena = None if given is None else memory.Arena(given)
         threads = threads or in_effect()
         chosen = self._launch((steps, batch, total), (first, last), seed, threads, live, slices)
-        tables, slices = chosen.tables, chosen.plan.slices
+        tables = chosen.tables
         if self._starts_tape:
-            tape[0] = slices
+            tape_header.write(tape, chosen.plan.slices)
         if self._schedule.spares:
             buffers = self._spares(extent, buffers, arena) | dict(buffers)
 
-        partials = None
-        if tables.gradients and slices > 1:
-            dtype = np.dtype(self._schedule.dtype)
-            size = (slices - 1) * tables.partial_size * dtype.itemsize
-            partials = (arena or _partials).take(size)[:size].view(dtype).reshape(slices - 1, -1)
-            partials.fill(0)
-        fixed = (
-            (arena or memory.scratch).take(chosen.scratch_bytes),
-            (arena or _transient).take(tables.transient_bytes) if live else weights,
-            *(order, lengths, offsets, buffers.get(RESET), tape, partials),
-        )
+        size = chosen.memory_bytes
+        block = arena.take(size) if arena else memory.scratch.borrow("the scratch memory", size)
+        partials = chosen.partials(block, self._schedule.dtype) if chosen.partial_bytes else None
+        scratch, packed = chosen.carved(block, None if live else weights)
+        fixed = scratch, packed, order, lengths, offsets, buffers.get(RESET), tape, partials
         parameters = [weights[name] if live else None for name in tables.weights]
         if gradients:
             parameters += [gradients[name] for name in tables.gradients]
@@ -148,16 +138,26 @@ class Program:
                 flat = gradients[name].reshape(-1)
                 for partial in partials:
                     flat += partial[start : start + len(flat)]
+        if arena is None:
+            memory.scratch.give_back(block)
 
-    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
+    def bind(
+        self,
+        extent: Extent,
+        ports: Sequence[str],
+        weights: Any = None,
+        threads: Threads | None = None,
+    ) -> Callable[..., object]:
+        steps, batch, lengths, _, seed, span = extent
+        live, schedule = weights is None, self._schedule
+
         def launch(threads: Threads) -> Launch:
-            steps, batch = extent[:2]
-            return self._launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
+            return self._launch((steps, batch, steps * batch), (0, steps), seed, threads, live, 0)
 
-        def general(*arrays: Array | None) -> None:
-            self.run(extent, dict(zip(ports, arrays, strict=True)), weights)
-
-        return (bound(launch, ports, weights) if extent.batch else None) or general
+        more = schedule.spares or self._tape_width or (live and schedule.weight_dtype)
+        plain = batch and lengths is None and span is None and not more
+        fast = bound(launch, ports, weights, threads) if plain else None
+        return fast or bound_run(self, extent, ports, weights, threads)
 
     def launch(self, steps: int, batch: int, threads: Threads) -> Launch:
         """The plan of a call with packed weights. It also holds for more steps and rows."""
@@ -189,24 +189,20 @@ class Program:
     def _spares(
         self, extent: Extent, buffers: Buffers, arena: memory.Arena | None
     ) -> dict[str, Array | None]:
-        dtype = np.dtype(self._schedule.dtype)
-
-        def new(shape: tuple[int, ...]) -> Array:
-            if arena is None:
-                return allocate("a layer's output", shape, dtype)
-            return arena.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-
-        spares = self._schedule.spares.items()
-        return {name: new(extent.shape(width)) for name, width in spares if name not in buffers}
+        allocate = arena.allocate if arena else memory.allocate
+        return {
+            name: allocate("a layer's output", extent.shape(width), self._schedule.dtype)
+            for name, width in self._schedule.spares.items()
+            if name not in buffers
+        }
 
     def _carrying(self, buffers: Buffers, batch: int) -> tuple[Buffers, Buffers]:
         """The buffers of a pass's first piece, and of those that go on from its final state."""
         passes, first, resumed = self._schedule.passes, dict(buffers), dict(buffers)
-        leaves = [carry.leaf for carry in passes[0].step.carries]
-        for name, width in {a.attr.name: a.attr.offset + a.width for a in leaves}.items():
+        for name, width in passes[0].state_widths().items():
             if (state := buffers.get(final_port(name))) is None:
                 shape = max(one.index for one in passes) + 1, batch, width
-                state = allocate("the state", shape, self._schedule.dtype)
+                state = memory.allocate("the state", shape, self._schedule.dtype)
             first[final_port(name)] = state
             resumed[initial_port(name)] = resumed[final_port(name)] = state
         return first, resumed

@@ -3,12 +3,14 @@
 import functools
 import logging
 import warnings
+from collections.abc import Callable
 
 from recurra.backends import reference
 from recurra.backends.cpu import program as cpu
 from recurra.backends.dispatch import table
 from recurra.backends.dispatch.request import Request
 from recurra.backends.interface import Choice, Explanation, Program
+from recurra.backends.recompute import RecomputingProgram
 from recurra.stack.schedule import Extent, Schedule
 
 BACKENDS = tuple(table.TABLE)
@@ -33,9 +35,10 @@ def _program(schedule: Schedule, backend: str, algorithm: str) -> Program:
     if decision.slow:
         message = f"Recurra runs on NumPy, slowly, as the cpu back end cannot: {decision.reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
+    compile: Callable[[Schedule], Program] = reference.ReferenceProgram
     if decision.backend == "cpu":
-        return cpu.Program(schedule, algorithm=algorithm)
-    return reference.Program(schedule)
+        compile = functools.partial(cpu.CpuProgram, algorithm=algorithm)
+    return RecomputingProgram(schedule, compile) if schedule.recomputation else compile(schedule)
 
 
 def explain(

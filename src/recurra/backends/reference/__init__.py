@@ -1,5 +1,5 @@
 """The reference back end: schedules run with NumPy, slowly and plainly."""
 
-from recurra.backends.reference.program import Program
+from recurra.backends.reference.program import ReferenceProgram
 
-__all__ = ["Program"]
+__all__ = ["ReferenceProgram"]

@@ -1,4 +1,4 @@
-"""The time loop."""
+"""The reference back end's time loop, in NumPy."""
 
 import functools
 import itertools
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from recurra.backends.interface import Buffers, Choice
+from recurra.backends.interface import Buffers, Choice, bound_run
 from recurra.backends.reference.evaluate import columns, evaluate
-from recurra.base.limits import allocate
+from recurra.base.memory import allocate
 from recurra.base.threads import Threads
 from recurra.graph import noise
 from recurra.graph.nodes import Node
@@ -26,7 +26,7 @@ from recurra.stack.schedule import (
 )
 
 
-class Program:
+class ReferenceProgram:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         passes = sorted(schedule.passes, key=lambda one: one.index)
@@ -37,8 +37,8 @@ class Program:
     def pack(self, weights: Mapping[str, Array]) -> Any:
         return weights
 
-    def tape_size(self, total: int) -> int:
-        return total * self._tape_width
+    def tape_size(self, extent: Extent) -> int:
+        return extent.total * self._tape_width
 
     def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
         return Choice("standard", "it has no other")
@@ -69,12 +69,14 @@ class Program:
             with np.errstate(all="ignore"):
                 sweep.run(weights, gradients or {})
 
-    def bind(self, extent: Extent, ports: Sequence[str], weights: Any) -> Callable[..., object]:
-        def run(*arrays: Array | None) -> None:
-            whole = [a[None] if a is not None and a.ndim == 2 else a for a in arrays]
-            self.run(extent, dict(zip(ports, whole, strict=True)), weights)
-
-        return run
+    def bind(
+        self,
+        extent: Extent,
+        ports: Sequence[str],
+        weights: Any = None,
+        threads: Threads | None = None,
+    ) -> Callable[..., object]:
+        return bound_run(self, extent, ports, weights, threads)
 
 
 class _Sweep:

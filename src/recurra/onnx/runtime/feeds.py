@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recurra.base.limits import allocate
+from recurra.base.memory import allocate
 from recurra.loading import archive
 from recurra.stack.schedule import Array
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, from_numpy, strided
 
-from recurra.base.limits import allocate
+from recurra.base.memory import allocate
 from recurra.graph.step import Y
 from recurra.graph.trace import X
 from recurra.stack.schedule import Array, Extent

@@ -24,10 +24,10 @@ def threads() -> Threads:
 
 @functools.cache
 def _threads(count: int) -> Threads:
-    return Threads(min(count, MAX_THREADS), _openmp())
+    return Threads(min(count, MAX_THREADS), _openmp(count))
 
 
-def _openmp() -> OpenMP | None:
+def _openmp(size: int) -> OpenMP | None:
     if os.getpid() != _IMPORTER:
         logger.info("threads: Recurra's own, as OpenMP hangs in a forked child")
         return None
@@ -38,7 +38,8 @@ def _openmp() -> OpenMP | None:
         logger.info("threads: Recurra's own, as this PyTorch has no GOMP_parallel")
         return None
     logger.info("threads: PyTorch's OpenMP runtime")
-    return OpenMP(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))
+    parallel, number = (ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
+    return OpenMP(parallel, number, size)
 
 
 if hasattr(os, "register_at_fork"):

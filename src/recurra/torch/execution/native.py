@@ -10,21 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from recurra.base.limits import allocate
+from recurra.base.memory import allocate, lease
 from recurra.graph.trace import X
 from recurra.stack.schedule import RESET, TAPE, Array, Extent
-from recurra.torch.execution import tapes
 from recurra.torch.execution.checks import check_memory
 from recurra.torch.execution.host import threads
 from recurra.torch.execution.stack import Stack, Timing
 
 
 def tape_size(stack: Stack, x: Tensor, extent: Extent | int) -> int:
-    return stack.taping.tape_size(extent if isinstance(extent, int) else extent.total)
+    return stack.taping.tape_size(Extent(extent, 1) if isinstance(extent, int) else extent)
 
 
 def new_tape(stack: Stack, x: Tensor, size: int) -> Tensor:
-    return tapes.tape_of_size(stack, size)
+    return from_numpy(lease("the tape", (size,), stack.array_dtype))
 
 
 def forward(

@@ -123,7 +123,7 @@ class Layout:
     def _place_values(self) -> None:
         step = self.step
         # Slots fill whole registers, so that kernels with different vectors agree on the tape.
-        slots = [
+        self.slots = slots = [
             self._reserve("tape", self.vectors(width + -width % self._register_lanes))
             for width in step.tape
         ]

@@ -193,6 +193,16 @@ def pad(output: Output, frame: Frame, context: Context) -> None:
                 address.store(fill.splat(valid) if valid else fill)
 
 
+def clear_tape_padding(frame: Frame) -> None:
+    """Zeroes what lies between the tape's slots, which PyTorch's saved-tensor hooks can see."""
+    layout = frame.layout
+    stops = [*(slot.offset for slot in layout.slots[1:]), layout.strides["tape"]]
+    with loop(*frame.own_rows()) as record:
+        for slot, width, stop in zip(layout.slots, layout.step.tape, stops, strict=True):
+            if gap := stop - slot.offset - width:
+                (frame.at(slot, record) + width).store(const(layout.element.times(gap), 0))
+
+
 def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:
     """Both buffers get a state that is set, as a row may sit out an odd number of steps."""
     home = frame.layout.home[leaf]

@@ -1,49 +1,83 @@
-"""Calls with all but their buffers bound ahead: Python's share can outweigh the arithmetic."""
+"""Fast path for small calls: all but the arrays is bound ahead, as Python's share can dominate."""
 
 import functools
+import operator
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from recurra.backends.cpu import abi
-from recurra.backends.cpu.runtime import memory
 from recurra.backends.cpu.runtime.launch import Launch
 from recurra.backends.cpu.runtime.process import runtime
+from recurra.base import memory
 from recurra.base import threads as setting
 from recurra.base.limits import MAX_THREADS
 from recurra.base.threads import Threads
 from recurra.stack.schedule import Array
 
-_UNBOUND: Any = (None, None, None)
+Function = Callable[..., object]
+_ABSENT = (None,) * (len(abi.Fixed) - 2)  # the fixed slots behind the scratch and the weights
 _HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
-_scratch_under_gil = memory.Workspace("the scratch memory")  # calls that hold it never overlap
+_shared = memory.aligned("the scratch memory", 0)
 
 
 def bound(
-    launch: Callable[[Threads], Launch], ports: Sequence[str], weights: Array
-) -> Callable[..., object] | None:
-    """A function of the buffers `ports`; None if the call is not a plain one in one piece."""
-    launch(setting.in_effect())  # a forced algorithm is refused here
-    widest, native = launch(Threads(MAX_THREADS)), runtime()
-    if list(ports) != widest.tables.buffers or widest.plan.steps_per_return:
+    plan: Callable[[Threads], Launch],
+    ports: Sequence[str],
+    packed: Array | None,
+    threads: Threads | None,
+) -> Function | None:
+    """A function of the arrays `ports`, or None if the call needs more than one native call."""
+    first = plan(threads or setting.in_effect())  # a forced algorithm is refused here
+    widest = first if threads else plan(Threads(MAX_THREADS))
+    slots = [*first.tables.buffers, *(first.tables.weights if packed is None else ())]
+    if widest.plan.steps_per_return or not {*ports} <= {*slots}:
         return None
+    if widest.plan.threads == 1 or (threads and threads.host):
+        run = _launcher(widest, packed)
+    else:
+        run = _on_own_threads(plan, packed, threads)
+    if list(ports) == slots:
+        return run
+    arranged = operator.itemgetter(*(ports.index(s) if s in ports else -1 for s in slots))
+    return lambda *arrays: run(*arranged((*arrays, None)))
 
-    def with_fixed_slots(chosen: Launch, scratch: memory.Workspace) -> Callable[..., object]:
-        fixed = scratch.take(chosen.scratch_bytes), weights, *[None] * (len(abi.Fixed) - 2)
-        return functools.partial(native.run, chosen.header, *fixed)
 
-    if widest.plan.threads == 1 and not widest.plan.releases_gil and _HAS_GIL:
-        return with_fixed_slots(widest, _scratch_under_gil)
-    local = threading.local()  # each caller has its own scratch
+def _launcher(launch: Launch, packed: Array | None) -> Function:
+    """Native calls that hold the GIL throughout cannot overlap, so they share one block."""
+    global _shared
+    run, header, size, pool = runtime().run, launch.header, launch.memory_bytes, memory.scratch
+    if _HAS_GIL and not launch.plan.releases_gil:
+        if len(block := _shared) < size:
+            block = _shared = memory.aligned("the scratch memory", size)
+        return functools.partial(run, header, *launch.carved(block, packed), *_ABSENT)
 
-    def call(*arrays: Array | None) -> object:
-        threads, pool, run = getattr(local, "bound", _UNBOUND)
-        if threads is not setting.current or pool is not native.lock:  # a fork renews the lock
-            chosen = launch(setting.in_effect())
-            native.ensure_threads(chosen.own_threads)
-            run = with_fixed_slots(chosen, memory.scratch)
-            local.bound = setting.current, native.lock, run
+    def call(*arrays: object) -> None:
+        block = pool.borrow("the scratch memory", size)
+        run(header, *launch.carved(block, packed), *_ABSENT, *arrays)
+        pool.give_back(block)
+
+    return call
+
+
+def _on_own_threads(
+    plan: Callable[[Threads], Launch], packed: Array | None, threads: Threads | None
+) -> Function:
+    """Plans again when the user's thread count has changed, or a fork has ended the workers."""
+    native = runtime()
+
+    def prepare() -> tuple[Threads | None, object, Function]:
+        chosen, workers = setting.current, native.workers
+        launch = plan(threads or setting.in_effect())
+        native.ensure_threads(launch.own_threads)
+        return chosen, workers, _launcher(launch, packed)
+
+    prepared: tuple[Threads | None, object, Function] = None, None, native.run
+
+    def call(*arrays: object) -> object:
+        nonlocal prepared
+        chosen, workers, run = prepared
+        if chosen is not setting.current or workers is not native.workers:
+            _, _, run = prepared = prepare()
         return run(*arrays)
 
     return call

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from recurra.backends.cpu import abi
-from recurra.backends.cpu.program import Program
+from recurra.backends.cpu.program import CpuProgram
 from recurra.backends.cpu.runtime import c_entry
 from recurra.backends.cpu.runtime.process import address_of, runtime
 from recurra.base.threads import Threads
@@ -41,9 +41,9 @@ class Guest:
 
 
 @functools.lru_cache(maxsize=64)
-def _planned(schedule: Schedule, threads: int) -> tuple[Program, Array]:
+def _planned(schedule: Schedule, threads: int) -> tuple[CpuProgram, Array]:
     """Once a plan of several steps has all the threads, more steps change nothing."""
-    program, plans = Program(schedule), list[bytes]()
+    program, plans = CpuProgram(schedule), list[bytes]()
     for batch in c_entry.BATCHES:
         settled = False
         for steps in c_entry.STEPS:

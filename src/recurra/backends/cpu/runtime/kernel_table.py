@@ -115,6 +115,7 @@ class Tables:
         }
         self.partial_offsets = _starts(self.gradients)
         self.partial_size = sum(self.gradients.values())
+        self.partial_bytes = self.partial_size * layouts[0].itemsize
         names = [*abi.Fixed, *self.buffers, *(("weight", name) for name in self.weights)]
         slot = {name: k for k, name in enumerate([*names, *(("d", n) for n in self.gradients)])}
 

@@ -9,13 +9,17 @@ from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.backends.cpu.runtime.kernel_table import Tables
-from recurra.base.threads import Threads
+from recurra.base.threads import OpenMP, Threads
+from recurra.stack.schedule import Array
 
 logger = logging.getLogger("recurra")
 
 
 class Launch:
-    """`packs` says that the call packs each layer's weights as it goes."""
+    """`packs` says that the call packs each layer's weights as it goes.
+
+    Its working memory is one block: the threads' scratch, the packed weights, the partials.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Launch:
             tables.problem, hardware, stop - start, batch, threads.count, slices, algorithm
         )
         logger.debug("%d steps of %d rows: %s", stop - start, batch, self.plan)
-        parallel, thread_number = threads.host or (0, 0)
+        host = threads.host or OpenMP(0, 0)
         self._fields = {
             "passes": tables.address,
             "pass_count": tables.problem.passes,
@@ -56,13 +60,29 @@ class Launch:
             "split": self.plan.split,
             "slices": self.plan.slices,
             "releases_gil": self.plan.releases_gil,
-            "parallel": parallel,
-            "thread_number": thread_number,
+            "parallel": host.parallel,
+            "thread_number": host.thread_number,
+            "host_threads": max(host.size, threads.count),
         }
         self.header = abi.Call.encode(**self._fields)
         areas = 1 if self.plan.split == abi.Split.UNITS else self.plan.threads
         self.scratch_bytes = work_sharing.COUNTER_BYTES + areas * tables.scratch_stride
         self.own_threads = 1 if threads.host else self.plan.threads
+        self._partials_start = self.scratch_bytes + packs * tables.transient_bytes
+        self.partial_bytes = (self.plan.slices - 1) * tables.partial_bytes
+        self.memory_bytes = self._partials_start + self.partial_bytes
+
+    def carved(self, block: Array, packed: Array | None) -> tuple[Array, Array]:
+        """The scratch and the packed weights. Without `packed`, those go into the block too."""
+        if packed is None:
+            packed = block[self.scratch_bytes : self._partials_start]
+        return block[: self.scratch_bytes], packed
+
+    def partials(self, block: Array, dtype: str) -> Array:
+        """Zeroed sums of the weights' gradients, a row for each slice but the first."""
+        partials = block[self._partials_start : self.memory_bytes]
+        partials.fill(0)
+        return partials.view(dtype).reshape(self.plan.slices - 1, -1)
 
     def pieces(self) -> Iterator[tuple[bytes, bool]]:
         """Headers that each do a short part of the call, and whether that resumes its passes.

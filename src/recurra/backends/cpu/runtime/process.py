@@ -3,14 +3,14 @@
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from recurra.backends.cpu import abi, hardware
-from recurra.backends.cpu.runtime import memory, python_entry, thread_pool
+from recurra.backends.cpu.runtime import python_entry, thread_pool
+from recurra.base import memory
 from recurra.base.limits import MAX_THREADS
 from recurra.base.threads import stack_size
 from recurra.jit.library import Library
@@ -38,6 +38,9 @@ def address_of(function: Any) -> int | None:
 
 class Runtime:
     """Workers are native threads that never touch Python; CPython only lends portable locks."""
+
+    workers: dict[int, object]  # those that have been claimed for starting, by index
+    _threads: int
 
     def __init__(self) -> None:
         target, api = hardware.host().target, ctypes.pythonapi
@@ -73,28 +76,33 @@ class Runtime:
         os.register_at_fork(after_in_child=self._forget_workers)
 
     def ensure_threads(self, count: int) -> None:
-        """If the system refuses a thread, those that exist do its share."""
+        """If the system refuses a thread, those that exist do its share.
+
+        It takes no lock, as a signal handler may call it again: each worker is claimed atomically.
+        """
         if count <= self._threads:
             return
-        pointer = ctypes.c_void_p
+        for index in range(1, count):
+            claim = object()
+            if self.workers.setdefault(index, claim) is claim and not self._start(index):
+                del self.workers[index]
+                return
+        self._threads = count
+
+    def _start(self, index: int) -> bool:
+        pointer, record = ctypes.c_void_p, self._pool[index]
+        lock = _python("PyThread_allocate_lock", pointer)()
+        _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
+        for name, value in ("index", index), ("lock", lock), ("host", self.host_address):
+            record[thread_pool.Worker.fields.index(name)] = value  # calls write the other fields
         start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        with self.lock, stack_size(_STACK_BYTES):
-            while (index := self._threads) < count:
-                lock = _python("PyThread_allocate_lock", pointer)()
-                _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 0)
-                worker = thread_pool.Worker.encode(index=index, lock=lock, host=self.host_address)
-                self._pool[index, : len(thread_pool.Worker.fields)] = np.frombuffer(
-                    worker, np.uint64
-                )
-                if start(self._library.addresses["worker"], self._pool[index].ctypes.data) == -1:
-                    return
-                self._pool[0, thread_pool.Pool.fields.index("workers")] = index
-                self._threads += 1
+        with stack_size(_STACK_BYTES):
+            return bool(start(self._library.addresses["worker"], record.ctypes.data) != -1)
 
     def _forget_workers(self) -> None:
         """A forked child has none of its parent's threads."""
         self._pool[:] = 0
-        self._threads, self.lock = 1, threading.Lock()
+        self._threads, self.workers = 1, dict[int, object]()
 
 
 _instances: list[Runtime] = []

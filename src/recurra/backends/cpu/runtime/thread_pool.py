@@ -1,6 +1,7 @@
 """Code that starts a call's threads: our own pool's, or those of a host's OpenMP runtime.
 
-The pool is an array of cache lines: a `Pool`, then a `Worker` for each thread but the caller's.
+The pool is an array of cache lines: a header, then a `Worker` for each thread but the caller's.
+A worker whose thread was never started just never takes what is posted to it.
 """
 
 from recurra.backends.cpu import abi
@@ -16,9 +17,8 @@ WORDS = abi.LINE // 8
 _SPINS_BEFORE_SLEEP = 8192  # 0.1 to 0.4 ms
 
 
-class Pool(Record):
+class PoolHeader(Record):
     busy = Integer()
-    workers = Integer()
 
 
 class Worker(Record):
@@ -48,7 +48,14 @@ def emit_worker(target: Target, work: Value, address: Value) -> None:
 
 
 def emit_openmp_task(work: Value, address: Value) -> None:
-    invoke(VOID, work, address, invoke(I32, abi.Call(address).thread_number).convert("zext", I64))
+    """The host's whole team is asked for, as libgomp ends the threads that a team leaves out.
+
+    Those that the call has no work for return at once.
+    """
+    call = abi.Call(address)
+    index = invoke(I32, call.thread_number).convert("zext", I64)
+    with when(index < call.threads):
+        invoke(VOID, work, address, index)
 
 
 def emit_reset(call: abi.Call) -> None:
@@ -66,7 +73,7 @@ def emit_launch(target: Target, work: Value, openmp_task: Value, address: Value)
         emit_reset(call)
         for borrowed in either(call.parallel.differs(0)):
             if borrowed:
-                count = call.threads.convert("trunc", I32)
+                count = call.host_threads.convert("trunc", I32)
                 invoke(VOID, call.parallel, openmp_task, address, count, const(I32, 0))
             else:
                 _on_own_pool(target, work, call)
@@ -75,10 +82,10 @@ def emit_launch(target: Target, work: Value, openmp_task: Value, address: Value)
 def _on_own_pool(target: Target, work: Value, call: abi.Call) -> None:
     """While another call has the pool, this one does all its items itself."""
     host = abi.Host(call.host)
-    pool, helpers = Pool(host.pool), Variable(0)
+    pool, helpers = PoolHeader(host.pool), Variable(0)
     acquired = pool.field("busy").replace(0, 1)
     with when(acquired):
-        helpers.set(at_most(call.threads - 1, pool.field("workers").acquire()))
+        helpers.set(call.threads - 1)
     with loop(1, helpers.value + 1) as index:
         worker = Worker(host.pool + index * WORDS)
         worker.call = call.words
