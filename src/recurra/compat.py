@@ -15,6 +15,7 @@ MOVED = {
     "recurra.rnn": "recurra.net.net",
     "recurra.seqdata": "recurra.net.seqdata",
     "recurra.spec": "recurra.stack.spec",
+    "recurra.storage.graphs": "recurra.graph.stored",
     "recurra.stream": "recurra.net.stream",
     "recurra.threads": "recurra.base.threads",
     "recurra.torch.checks": "recurra.torch.execution.checks",

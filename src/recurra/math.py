@@ -1,6 +1,7 @@
 """The functions of the cell language. They work on each element unless they say otherwise."""
 
 from recurra.graph.nodes import Node as _Node
+from recurra.graph.operations import Op as _Op
 from recurra.graph.value import Value
 from recurra.graph.value import as_node as _as_node
 from recurra.graph.value import elementwise as _elementwise
@@ -34,15 +35,15 @@ __all__ = [
 
 def where(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
     """Selects, so a NaN on the side not taken does not reach the result."""
-    return _elementwise("where", condition, if_true, if_false)
+    return _elementwise(_Op.WHERE, condition, if_true, if_false)
 
 
 def minimum(a: Value | float, b: Value | float) -> Value:
-    return _elementwise("min", a, b)
+    return _elementwise(_Op.MIN, a, b)
 
 
 def maximum(a: Value | float, b: Value | float) -> Value:
-    return _elementwise("max", a, b)
+    return _elementwise(_Op.MAX, a, b)
 
 
 def clip(x: Value, low: Value | float, high: Value | float) -> Value:
@@ -52,31 +53,31 @@ def clip(x: Value, low: Value | float, high: Value | float) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return _elementwise("sqrt", x)
+    return _elementwise(_Op.SQRT, x)
 
 
 def exp(x: Value) -> Value:
-    return _elementwise("exp", x)
+    return _elementwise(_Op.EXP, x)
 
 
 def expm1(x: Value) -> Value:
-    return _elementwise("expm1", x)
+    return _elementwise(_Op.EXPM1, x)
 
 
 def log(x: Value) -> Value:
-    return _elementwise("log", x)
+    return _elementwise(_Op.LOG, x)
 
 
 def log1p(x: Value) -> Value:
-    return _elementwise("log1p", x)
+    return _elementwise(_Op.LOG1P, x)
 
 
 def tanh(x: Value) -> Value:
-    return _elementwise("tanh", x)
+    return _elementwise(_Op.TANH, x)
 
 
 def sigmoid(x: Value) -> Value:
-    return _elementwise("sigmoid", x)
+    return _elementwise(_Op.SIGMOID, x)
 
 
 def relu(x: Value) -> Value:
@@ -131,4 +132,4 @@ def concat(*values: Value) -> Value:
     if not values:
         raise ValueError("concat needs at least one value")
     nodes = tuple(map(_as_node, values))
-    return Value(_Node("concat", sum(node.width for node in nodes), nodes))
+    return Value(_Node(_Op.CONCAT, sum(node.width for node in nodes), nodes))

@@ -6,8 +6,7 @@ import recurra
 from gradients import assert_all_close, assert_matches_finite_differences
 from plain_cells import plain_math, run_plainly
 from random_cells import random_cell_problem
-from recurra.graph.derive import RULES
-from recurra.graph.nodes import ELEMENTWISE
+from recurra.graph.operations import Op
 from recurra.stack.schedule import inference
 
 QUICK_SEEDS = range(30)
@@ -44,5 +43,5 @@ def test_float32_at_sizes_around_vectors_and_tiles(seed):
 def test_the_drawn_cells_cover_the_language():
     schedules = [inference(random_cell_problem(seed).spec) for seed in QUICK_SEEDS]
     drawn = {node.op for s in schedules for one in s.passes for node in one.step.nodes}
-    assert drawn >= {*RULES, *ELEMENTWISE, "product", "vector"}
+    assert drawn >= set(Op) - {Op.NOISE, Op.SAVED, Op.SLICE, Op.CONCAT, Op.COPY}
     assert set(vars(plain_math)) == set(recurra.math.__all__) - {"Value"}

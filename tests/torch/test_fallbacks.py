@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import recurra
 from own_cells import readout
 from recurra import cells, math
-from recurra.graph.nodes import ELEMENTWISE, ordered
+from recurra.graph.nodes import ordered
+from recurra.graph.operations import Op
 from recurra.stack.spec import noisy_trace
 from recurra.torch import Recurrent, accelerate
 from torch_models import (
@@ -40,7 +41,7 @@ def everything(p, x, h):
 
 def test_the_cell_above_uses_every_operation():
     trace = noisy_trace(recurra.Spec(everything, WIDTH, WIDTH), 0, False)
-    assert {node.op for node in ordered(trace.roots)} >= ELEMENTWISE.keys()
+    assert {node.op for node in ordered(trace.roots)} >= {op for op in Op if op.is_elementwise}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
 from recurra.backends.cpu.kernel.layout import Layout
 from recurra.backends.cpu.kernel.time_loop import Sweep
+from recurra.graph.operations import Op
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64, PTR, VOID, Value, call
 from recurra.stack.schedule import Schedule
@@ -24,7 +25,7 @@ def block_steps(schedule: Schedule) -> int:
 
     An integer product keeps a copy of its operands on the stack, so wide ones get fewer.
     """
-    products = [n for one in schedule.passes for n in one.step.nodes if n.op == "product"]
+    products = [n for one in schedule.passes for n in one.step.nodes if n.op is Op.PRODUCT]
     widest = max((node.args[0].width for node in products), default=0)
     steps = _MOST_STEPS
     while schedule.weight_dtype == "int8" and steps > 1 and steps * widest > _STACK_VALUES:

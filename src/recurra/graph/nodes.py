@@ -1,20 +1,7 @@
 """Expression nodes. Each stands for a `[batch, width]` value within one step.
 
-Nodes are interned, so equal expressions are one object and are computed once.
-
-    op            args         attr
-    constant                   the number
-    input                      Columns of a per-step input
-    state                      Columns of a state, as the previous step left it
-    vector                     Columns of a vector parameter
-    noise                      Noise: uniform random numbers in [0, 1)
-    saved                      a slot of the tape
-    product       operands     Product
-    sum           value        (width 1)
-    broadcast     value        (from width 1)
-    slice         value        first column; gone after lowering
-    concat        values       gone after lowering
-    ELEMENTWISE   operands     (all of the node's width)
+Nodes are interned, so equal expressions are one object and are computed once. `operations` lists
+what a node can be.
 """
 
 from __future__ import annotations
@@ -26,33 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recurra.base.threads import fork_safe_lock
-
-# What each element-wise operation means. A comparison gives 1 or 0.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "abs": np.abs,
-    "min": np.minimum,
-    "max": np.maximum,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-    "where": lambda condition, a, b: np.where(condition != 0, a, b),
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-}
-# About one instruction each: better computed again than kept in memory.
-CHEAP = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "min", "max", "less", "less_equal", "equal", "where"}
-)
+from recurra.graph.operations import BY_NAME, Op
 
 
 class Columns(NamedTuple):
@@ -87,12 +48,12 @@ class Product(NamedTuple):
 
 class Node:
     __slots__ = ("__weakref__", "args", "attr", "op", "width")
-    op: str
+    op: Op
     width: int
     args: tuple[Node, ...]
     attr: Any
 
-    def __new__(cls, op: str, width: int, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
+    def __new__(cls, op: Op, width: int, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
         fresh = super().__new__(cls)
         fresh.op, fresh.width, fresh.args, fresh.attr = op, width, args, attr
         with _interning:
@@ -104,23 +65,44 @@ class Node:
     def __repr__(self) -> str:
         return f"{self.op}[{self.width}]" + ("" if self.attr is None else f"<{self.attr!r}>")
 
+    def apply(self, name: str, *others: Node | float) -> Node:
+        """The named element-wise operation, with this node as its first operand."""
+        return apply(BY_NAME[name], self, *others)
+
+    def full(self, number: float) -> Node:
+        """A constant of this node's width."""
+        return constant(number, self.width)
+
+    def broadcast(self, width: int) -> Node:
+        if self.width == width:
+            return self
+        if self.width != 1:
+            raise ValueError(f"cannot combine values of widths {self.width} and {width}")
+        if self.op is Op.CONSTANT:
+            return constant(self.attr, width)
+        return Node(Op.BROADCAST, width, (self,))
+
+    def sum(self) -> Node:
+        """The sum of each row."""
+        return self if self.width == 1 else Node(Op.SUM, 1, (self,))
+
     def __add__(self, other: Node | float) -> Node:
-        return apply("add", self, other)
+        return apply(Op.ADD, self, other)
 
     def __sub__(self, other: Node | float) -> Node:
-        return apply("sub", self, other)
+        return apply(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> Node:
-        return apply("sub", other, self)
+        return apply(Op.SUB, other, self)
 
     def __mul__(self, other: Node | float) -> Node:
-        return apply("mul", self, other)
+        return apply(Op.MUL, self, other)
 
     def __truediv__(self, other: Node | float) -> Node:
-        return apply("div", self, other)
+        return apply(Op.DIV, self, other)
 
     def __neg__(self) -> Node:
-        return apply("neg", self)
+        return apply(Op.NEG, self)
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
@@ -128,42 +110,37 @@ _interning = fork_safe_lock()
 
 
 def constant(value: float, width: int = 1) -> Node:
-    return Node("constant", width, attr=float(value))
+    return Node(Op.CONSTANT, width, attr=float(value))
 
 
-def broadcast(value: Node | float, width: int) -> Node:
-    if not isinstance(value, Node):
-        return constant(value, width)
-    if value.width == width:
-        return value
-    if value.width != 1:
-        raise ValueError(f"cannot combine values of widths {value.width} and {width}")
-    if value.op == "constant":
-        return constant(value.attr, width)
-    return Node("broadcast", width, (value,))
-
-
-def row_sum(value: Node) -> Node:
-    return value if value.width == 1 else Node("sum", 1, (value,))
-
-
-def apply(op: str, *operands: Node | float) -> Node:
+def apply(op: Op, *operands: Node | float) -> Node:
     """An element-wise operation, simplified. Numbers and values of width 1 are broadcast."""
     width = max((a.width for a in operands if isinstance(a, Node)), default=1)
-    args = tuple(broadcast(a, width) for a in operands)
-    numbers = [a.attr if a.op == "constant" else None for a in args]
+    args = tuple(
+        a.broadcast(width) if isinstance(a, Node) else constant(a, width) for a in operands
+    )
+    numbers = [a.attr if a.op is Op.CONSTANT else None for a in args]
     if None not in numbers:
         with np.errstate(all="ignore"):
-            return constant(ELEMENTWISE[op](*map(np.float64, numbers)), width)
-    if (op, numbers[-1]) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+            return constant(op.meaning(*map(np.float64, numbers)), width)
+    if (op, numbers[-1]) in ((Op.ADD, 0), (Op.SUB, 0), (Op.MUL, 1), (Op.DIV, 1)):
         return args[0]
-    if (op, numbers[0]) in (("add", 0), ("mul", 1)):
+    if (op, numbers[0]) in ((Op.ADD, 0), (Op.MUL, 1)):
         return args[1]
-    if op == "neg" and args[0].op == "neg":
+    if op is Op.NEG and args[0].op is Op.NEG:
         return args[0].args[0]
-    if op == "add" and args[1].op == "neg":
-        return Node("sub", width, (args[0], args[1].args[0]))
+    if op is Op.ADD and args[1].op is Op.NEG:
+        return Node(Op.SUB, width, (args[0], args[1].args[0]))
     return Node(op, width, args)
+
+
+def simplified(node: Node) -> Node:
+    """The node as tracing would have built it from its operands."""
+    if node.op.is_elementwise:
+        return apply(node.op, *node.args)
+    if node.op is Op.BROADCAST:
+        return node.args[0].broadcast(node.width)
+    return node.args[0].sum() if node.op is Op.SUM else node
 
 
 def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

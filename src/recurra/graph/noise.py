@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from recurra.graph.nodes import Node, Noise, apply, ordered, substitute
+from recurra.graph.operations import Op
 from recurra.graph.trace import Trace, TraceError, X
 
 _BETWEEN_LAYERS, _INPUT, _RECURRENT, _ZONEOUT = range(4)
@@ -37,13 +38,13 @@ def random_integer(key: Any, unit: Any) -> Any:
 
 
 def _hit(width: int, noise: Noise, rate: float) -> Node:
-    return apply("less", Node("noise", width, attr=noise), rate)
+    return apply(Op.LESS, Node(Op.NOISE, width, attr=noise), rate)
 
 
 def _dropped(value: Node, noise: Noise, rate: float) -> Node:
     if not rate:
         return value
-    return value * apply("where", _hit(value.width, noise, rate), 0, 1 / ((1 - rate) or 1))
+    return value * apply(Op.WHERE, _hit(value.width, noise, rate), 0, 1 / ((1 - rate) or 1))
 
 
 def _rewritten(trace: Trace, new: dict[Node, Node]) -> Trace:
@@ -57,7 +58,7 @@ def with_input_dropout(
     """`shared` says that both directions read the same x, and so see the same per-step mask."""
     masked = {}
     for node in ordered(trace.roots):
-        if node.op == "input" and node.attr.name == X:
+        if node.op is Op.INPUT and node.attr.name == X:
             value = _dropped(node, Noise(_BETWEEN_LAYERS, True, not shared), per_step)
             masked[node] = _dropped(value, Noise(_INPUT, False, True), per_sequence)
     return _rewritten(trace, substitute(trace.roots, masked))
@@ -72,7 +73,7 @@ def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
     for node in ordered(trace.roots, {state}):
         masked[node] = Node(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
         plain[node] = Node(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
-        if node.op == "product":
+        if node.op is Op.PRODUCT:
             plain[node] = masked[node]
     if all(plain[root] is root for root in trace.roots):
         raise TraceError("recurrent_dropout needs a cell that applies p.linear to its first state")
@@ -86,11 +87,11 @@ def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
         new = carry.new
         if rate and training:
             kept = _hit(new.width, Noise(_ZONEOUT + k, True, True), rate)
-            new = apply("where", kept, carry.leaf, new)
+            new = apply(Op.WHERE, kept, carry.leaf, new)
         elif rate:
             new = carry.leaf * rate + new * (1 - rate)
             if math.isinf(carry.initial):  # an average with infinity would never leave it
-                new = apply("where", apply("equal", carry.leaf, carry.initial), carry.new, new)
+                new = apply(Op.WHERE, apply(Op.EQUAL, carry.leaf, carry.initial), carry.new, new)
         if output is carry.new:
             output = new
         carries.append(carry._replace(new=new))

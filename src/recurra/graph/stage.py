@@ -11,7 +11,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from recurra.graph.nodes import ELEMENTWISE, Node, dependents, ordered
+from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.operations import Cost, Kind, Op
 from recurra.graph.step import Gradient, Step
 
 
@@ -55,18 +56,13 @@ class Staged(NamedTuple):
     sections: dict[Section, list[Stage]]
 
 
-def is_mapped(node: Node) -> bool:
-    """Whether a map computes this node from its operands."""
-    return node.op in ELEMENTWISE or node.op in ("copy", "broadcast", "constant")
-
-
 def stage(step: Step) -> Staged:
     step = _with_copies(step)
     ready = _levels(step)
     plans = _planned_maps(step, ready)
     products: dict[tuple[Level, object], list[Node]] = defaultdict(list)
     for node in step.nodes:
-        if node.op == "product":
+        if node.op is Op.PRODUCT:
             products[ready[node], _family(node)].append(node)
 
     carried = {carry.new for carry in step.carries}
@@ -80,7 +76,7 @@ def stage(step: Step) -> Staged:
             if earlier is current or (root in carried and section != Section.LOOP):
                 _extend(current, root, owner, level.section)
                 earlier = current
-            if root in results and root.op != "sum" and root not in earlier.results:
+            if root in results and root.op is not Op.SUM and root not in earlier.results:
                 earlier.results.append(root)
         stages.append(((level, width), current))
     for (level, _), nodes in products.items():
@@ -109,8 +105,8 @@ def _extend(
         if node in have:
             stack.pop()
             continue
-        again = node.op in ("constant", "broadcast")  # as cheap as a load
-        mine = is_mapped(node) or (node is root and node.op == "sum")
+        again = node.op.cost is Cost.FREE
+        mine = node.op.fuses or (node is root and node.op is Op.SUM)
         if not mine or (node in owner and not again):
             current.reads.append(node)
         elif waiting := [a for a in node.args if a not in have]:
@@ -125,14 +121,14 @@ def _extend(
 
 def _levels(step: Step) -> dict[Node, Level]:
     """The first map that can use each value. Products run ahead of the maps of their level."""
-    recurrent = dependents(step.nodes, lambda node: node.op == "state")
+    recurrent = dependents(step.nodes, lambda node: node.op is Op.STATE)
     feeds_state = set(ordered(carry.new for carry in step.carries))
     ready: dict[Node, Level] = {}
     for node in step.nodes:
         level = max((ready[a] for a in node.args), default=Level(Section.BEFORE, 0))
-        if node.op == "state":
+        if node.op is Op.STATE:
             level = Level(Section.LOOP, 0)
-        elif node.op in ("product", "sum"):
+        elif node.op.kind is Kind.REDUCTION:
             if level.section == Section.LOOP and node in recurrent and node not in feeds_state:
                 level = Level(Section.AFTER, 0)
             level = Level(level.section, level.depth + 1)
@@ -143,34 +139,34 @@ def _levels(step: Step) -> dict[Node, Level]:
 def _with_copies(step: Step) -> Step:
     """Products, gradients and outputs read whole rows from memory, side by side and per step."""
     ready = _levels(step)
-    family = Counter(_family(node) for node in step.nodes if node.op == "product")
+    family = Counter(_family(node) for node in step.nodes if node.op is Op.PRODUCT)
     new: dict[Node, Node] = {}
 
     def copy(node: Node) -> Node:
-        return Node("copy", node.width, (new[node],))
+        return Node(Op.COPY, node.width, (new[node],))
 
     def whole(node: Node, in_loop: bool = False) -> Node:
         lies_whole = (
-            node.op in ELEMENTWISE
-            or node.op in ("input", "noise", "saved", "sum")
-            or (node.op == "state" and in_loop)
-            or (node.op == "product" and family[_family(node)] == 1)
+            node.op.is_elementwise
+            or node.op in (Op.INPUT, Op.NOISE, Op.SAVED, Op.SUM)
+            or (node.op is Op.STATE and in_loop)
+            or (node.op is Op.PRODUCT and family[_family(node)] == 1)
         )
         return new[node] if lies_whole else copy(node)
 
     for node in step.nodes:
         in_loop = ready[node].section == Section.LOOP
-        if node.op == "product" and len(node.args) > 1:
-            args = [new[a] if a.op in ELEMENTWISE else copy(a) for a in node.args]
-        elif node.op == "product":
+        if node.op is Op.PRODUCT and len(node.args) > 1:
+            args = [new[a] if a.op.is_elementwise else copy(a) for a in node.args]
+        elif node.op is Op.PRODUCT:
             args = [whole(node.args[0], in_loop)]
         else:
-            later = not in_loop or node.op == "broadcast"  # it may be computed after the loop
-            args = [copy(a) if a.op == "state" and later else new[a] for a in node.args]
+            later = not in_loop or node.op is Op.BROADCAST  # it may be computed after the loop
+            args = [copy(a) if a.op is Op.STATE and later else new[a] for a in node.args]
         new[node] = Node(node.op, node.width, tuple(args), node.attr)
 
     def result(node: Node) -> Node:
-        return copy(node) if node.op in ("sum", "constant", "broadcast") else new[node]
+        return copy(node) if node.op is Op.SUM or node.op.cost is Cost.FREE else new[node]
 
     return replace(
         step,
@@ -188,20 +184,20 @@ def _planned_maps(step: Step, ready: dict[Node, Level]) -> dict[tuple[Level, int
     flexible: list[tuple[Level, Section, Node]] = []
     for node in step.nodes:
         section, depth = ready[node]
-        if node.op == "sum":
+        if node.op is Op.SUM:
             plans[Level(section, depth - 1), node.args[0].width].append(node)
-        for a in filter(is_mapped, node.args):
+        for a in (a for a in node.args if a.op.fuses):
             if section == Section.AFTER and ready[a].section == Section.LOOP:
-                if a.op != "broadcast":
+                if a.op is not Op.BROADCAST:
                     flexible.append((ready[a], Section.LOOP, a))
-            elif node.op in ("product", "broadcast"):
+            elif node.op in (Op.PRODUCT, Op.BROADCAST):
                 plans[ready[a], a.width].append(a)
 
     in_loop = Level(Section.LOOP, 0)
     flexible += [(max(ready[c.new], in_loop), Section.LOOP, c.new) for c in step.carries]
     stored = [output.value for output in step.outputs]
     stored += [factor for gradient in step.gradients for factor in gradient.factors]
-    for value in [*filter(is_mapped, stored), *(save.value for save in step.saves)]:
+    for value in [*(v for v in stored if v.op.fuses), *(save.value for save in step.saves)]:
         flexible.append((ready[value], max(ready[value].section, Section.LOOP), value))
 
     for earliest, last, value in sorted(flexible, key=lambda item: item[0], reverse=True):

@@ -13,20 +13,20 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from recurra.base.caching import cached_property
 from recurra.base.limits import MAX_NODES, MAX_OPERANDS
 from recurra.graph.nodes import (
-    ELEMENTWISE,
     Block,
     Columns,
     Node,
     Product,
     apply,
-    broadcast,
     constant,
     ordered,
-    row_sum,
 )
+from recurra.graph.operations import Op
 from recurra.graph.trace import Carry, Parameter, Trace, TraceError
+from recurra.graph.verify import Scope, verify
 
 Y = "y"
 
@@ -63,14 +63,14 @@ class Step:
     gradients: tuple[Gradient, ...] = ()
     tape: tuple[int, ...] = ()  # the width of every slot, whichever step fills it
 
-    @functools.cached_property
+    @cached_property
     def nodes(self) -> list[Node]:
         """Every node, operands first."""
         roots = [carry.new for carry in self.carries]
         roots += [value for _, value in (*self.outputs, *self.saves)]
         return ordered(roots + [f for gradient in self.gradients for f in gradient.factors])
 
-    @functools.cached_property
+    @cached_property
     def digest(self) -> str:
         """Names this computation, alike in every process."""
         number = {node: k for k, node in enumerate(self.nodes)}
@@ -84,6 +84,13 @@ class Step:
         )
         return hashlib.sha256(repr(text).encode()).hexdigest()
 
+    def verify(self) -> None:
+        """Raises ValueError if a pass has built something that no code generator may be given."""
+        leaves = {carry.leaf for carry in self.carries}
+        leaves |= {Node(Op.SAVED, width, attr=slot) for slot, width in enumerate(self.tape)}
+        leaves |= {node for node in self.nodes if node.op in (Op.INPUT, Op.NOISE)}
+        verify(self.nodes, Scope({p.name: p.shape for p in self.parameters}, leaves, lowered=True))
+
 
 def history_port(state: str) -> str:
     return f"history:{state}"
@@ -95,7 +102,7 @@ def lower(trace: Trace, history: bool = False) -> Step:
     blocks: dict[Node, dict[int, Node]] = {}  # each value's blocks, by first column
     all_cuts = _cuts(nodes, trace.carries)
     for node, cuts in all_cuts.items():
-        if node.op == "product":  # a product for each pair of pieces
+        if node.op is Op.PRODUCT:  # a product for each pair of pieces
             _check_count((len(cuts) - 1) * (len(all_cuts[node.args[0]]) - 1) // 4)
         spans = itertools.pairwise(sorted(cuts))
         blocks[node] = {start: _block(node, start, stop - start, blocks) for start, stop in spans}
@@ -110,7 +117,8 @@ def lower(trace: Trace, history: bool = False) -> Step:
             outputs.append(Output(leaf.attr._replace(name=history_port(leaf.attr.name)), new))
     step = Step(trace.parameters, trace.input_size, carries, tuple(outputs))
     _check_count(len(step.nodes))
-    if (count := len({node.args for node in step.nodes if node.op == "product"})) > MAX_OPERANDS:
+    step.verify()
+    if (count := len({node.args for node in step.nodes if node.op is Op.PRODUCT})) > MAX_OPERANDS:
         raise TraceError(
             f"the cell applies p.linear to {count} different values, counting each piece of a "
             f"split one apart, and the limit is {MAX_OPERANDS}"
@@ -128,11 +136,11 @@ def _cuts(nodes: list[Node], carries: tuple[Carry, ...]) -> dict[Node, set[int]]
     # (part, whole, shift): column c of the part lines up with column c + shift of the whole
     links = [(carry.leaf, carry.new, 0) for carry in carries]
     for node in nodes:
-        if node.op in ELEMENTWISE:
+        if node.op.is_elementwise:
             links += [(a, node, 0) for a in node.args]
-        elif node.op == "slice":
+        elif node.op is Op.SLICE:
             links.append((node, node.args[0], node.attr))
-        elif node.op == "concat":
+        elif node.op is Op.CONCAT:
             starts = itertools.accumulate((a.width for a in node.args), initial=0)
             links += [(a, node, start) for a, start in zip(node.args, starts, strict=False)]
     cuts = {node: {0, node.width} for node in nodes}
@@ -151,28 +159,28 @@ def _block(node: Node, start: int, width: int, blocks: dict[Node, dict[int, Node
     """Columns `start` to `start + width` of a value, from the blocks of its operands."""
     operands = [blocks[a] for a in node.args]
     match node.op:
-        case "constant":
+        case Op.CONSTANT:
             return constant(node.attr, width)
-        case "input" | "state" | "vector" | "noise":
+        case Op.INPUT | Op.STATE | Op.VECTOR | Op.NOISE:
             return Node(node.op, width, attr=node.attr._replace(offset=start))
-        case "slice":
+        case Op.SLICE:
             return operands[0][node.attr + start]
-        case "concat":
+        case Op.CONCAT:
             for part, pieces in zip(node.args, operands, strict=True):
                 if start < part.width:
                     return pieces[start]
                 start -= part.width
-        case "broadcast":
-            return broadcast(operands[0][0], width)
-        case "sum":  # equal blocks are added first, which leaves one reduction
+        case Op.BROADCAST:
+            return operands[0][0].broadcast(width)
+        case Op.SUM:  # equal blocks are added first, which leaves one reduction
             by_width = itertools.groupby(operands[0].values(), lambda block: block.width)
-            return _total([row_sum(_total(list(equal))) for _, equal in by_width])
-        case "product":
+            return _total([_total(list(equal)).sum() for _, equal in by_width])
+        case Op.PRODUCT:
             terms = []
             for column, operand in operands[0].items():
                 bias = None if column or not node.attr.bias else Columns(node.attr.bias.name, start)
                 product = Product((Block(node.attr.blocks[0].name, start, column),), bias)
-                terms.append(Node("product", width, (operand,), product))
+                terms.append(Node(Op.PRODUCT, width, (operand,), product))
             return _total(terms)
     return apply(node.op, *(pieces[start] for pieces in operands))
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recurra.graph.derive import derive
-from recurra.graph.nodes import CHEAP, Node, substitute
+from recurra.graph.nodes import Node, substitute
+from recurra.graph.operations import Cost, Op
 from recurra.graph.step import Gradient, Save, Step
 
 
@@ -42,12 +43,11 @@ def taped(forward: Step, defer_weights: bool = False) -> Taped:
 
 def _to_save(nodes: list[Node], needed: set[Node]) -> list[Node]:
     """A needed value is saved, unless cheap operations give it from values that already are."""
-    needed = needed | {node.args[0] for node in needed if node.op == "broadcast"}
+    needed = needed | {node.args[0] for node in needed if node.op is Op.BROADCAST}
     saved: list[Node] = []
     at_hand: set[Node] = set()
     for node in nodes:
-        cheap = node.op in CHEAP or node.op in ("broadcast", "constant", "vector", "noise")
-        if cheap and at_hand.issuperset(node.args):
+        if node.op.cost <= Cost.CHEAP and at_hand.issuperset(node.args):
             at_hand.add(node)
         elif node in needed:
             saved.append(node)
@@ -57,11 +57,13 @@ def _to_save(nodes: list[Node], needed: set[Node]) -> list[Node]:
 
 def _reading(step: Step, saves: Iterable[Save]) -> Step:
     """`step` with the saved values read from the tape."""
-    new = substitute(step.nodes, {v: Node("saved", v.width, attr=slot) for slot, v in saves})
-    return replace(
+    new = substitute(step.nodes, {v: Node(Op.SAVED, v.width, attr=slot) for slot, v in saves})
+    step = replace(
         step,
         carries=tuple(carry._replace(new=new[carry.new]) for carry in step.carries),
         outputs=tuple(output._replace(value=new[output.value]) for output in step.outputs),
         saves=tuple(save._replace(value=new[save.value]) for save in step.saves),
         gradients=tuple(Gradient(g.target, *(new[f] for f in g.factors)) for g in step.gradients),
     )
+    step.verify()
+    return step

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurra.base.limits import MAX_NODES, checked_size
-from recurra.graph.cell import Cell
+from recurra.graph.cell import Cell, State
 from recurra.graph.mistakes import check_signature, explained
 from recurra.graph.nodes import (
     Block,
     Columns,
     Node,
     Product,
-    broadcast,
     constant,
     dependents,
     ordered,
 )
+from recurra.graph.operations import Op
 from recurra.graph.value import Value, as_node
+from recurra.graph.verify import Scope, verify
 
 X = "x"
 Setting = tuple[int, int, str, str]  # of a trace: input size, hidden size, bias and input mode
@@ -78,6 +79,17 @@ def input_port(name: str) -> str:
     return f"input:{name}"
 
 
+def leaves_of(
+    states: Sequence[State], inputs: Mapping[str, int], input_size: int, hidden_size: int
+) -> list[Node]:
+    """What a step is given: x, the states, then the further inputs."""
+    return [
+        Node(Op.INPUT, input_size, attr=Columns(X)),
+        *(Node(Op.STATE, s.width or hidden_size, attr=Columns(s.name)) for s in states),
+        *(Node(Op.INPUT, width, attr=Columns(input_port(name))) for name, width in inputs.items()),
+    ]
+
+
 class Parameters:
     """The `p` that a cell receives. Naming a parameter declares it; naming it again shares it."""
 
@@ -115,7 +127,7 @@ class Parameters:
             block, offset = Block(self._declare(f"weight_{name}", (rows, operand.width))), None
             if biased and all(flags):
                 offset, biased = Columns(self._declare(f"bias_{name}", (rows,))), False
-            result = Value(Node("product", rows, (operand,), Product((block,), offset)))
+            result = Value(Node(Op.PRODUCT, rows, (operand,), Product((block,), offset)))
         return result + self._gate_biases(name, flags, rows // gates) if biased else result
 
     def vector(
@@ -125,7 +137,7 @@ class Parameters:
         if initial is not None and not isinstance(initial, numbers.Real):
             raise TypeError(f"initial must be a number, got {initial!r}")
         size = self._width(name, gates, width)
-        return Value(Node("vector", size, attr=Columns(self._declare(name, (size,), initial))))
+        return Value(Node(Op.VECTOR, size, attr=Columns(self._declare(name, (size,), initial))))
 
     def bias(self, name: str, gates: int = 1, *, width: int | None = None) -> Value:
         """The vector `bias_<name>`, starting at zero; absent under `Spec(bias="none")`."""
@@ -140,17 +152,17 @@ class Parameters:
                 f"with copies of an input of width {x.width}"
             )
         self._has_skipped = True
-        return Value(Node("concat", rows, (x,) * (rows // x.width)))
+        return Value(Node(Op.CONCAT, rows, (x,) * (rows // x.width)))
 
     def _gate_biases(self, name: str, flags: list[bool], width: int) -> Value:
         held = iter(self.vector(f"bias_{name}", sum(flags), width=width).split(sum(flags)))
         parts = tuple(next(held).node if flag else constant(0, width) for flag in flags)
-        return Value(Node("concat", width * len(flags), parts))
+        return Value(Node(Op.CONCAT, width * len(flags), parts))
 
     def _has_bias(self, operand: Node) -> bool:
         if self._bias in ("both", "none"):
             return self._bias == "both"
-        recurrent = operand in dependents(ordered([operand]), lambda node: node.op == "state")
+        recurrent = operand in dependents(ordered([operand]), lambda node: node.op is Op.STATE)
         return self._bias == ("recurrent" if recurrent else "input")
 
     def _width(self, name: str, gates: int, width: int | None) -> int:
@@ -171,41 +183,46 @@ def trace(
     cell: Cell, input_size: int, hidden_size: int, bias: str = "both", input_mode: str = "linear"
 ) -> Trace:
     """With `input_mode="skip"`, a product of x itself has no matrix: x goes to every gate."""
-    names = [state.name for state in cell.states]
+    states, inputs = cell.states, cell.inputs
+    names = [state.name for state in states]
     if not names or len(set(names)) != len(names):
         raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")
-    leaves = [Node("state", s.width or hidden_size, attr=Columns(s.name)) for s in cell.states]
+    leaves = leaves_of(states, inputs, input_size, hidden_size)
+    old, setting = leaves[1 : 1 + len(states)], (input_size, hidden_size, bias, input_mode)
     try:
-        parameters, values = _recording(cell, (input_size, hidden_size, bias, input_mode), leaves)
-        new = _new_states(values, leaves)
+        if isinstance(cell, RecordedCell):
+            parameters, values = cell.recording(setting)
+        else:
+            parameters, values = _recording(cell, setting, leaves, list(inputs))
+        new = _new_states(values, old)
     except Exception as error:
         raise TraceError(explained(cell, error)) from error
-    carries = tuple(
-        Carry(leaf, float(state.initial), value)
-        for leaf, state, value in zip(leaves, cell.states, new, strict=True)
-    )
-    output = values[0] if len(values) > len(leaves) else new[0]
+    carries = tuple(map(Carry, old, [float(state.initial) for state in states], new))
+    output = values[0] if len(values) > len(old) else new[0]
     return Trace(carries, output, parameters, input_size)
 
 
-def _recording(cell: Cell, setting: Setting, leaves: list[Node]) -> Recording:
-    if isinstance(cell, RecordedCell):
-        return cell.recording(setting)
+def _recording(cell: Cell, setting: Setting, leaves: list[Node], inputs: list[str]) -> Recording:
+    """Runs the cell's Python."""
     check_signature(cell)
     input_size, hidden_size, bias, input_mode = setting
-    x = Node("input", input_size, attr=Columns(X))
-    inputs = {
-        name: Value(Node("input", width, attr=Columns(input_port(name))))
-        for name, width in cell.inputs.items()
-    }
-    p = Parameters(input_size, hidden_size, bias, x if input_mode == "skip" else None)
-    result = cell.step(p, Value(x), *map(Value, leaves), **inputs)
+    p = Parameters(input_size, hidden_size, bias, leaves[0] if input_mode == "skip" else None)
+    given, positional = list(map(Value, leaves)), len(leaves) - len(inputs)
+    result = cell.step(p, *given[:positional], **dict(zip(inputs, given[positional:], strict=True)))
     if result is None:
         raise TypeError("it returns nothing; expected its new state(s)")
     values = tuple(map(as_node, result if isinstance(result, tuple | list) else [result]))
     if input_mode == "skip" and not p._has_skipped:
         raise ValueError("input_mode='skip' needs a cell that applies p.linear to x")
-    return Recording(tuple(p._declared.values()), values)
+    parameters = tuple(p._declared.values())
+    try:
+        verify(ordered(values), Scope({name: shape for name, shape, _ in parameters}, set(leaves)))
+    except ValueError as error:
+        raise ValueError(
+            f"it uses a value that was kept from an earlier call ({error}); "
+            "compute every value from this call's arguments"
+        ) from None
+    return Recording(parameters, values)
 
 
 def _new_states(values: Sequence[Node], leaves: list[Node]) -> list[Node]:
@@ -223,4 +240,4 @@ def _new_states(values: Sequence[Node], leaves: list[Node]) -> list[Node]:
                 f"state {leaf.attr.name!r} has width {leaf.width}, "
                 f"but its new value has width {value.width}"
             )
-    return [broadcast(value, leaf.width) for leaf, value in zip(leaves, new, strict=True)]
+    return [value.broadcast(leaf.width) for leaf, value in zip(leaves, new, strict=True)]

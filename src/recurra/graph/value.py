@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from recurra.base.limits import MAX_NODES
-from recurra.graph.nodes import Node, apply, constant, row_sum
+from recurra.graph.nodes import Node, apply, constant
+from recurra.graph.operations import Op
 
 
 def as_node(operand: Value | float) -> Node:
@@ -27,11 +28,11 @@ def as_node(operand: Value | float) -> Node:
     )
 
 
-def elementwise(op: str, *operands: Value | float) -> Value:
+def elementwise(op: Op, *operands: Value | float) -> Value:
     return Value(apply(op, *map(as_node, operands)))
 
 
-def _binary(op: str, swap: bool = False) -> Callable[[Value, Value | float], Value]:
+def _binary(op: Op, swap: bool = False) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
         return elementwise(op, other, self) if swap else elementwise(op, self, other)
 
@@ -58,26 +59,26 @@ class Value:
         if parts > MAX_NODES:
             raise ValueError(f"a split into {parts} parts is over {MAX_NODES} operations")
         width = self.width // parts
-        return tuple(Value(Node("slice", width, (self.node,), k * width)) for k in range(parts))
+        return tuple(Value(Node(Op.SLICE, width, (self.node,), k * width)) for k in range(parts))
 
     def sum(self) -> Value:
         """The sum of each row, of width 1."""
-        return Value(row_sum(self.node))
+        return Value(self.node.sum())
 
     def mean(self) -> Value:
         """The mean of each row, of width 1."""
         return self.sum() / self.width
 
-    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
-    __lt__, __gt__ = _binary("less"), _binary("less", swap=True)
-    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swap=True)
-    __and__, __or__ = _binary("min"), _binary("max")  # of comparisons, which are 1 or 0
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, swap=True)
+    __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, swap=True)
+    __mul__, __rmul__ = _binary(Op.MUL), _binary(Op.MUL, swap=True)
+    __truediv__, __rtruediv__ = _binary(Op.DIV), _binary(Op.DIV, swap=True)
+    __lt__, __gt__ = _binary(Op.LESS), _binary(Op.LESS, swap=True)
+    __le__, __ge__ = _binary(Op.LESS_EQUAL), _binary(Op.LESS_EQUAL, swap=True)
+    __and__, __or__ = _binary(Op.MIN), _binary(Op.MAX)  # of comparisons, which are 1 or 0
 
     def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
-        return elementwise("equal", self, other)
+        return elementwise(Op.EQUAL, self, other)
 
     def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
         return ~(self == other)
@@ -86,13 +87,13 @@ class Value:
         return self == 0
 
     def __neg__(self) -> Value:
-        return elementwise("neg", self)
+        return elementwise(Op.NEG, self)
 
     def __pos__(self) -> Value:
         return self
 
     def __abs__(self) -> Value:
-        return elementwise("abs", self)
+        return elementwise(Op.ABS, self)
 
     def __pow__(self, exponent: float) -> Value:
         if not isinstance(exponent, numbers.Real):
@@ -100,11 +101,11 @@ class Value:
         if exponent < 0:
             return 1 / self**-exponent
         if exponent == 0.5:
-            return elementwise("sqrt", self)
+            return elementwise(Op.SQRT, self)
         if exponent % 1:
             zero = self == 0  # kept from the logarithm, whose gradient there would give NaN
-            logarithm = elementwise("log", elementwise("where", zero, 1, self))
-            return elementwise("where", zero, 0, elementwise("exp", logarithm * exponent))
+            logarithm = elementwise(Op.LOG, elementwise(Op.WHERE, zero, 1, self))
+            return elementwise(Op.WHERE, zero, 0, elementwise(Op.EXP, logarithm * exponent))
         result = Value(constant(1, self.width))
         for bit in f"{int(exponent):b}":
             result = result * result * (self if bit == "1" else 1)

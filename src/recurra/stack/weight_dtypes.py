@@ -12,6 +12,7 @@ import numpy as np
 
 from recurra.base.limits import dtype_named
 from recurra.graph.nodes import Node
+from recurra.graph.operations import Op
 from recurra.graph.trace import X
 from recurra.stack.schedule import Array, Pass, inference
 from recurra.stack.spec import Spec
@@ -31,14 +32,14 @@ def formats(one: Pass, weight_dtype: str | None) -> dict[str, str]:
     raw: set[Node] = set()
     result: dict[str, str] = {}
     for node in one.step.nodes:
-        if node.op == "product":
+        if node.op is Op.PRODUCT:
             name = node.attr.blocks[0].name
             wide = weight_dtype == "int8" and (node.args[0] in raw or result.get(name) == "int16")
             result[name] = "int16" if wide else weight_dtype
-        elif node.op == "input":
+        elif node.op is Op.INPUT:
             if node.attr.name != X or not one.layer:
                 raw.add(node)
-        elif node.op not in ("sigmoid", "tanh") and not raw.isdisjoint(node.args):
+        elif not node.op.bounded and not raw.isdisjoint(node.args):
             raw.add(node)
     return result
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from recurra import cells
 from recurra.graph.cell import Cell, chosen_options
+from recurra.graph.stored import StoredCell, encoded
 from recurra.graph.trace import trace
 from recurra.stack.spec import Spec, plain_trace
-from recurra.storage.graphs import StoredCell, recorded
 
 VERSION = 1
 MAX_TEXT = 4 << 20  # characters
@@ -58,7 +58,13 @@ def _encoded(value: Any, spec: Spec) -> Any:
         settings = [(spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)]
         if spec.num_layers > 1:
             settings.append((plain_trace(spec, 1).input_size, *settings[0][1:3], "linear"))
-        graph = recorded(value, {setting: trace(value, *setting) for setting in settings})
+        name = str(getattr(value, "__name__", name))
+        graph = encoded(
+            name,
+            value.states,
+            value.inputs,
+            {setting: trace(value, *setting) for setting in settings},
+        )
         StoredCell(graph)  # what could not be read back is never written
         return {"graph": graph}
     if isinstance(value, tuple | list):

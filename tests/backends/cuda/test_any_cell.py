@@ -9,7 +9,7 @@ from plain_cells import run_plainly
 from random_cells import random_cell_problem
 from recurra.backends.cuda.expressions import FUNCTIONS
 from recurra.backends.cuda.plan import METHODS
-from recurra.graph.nodes import ELEMENTWISE
+from recurra.graph.operations import Op
 from recurra.math import concat, tanh
 from recurra.stack.schedule import inference
 
@@ -53,7 +53,7 @@ def test_a_degenerate_cell(name, method, monkeypatch):
 
 
 def test_every_operation_of_the_graph_has_code():
-    assert set(ELEMENTWISE) <= set(FUNCTIONS)
+    assert {op for op in Op if op.is_elementwise} <= set(FUNCTIONS)
 
 
 def test_names_from_a_cell_never_reach_the_source():

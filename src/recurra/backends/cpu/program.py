@@ -21,6 +21,7 @@ from recurra.backends.cpu.runtime.process import runtime
 from recurra.backends.interface import Buffers, Choice, bound_run
 from recurra.base import memory
 from recurra.base.threads import Threads, in_effect
+from recurra.graph.operations import Op
 from recurra.stack.schedule import (
     RESET,
     TAPE,
@@ -44,7 +45,7 @@ class CpuProgram:
         self._variants: dict[tuple[bool, int], Tables] = {}
         self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
         steps = [one.step for one in schedule.passes]
-        products = [node for step in steps for node in step.nodes if node.op == "product"]
+        products = [node for step in steps for node in step.nodes if node.op is Op.PRODUCT]
         self._may_read_in_place = bool(products) and not any(p.attr.transposed for p in products)
         taped, one = any(step.tape for step in steps), schedule.passes[0]
         forward = one.descending == one.reverse and bool(one.step.carries)

@@ -12,6 +12,7 @@ from recurra.backends.cuda.expressions import FUNCTIONS, draw, literal
 from recurra.backends.cuda.geometry import Layout, Round
 from recurra.backends.cuda.places import Place, Source
 from recurra.graph.nodes import Node
+from recurra.graph.operations import Op
 from recurra.graph.stage import Products
 from recurra.graph.trace import Carry
 from recurra.stack.schedule import final_port, initial_port
@@ -104,13 +105,13 @@ class CellWriter:
     def compute(self, nodes: Iterable[Node]) -> Lines:
         lines = []
         for node in nodes:
-            if node.op == "vector":
+            if node.op is Op.VECTOR:
                 lines += self._vector(node)
-            elif node.op == "noise":
+            elif node.op is Op.NOISE:
                 lines.append(draw(self._value(node), node.width, node.attr))
-            elif node.op == "constant":
+            elif node.op is Op.CONSTANT:
                 lines.append(self._assign(node, literal(node.attr)))
-            elif node.op != "state":
+            elif node.op is not Op.STATE:
                 operands = (f"{self._value(a)}[{'e' if a.width > 1 else 0}]" for a in node.args)
                 lines.append(self._assign(node, FUNCTIONS[node.op].format(*operands)))
         return lines
@@ -174,9 +175,9 @@ class CellWriter:
         return []
 
     def _add_bias(self, node: Node) -> Lines:
-        if node.op != "product" or not node.attr.bias:
+        if node.op is not Op.PRODUCT or not node.attr.bias:
             return []
-        bias = Node("vector", node.width, attr=node.attr.bias)
+        bias = Node(Op.VECTOR, node.width, attr=node.attr.bias)
         total = f"{self._value(node)}[e] + {self._value(bias)}[e]"
         return [*self._vector(bias), self._assign(node, total)]
 

@@ -6,29 +6,30 @@ import numpy as np
 
 from recurra.graph import noise
 from recurra.graph.nodes import Noise
+from recurra.graph.operations import Op
 
 FUNCTIONS = {
-    "copy": "{}",
-    "broadcast": "{}",
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "abs": "fabsf({})",
-    "min": "minimum({}, {})",
-    "max": "maximum({}, {})",
-    "less": "float({} < {})",
-    "less_equal": "float({} <= {})",
-    "equal": "float({} == {})",
-    "where": "{} != 0 ? {} : {}",
-    "sqrt": "sqrtf({})",
-    "exp": "expf({})",
-    "expm1": "expm1f({})",
-    "log": "logf({})",
-    "log1p": "log1pf({})",
-    "tanh": "tanhf({})",
-    "sigmoid": "sigmoid({})",
+    Op.COPY: "{}",
+    Op.BROADCAST: "{}",
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.DIV: "{} / {}",
+    Op.NEG: "-{}",
+    Op.ABS: "fabsf({})",
+    Op.MIN: "minimum({}, {})",
+    Op.MAX: "maximum({}, {})",
+    Op.LESS: "float({} < {})",
+    Op.LESS_EQUAL: "float({} <= {})",
+    Op.EQUAL: "float({} == {})",
+    Op.WHERE: "{} != 0 ? {} : {}",
+    Op.SQRT: "sqrtf({})",
+    Op.EXP: "expf({})",
+    Op.EXPM1: "expm1f({})",
+    Op.LOG: "logf({})",
+    Op.LOG1P: "log1pf({})",
+    Op.TANH: "tanhf({})",
+    Op.SIGMOID: "sigmoid({})",
 }
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from recurra.backends.cuda.segments import Segment
 from recurra.graph.nodes import Node
+from recurra.graph.operations import Kind, Op
 from recurra.graph.stage import Products
 
 WARP, QUAD_BYTES, SLAB_BYTES, TILE_ROWS = 32, 16, 64, 16
@@ -108,13 +109,13 @@ def rounds(segment: Segment) -> list[Round]:
     depth = dict.fromkeys(segment.loads, 0)
     for node in segment.nodes:
         depth[node] = max((depth[a] for a in node.args), default=0) + (
-            node.op in ("product", "sum")
+            node.op.kind is Kind.REDUCTION
         )
     result = [Round() for _ in range(max(depth.values(), default=0) + 1)]
     for node in segment.nodes:
-        if node.op == "sum":
+        if node.op is Op.SUM:
             result[depth[node] - 1].sums.append(node)
-        elif node.op != "product":
+        elif node.op is not Op.PRODUCT:
             result[depth[node]].nodes.append(node)
     for stage in segment.products:
         result[depth[stage.nodes[0]] - 1].products.append(stage)
@@ -168,7 +169,7 @@ def map_team(precision: Precision, segments: list[Segment], held: int) -> Team:
     """For work without products: each thread takes `held` units, unless sums need whole rows."""
     nodes = [node for segment in segments for node in (*segment.loads, *segment.nodes)]
     width = max((node.width for node in nodes), default=1)
-    has_sums = any(node.op == "sum" for segment in segments for node in segment.nodes)
+    has_sums = any(node.op is Op.SUM for segment in segments for node in segment.nodes)
     threads = 256 if has_sums and width > 128 * held else 128
     lanes = min(max(power_of_two(ceiling(width, held)), min(power_of_two(width), WARP)), threads)
     blocks = 1 if has_sums else ceiling(width, lanes * held)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from recurra.backends.cuda.geometry import Layout, Precision, Round, Team, ceiling, map_team, rounds
 from recurra.backends.cuda.hardware import MAX_REGISTERS, Hardware
 from recurra.backends.cuda.segments import Segment
-from recurra.graph.nodes import CHEAP
+from recurra.graph.operations import Cost, Op
 
 PERSISTENT = ("block", "cluster", "grid")
 METHODS = ("stepwise", *PERSISTENT)
@@ -131,7 +131,9 @@ def _try(problem: Problem, hardware: Hardware, team: Team, work: list[Round]) ->
     if team.method == "cluster":
         shares = sum(notice.share for notice in layout.notices.values())
         cycles += shares * team.rows * (team.blocks - 1) / 24
-    instructions = sum(team.held(n.width) * (1 if n.op in CHEAP else 8) for n in loop.nodes)
+    instructions = sum(
+        team.held(n.width) * (1 if n.op.cost is Cost.CHEAP else 8) for n in loop.nodes
+    )
     instructions += sum(6 * team.held(n.width) for n in (*loop.loads, *loop.stores.values()))
     cycles += instructions * max(team.threads / 128, 2)
     # A cluster lies within one group of multiprocessors, which leaves some unused.
@@ -144,8 +146,10 @@ def _try(problem: Problem, hardware: Hardware, team: Team, work: list[Round]) ->
 def _registers(layout: Layout, loop: Segment) -> int:
     """An upper estimate: the tests hold it against the compiler's count."""
     team, tilings = layout.team, layout.tilings.values()
-    lasting = [node for node in loop.nodes if node.op in ("state", "vector", "product", "noise")]
-    biased = [n for n in (*loop.loads, *loop.nodes) if n.op == "product" and n.attr.bias]
+    lasting = [
+        node for node in loop.nodes if node.op in (Op.STATE, Op.VECTOR, Op.PRODUCT, Op.NOISE)
+    ]
+    biased = [n for n in (*loop.loads, *loop.nodes) if n.op is Op.PRODUCT and n.attr.bias]
     values = [*lasting, *biased, *loop.loads, *loop.loads, *set(loop.stores.values())]
     in_flight = 2 if team.method == "grid" else 0  # reads from L2 are started early
     arrays = {place.source for place in (*loop.loads.values(), *loop.stores)}

@@ -18,6 +18,7 @@ from recurra.backends.cuda.plan import METHODS, PERSISTENT, Plan, Problem, plan
 from recurra.backends.cuda.segments import Ports
 from recurra.backends.interface import ALGORITHMS, CannotRun, Choice
 from recurra.base.limits import checked_choice
+from recurra.graph.operations import Op
 from recurra.graph.step import Step
 from recurra.stack.schedule import Pass, Schedule
 
@@ -165,7 +166,7 @@ def _layer(step: Step, ports: Ports, precision: Precision, team: Team | None, ba
 
 def _group(passes: Sequence[Pass]) -> _Group:
     step = passes[0].step
-    read = {node.attr.name for node in step.nodes if node.op == "input"}
+    read = {node.attr.name for node in step.nodes if node.op is Op.INPUT}
     written = {target.name for target, _ in step.outputs}
     windows = [(port, one.windows[port]) for one in passes for port in read | written]
     targets = {window.buffer for port, window in windows if port in written}

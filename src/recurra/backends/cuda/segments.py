@@ -13,10 +13,9 @@ from typing import NamedTuple
 from recurra.backends.cuda.places import Place, Source, aligned, on_tape
 from recurra.backends.cuda.products import HostProduct, gradient_pieces, host_product
 from recurra.graph.nodes import Node, ordered
+from recurra.graph.operations import Cost, Op
 from recurra.graph.stage import Map, Products, Section, stage
 from recurra.graph.step import Step
-
-_FREE = ("constant", "broadcast")  # made again wherever they are needed
 
 
 class Ports(NamedTuple):
@@ -72,12 +71,12 @@ class Segmented:
                 self.segments[-1].then = self._host_product(one, section == Section.LOOP)
                 self.segments.append(Segment(section))
             for node in one.nodes:
-                if node.op not in _FREE:
+                if node.op.cost is not Cost.FREE:
                     self._home.setdefault(node, self.segments[-1])
 
     def _host_product(self, one: Products, per_turn: bool) -> HostProduct:
         first, *others = operands = tuple(map(_plain, one.reads))
-        if first.op == "input" and not others and first.attr.name not in self._ports.windowed:
+        if first.op is Op.INPUT and not others and first.attr.name not in self._ports.windowed:
             place = _port(first)
         else:
             place = self._side_by_side(operands, per_turn)
@@ -106,7 +105,9 @@ class Segmented:
         return Place(self._bundles[values, per_turn])
 
     def _first_with(self, value: Node) -> Segment:
-        return self._home.get(value.args[0] if value.op == "broadcast" else value, self.segments[0])
+        return self._home.get(
+            value.args[0] if value.op is Op.BROADCAST else value, self.segments[0]
+        )
 
     def _add_results(self) -> None:
         for slot, value in self.step.saves:
@@ -129,14 +130,14 @@ class Segmented:
                 segment.loads[node] = self._place(node, segment)
 
     def _is_loaded(self, node: Node, segment: Segment) -> bool:
-        in_memory = node.op in ("input", "saved") or node in self._results
+        in_memory = node.op in (Op.INPUT, Op.SAVED) or node in self._results
         return in_memory or self._home.get(node, segment) is not segment
 
     def _place(self, node: Node, reader: Segment) -> Place:
         in_loop = reader.section == Section.LOOP
-        if node.op == "saved":
+        if node.op is Op.SAVED:
             return on_tape(self.step, node.attr)
-        if node.op == "input":
+        if node.op is Op.INPUT:
             careful = self._ports.windowed | self._ports.overwritten
             if node.attr.name not in careful or reader is self.segments[0]:
                 return _port(node)
@@ -154,7 +155,7 @@ class Segmented:
 
 def _plain(value: Node) -> Node:
     """Staging's copies put values into memory, which here is the business of a store."""
-    while value.op == "copy":
+    while value.op is Op.COPY:
         value = value.args[0]
     return value
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from recurra.graph.nodes import ELEMENTWISE, Columns, Node
+from recurra.graph.nodes import Columns, Node
+from recurra.graph.operations import Op
 from recurra.graph.step import Step
 from recurra.stack.schedule import Array
 
@@ -24,21 +25,21 @@ def evaluate(
     values: dict[Node, Array] = {}
     for node in step.nodes:
         args = [values[a] for a in node.args]
-        if node.op in ELEMENTWISE:
-            value = ELEMENTWISE[node.op](*args)
-        elif node.op == "product":
+        if node.op.is_elementwise:
+            value = node.op.meaning(*args)
+        elif node.op is Op.PRODUCT:
             value = vector(node.attr.bias, node.width) if node.attr.bias else 0
             for (name, row, column), a in zip(node.attr.blocks, args, strict=True):
                 matrix = weights[name][row:, column:]
                 matrix = matrix if node.attr.transposed else matrix.T
                 value = value + a @ matrix[: a.shape[1], : node.width]
-        elif node.op == "sum":
+        elif node.op is Op.SUM:
             value = args[0].sum(1, keepdims=True)
-        elif node.op == "broadcast":
+        elif node.op is Op.BROADCAST:
             value = args[0]
-        elif node.op == "constant":
+        elif node.op is Op.CONSTANT:
             value = node.attr
-        elif node.op == "vector":
+        elif node.op is Op.VECTOR:
             value = vector(node.attr, node.width)
         else:
             value = read(node)

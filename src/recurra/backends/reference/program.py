@@ -13,6 +13,7 @@ from recurra.base.memory import allocate
 from recurra.base.threads import Threads
 from recurra.graph import noise
 from recurra.graph.nodes import Node
+from recurra.graph.operations import Op
 from recurra.stack.schedule import (
     RESET,
     TAPE,
@@ -147,11 +148,11 @@ class _Sweep:
                 self.state[leaf][rows[self._at(RESET, t)[rows, 0]]] = initial
 
     def _read(self, t: int, rows: Array, node: Node) -> Array:
-        if node.op == "state":
+        if node.op is Op.STATE:
             return self.state[node][rows]
-        if node.op == "saved":
+        if node.op is Op.SAVED:
             return self._slot(t, node.attr)
-        if node.op == "input":
+        if node.op is Op.INPUT:
             window = self.one.windows[node.attr.name]
             source = columns(
                 self.arrays[window.buffer], window.offset + node.attr.offset, node.width

@@ -21,6 +21,7 @@ from torch import Tensor
 from recurra.backends import dispatch
 from recurra.backends.interface import Program
 from recurra.graph.derive import gradient_port
+from recurra.graph.operations import Op
 from recurra.graph.step import Y, history_port
 from recurra.graph.trace import X, input_port
 from recurra.stack import schedule
@@ -99,7 +100,7 @@ class Stack:
         # Without masks, training and evaluation share one schedule and so one program.
         plain = schedule.inference(spec, False, history)
         noisy = schedule.inference(spec, training, history)
-        self.random = any(n.op == "noise" for one in noisy.passes for n in one.step.nodes)
+        self.random = any(n.op is Op.NOISE for one in noisy.passes for n in one.step.nodes)
         self.schedule = noisy if self.random else plain
         self._backward: dict[tuple[bool, ...], Schedule] = {}
         self._programs: dict[Schedule, Program] = {}

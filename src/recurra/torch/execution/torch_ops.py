@@ -15,21 +15,22 @@ from torch import Tensor
 
 from recurra.graph import noise
 from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.operations import Op
 from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
 from recurra.stack.spec import noisy_trace
 from recurra.torch.execution.stack import Stack, Timing
 
 # The operations that torch does not have under the same name and meaning.
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "less": lambda a, b: (a < b).to(a.dtype),
-    "less_equal": lambda a, b: (a <= b).to(a.dtype),
-    "equal": lambda a, b: (a == b).to(a.dtype),
-    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
-    "sum": lambda a: a.sum(-1, keepdim=True),
-    "concat": lambda *parts: torch.cat(parts, -1),
+_OPERATIONS: dict[Op, Callable[..., Tensor]] = {
+    Op.MIN: torch.minimum,
+    Op.MAX: torch.maximum,
+    Op.LESS: lambda a, b: (a < b).to(a.dtype),
+    Op.LESS_EQUAL: lambda a, b: (a <= b).to(a.dtype),
+    Op.EQUAL: lambda a, b: (a == b).to(a.dtype),
+    Op.WHERE: lambda condition, a, b: torch.where(condition != 0, a, b),
+    Op.SUM: lambda a: a.sum(-1, keepdim=True),
+    Op.CONCAT: lambda *parts: torch.cat(parts, -1),
 }
 
 
@@ -124,11 +125,11 @@ class _Sweep:
             return [x[..., :1].expand(0, batch, node.width) for node in recorded], state
 
         nodes = ordered(trace.roots)
-        recurrent = dependents(nodes, lambda node: node.op == "state")
+        recurrent = dependents(nodes, lambda node: node.op is Op.STATE)
         hoisted = self._evaluate([n for n in nodes if n not in recurrent], {}, self.live)
         used = {a for node in recurrent for a in node.args}.union(trace.roots)
         frames = {node: value.unbind() for node, value in hoisted.items() if node in used}
-        inner = [node for node in nodes if node in recurrent and node.op != "state"]
+        inner = [node for node in nodes if node in recurrent and node.op is not Op.STATE]
         records = []
         for t in reversed(range(steps)) if self.reverse else range(steps):
             live = None if self.live is None else self.live[t]
@@ -164,22 +165,22 @@ class _Sweep:
         for node in nodes:
             args = [values[a] for a in node.args]
             match node.op:
-                case "constant":
+                case Op.CONSTANT:
                     value = x.new_full((), node.attr).expand(*leading, node.width)
-                case "input":
+                case Op.INPUT:
                     value = _select(live, self.inputs[node.attr.name])
-                case "vector":
+                case Op.VECTOR:
                     value = _select(live, self.weights[node.attr.name].expand(*leading, -1))
-                case "noise":
+                case Op.NOISE:
                     value = self._noise(node).expand(*leading, -1)
-                case "product":
+                case Op.PRODUCT:
                     weight = self.weights[node.attr.blocks[0].name]
                     bias = self.weights[node.attr.bias.name] if node.attr.bias else None
                     value = torch.nn.functional.linear(_select(live, args[0]), weight, bias)
                     value = _select(live, value)
-                case "slice":
+                case Op.SLICE:
                     value = args[0].narrow(-1, node.attr, node.width)
-                case "broadcast":
+                case Op.BROADCAST:
                     value = args[0].expand(*args[0].shape[:-1], node.width)
                 case _:
                     value = (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from recurra.backends.cpu.kernel.frame import Frame, Index
 from recurra.backends.cpu.kernel.layout import Place
 from recurra.backends.cpu.kernel.vector_math import FUNCTIONS
+from recurra.graph.operations import Op
 from recurra.graph.stage import Map
 from recurra.jit.flow import Variable, loop
 from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
@@ -13,7 +14,7 @@ from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
 
 def splits_rows(stage: Map) -> bool:
     """A sum is never divided among threads, since its bits would depend on their number."""
-    return stage.width == 1 or any(node.op == "sum" for node in stage.nodes)
+    return stage.width == 1 or any(node.op is Op.SUM for node in stage.nodes)
 
 
 def emit_map(stage: Map, frame: Frame) -> None:
@@ -53,12 +54,12 @@ def _rows(
     sums = {
         node: [[Variable(zero) for _ in range(together)] for _ in rows]
         for node in stage.nodes
-        if node.op == "sum"
+        if node.op is Op.SUM
     }
     splats = {
         node: [frame.at(layout.home[node.args[0]], row).load().splat(lanes) for row in rows]
         for node in stage.nodes
-        if node.op == "broadcast"
+        if node.op is Op.BROADCAST
     }
 
     def evaluate(vector: Index, count: int, valid: int = lanes) -> None:
@@ -74,11 +75,11 @@ def _rows(
             if node.width == stage.width
         }
         for node in stage.nodes:
-            if node.op == "constant":
+            if node.op is Op.CONSTANT:
                 values[node] = const(layout.element.times(lanes * len(spots)), node.attr)
-            elif node.op == "broadcast":
+            elif node.op is Op.BROADCAST:
                 values[node] = joined([splats[node][r] for r, _ in spots])
-            elif node.op != "sum":
+            elif node.op is not Op.SUM:
                 values[node] = FUNCTIONS[node.op](*(values[a] for a in node.args))
         for node, value in values.items():
             for place in layout.stores.get((stage, node), ()):

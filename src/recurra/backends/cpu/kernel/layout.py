@@ -26,6 +26,7 @@ from recurra.backends.cpu.kernel.fission import cut
 from recurra.backends.cpu.kernel.panels import Panels, matrix_bytes, shaped
 from recurra.backends.cpu.kernel.weight_formats import FORMATS
 from recurra.graph.nodes import Node
+from recurra.graph.operations import Op
 from recurra.graph.stage import Map, Products, Section, stage
 from recurra.graph.step import Step
 from recurra.stack import weight_dtypes
@@ -90,8 +91,8 @@ class Layout:
         whole = (p.width // math.gcd(p.width, len(s.nodes)) for s, p in self.panels.items())
         self.granule = math.lcm(LINE // self.isa.vector_bytes, *whole)
 
-        self.gathered = [node for node in self.step.nodes if node.op in ("input", "noise")]
-        names = [node.attr.name for node in self.gathered if node.op == "input"]
+        self.gathered = [node for node in self.step.nodes if node.op in (Op.INPUT, Op.NOISE)]
+        names = [node.attr.name for node in self.gathered if node.op is Op.INPUT]
         names += [output.target.name for output in self.step.outputs]
         for carry in self.step.carries:
             names += [initial_port(carry.leaf.attr.name), final_port(carry.leaf.attr.name)]
@@ -142,7 +143,7 @@ class Layout:
         later = [f for gradient in step.gradients for f in gradient.factors]
         for node in later + [output.value for output in step.outputs]:
             readers[node].add(Section.AFTER)
-        products = [node for node in step.nodes if node.op == "product"]
+        products = [node for node in step.nodes if node.op is Op.PRODUCT]
         side_by_side = {a for node in products if len(node.args) > 1 for a in node.args}
 
         def space(nodes: list[Node], section: Section) -> str:
@@ -160,11 +161,11 @@ class Layout:
             return self.home[node]
 
         for node in step.nodes:
-            if node.op == "saved":
+            if node.op is Op.SAVED:
                 self.home[node] = slots[node.attr]
-            elif node.op == "vector":
+            elif node.op is Op.VECTOR:
                 self.home[node] = self._reserve("packed", self.vectors(node.width))
-            elif node.op in ("input", "noise"):
+            elif node.op in (Op.INPUT, Op.NOISE):
                 give_home(node, Section.BEFORE)
         for section, stages in self.sections.items():
             for one in stages:
@@ -172,7 +173,7 @@ class Layout:
                     self._place_products(one, space(one.nodes, section), results)
                     continue
                 for node in one.nodes:
-                    if node.op == "sum" or readers[node]:
+                    if node.op is Op.SUM or readers[node]:
                         self.stores[one, node].append(give_home(node, section))
                 for node in one.results:
                     places = [p for p in results[node] if p != self.home.get(node)]

@@ -6,6 +6,7 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.layout import Layout, Place
 from recurra.graph.nodes import Columns
+from recurra.graph.operations import Op
 from recurra.graph.stage import Products
 from recurra.jit.flow import loop, table, when
 from recurra.jit.ir import I64, Pointer, Value, at_most, coerce, shuffle
@@ -41,7 +42,7 @@ def emit_pack(frame: Frame, call: abi.Call, one: abi.Pass) -> None:
         )
 
     for node in layout.step.nodes:
-        if node.op == "vector":
+        if node.op is Op.VECTOR:
             source = weights(layout.parameters[node.attr.name][0]) + node.attr.offset
             for vector, valid in vector_loop(node.width, lanes, *frame.own_vectors(node.width)):
                 value = (source + vector * lanes).load(valid).padded(lanes)

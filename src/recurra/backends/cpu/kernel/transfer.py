@@ -11,6 +11,7 @@ from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.layout import Place
 from recurra.graph import noise
 from recurra.graph.nodes import Columns, Node
+from recurra.graph.operations import Op
 from recurra.graph.step import Output
 from recurra.jit.flow import Variable, either, loop, when
 from recurra.jit.ir import (
@@ -131,7 +132,7 @@ def _steps(chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
 
 
 def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
-    if node.op == "noise":
+    if node.op is Op.NOISE:
         _draw(node, frame, context, chunk)
         return
     mover, home = Mover(frame, context, node.attr, node.width), frame.layout.home[node]

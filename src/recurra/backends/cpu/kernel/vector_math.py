@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from recurra.graph.operations import Op
 from recurra.jit.ir import I32, I64, Type, Value, at_least, at_most, const, elementwise, fma, select
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
@@ -144,25 +145,25 @@ def _number(truth: Value, like: Value) -> Value:
     return select(truth, const(like.type, 1), 0.0)
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "copy": lambda a: a,
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a / b,
-    "neg": lambda a: -a,
-    "abs": lambda a: elementwise("fabs", a),
-    "min": lambda a, b: select(b.equals(b), at_most(a, b), b),
-    "max": lambda a, b: select(b.equals(b), at_least(a, b), b),
-    "less": lambda a, b: _number(a < b, a),
-    "less_equal": lambda a, b: _number(a <= b, a),
-    "equal": lambda a, b: _number(a.equals(b), a),
-    "where": lambda condition, a, b: select(condition.differs(0), a, b),
-    "sqrt": lambda a: elementwise("sqrt", a),
-    "exp": exp,
-    "expm1": expm1,
-    "log": log,
-    "log1p": log1p,
-    "tanh": tanh,
-    "sigmoid": sigmoid,
+FUNCTIONS: dict[Op, Callable[..., Value]] = {
+    Op.COPY: lambda a: a,
+    Op.ADD: lambda a, b: a + b,
+    Op.SUB: lambda a, b: a - b,
+    Op.MUL: lambda a, b: a * b,
+    Op.DIV: lambda a, b: a / b,
+    Op.NEG: lambda a: -a,
+    Op.ABS: lambda a: elementwise("fabs", a),
+    Op.MIN: lambda a, b: select(b.equals(b), at_most(a, b), b),
+    Op.MAX: lambda a, b: select(b.equals(b), at_least(a, b), b),
+    Op.LESS: lambda a, b: _number(a < b, a),
+    Op.LESS_EQUAL: lambda a, b: _number(a <= b, a),
+    Op.EQUAL: lambda a, b: _number(a.equals(b), a),
+    Op.WHERE: lambda condition, a, b: select(condition.differs(0), a, b),
+    Op.SQRT: lambda a: elementwise("sqrt", a),
+    Op.EXP: exp,
+    Op.EXPM1: expm1,
+    Op.LOG: log,
+    Op.LOG1P: log1p,
+    Op.TANH: tanh,
+    Op.SIGMOID: sigmoid,
 }

@@ -15,7 +15,8 @@ from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import time_loop
 from recurra.backends.cpu.kernel.layout import Layout, Variant
-from recurra.graph.nodes import CHEAP, Node
+from recurra.graph.nodes import Node
+from recurra.graph.operations import Cost, Op
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
 from recurra.jit.library import Library
@@ -59,9 +60,9 @@ def tape_width(schedule: Schedule, hardware: Hardware) -> int:
 
 def _work(layout: Layout, nodes: list[Node]) -> int:
     def per_unit(node: Node) -> int:
-        if node.op == "product":
+        if node.op is Op.PRODUCT:
             return sum(operand.width for operand in node.args)
-        return _CHEAP_WORK if node.op in CHEAP or not node.args else _FUNCTION_WORK
+        return _CHEAP_WORK if node.op.cost is Cost.CHEAP or not node.args else _FUNCTION_WORK
 
     return sum(layout.vectors(node.width) * layout.lanes * per_unit(node) for node in nodes)
 

@@ -1,0 +1,138 @@
+"""The table of operations: what each one means, takes and costs, and its derivative.
+
+Passes ask a row for its kind or its cost, so a new element-wise operation needs only its row here
+and its code in each code generator. The names are those of saved files, and never change.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from recurra.graph.nodes import Node
+
+# (the result's gradient, the result, *operands) -> each operand's gradient, or None
+Derivative = Callable[..., tuple["Node | None", ...]]
+
+
+class Kind(enum.Enum):
+    """How the elements of a result depend on those of the operands."""
+
+    LEAF = enum.auto()  # it has no operands
+    ELEMENTWISE = enum.auto()  # each on those at its own position
+    MOVEMENT = enum.auto()  # each is a copy of one
+    REDUCTION = enum.auto()  # each on a whole row
+
+
+class Cost(enum.IntEnum):
+    """What it takes to have a value again, given its operands."""
+
+    FREE = enum.auto()  # nothing: it is made anew wherever it is needed, and never stored
+    LOAD = enum.auto()  # it is fetched or drawn again
+    CHEAP = enum.auto()  # about one instruction: better computed again than kept in memory
+    SLOW = enum.auto()  # a division, a transcendental function, a reduction
+    LOST = enum.auto()  # it is gone after its step, unless it is saved
+
+
+LEAF, ELEMENTWISE, MOVEMENT, REDUCTION = Kind
+FREE, LOAD, CHEAP, SLOW, LOST = Cost
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition != 0, a, b)
+
+
+def _sign(a: Node) -> Node:
+    return a.full(0).apply("less", a) - a.apply("less", 0)
+
+
+def _select(condition: Node, g: Node) -> tuple[Node, Node]:
+    return condition.apply("where", g, 0), condition.apply("where", 0, g)
+
+
+def _to_smaller(g: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """All of `g` to the smaller operand, and half to each at a tie, as in PyTorch."""
+    share = a.apply("equal", b).apply("where", g * 0.5, g)
+    return _select(b.apply("less", a), share)[1], _select(a.apply("less", b), share)[1]
+
+
+class Op(enum.StrEnum):
+    """A row is: name, kind, arity, cost, meaning, derivative, and whether it is bounded."""
+
+    kind: Kind
+    arity: int | None  # None: one or more operands
+    cost: Cost
+    meaning: Callable[..., Any]  # of an element-wise operation, on NumPy arrays
+    derivative: Derivative | None  # None: it passes no gradient on, or `derive` has its rule
+    bounded: bool  # it squashes any operand into [-1, 1]
+
+    def __new__(
+        cls,
+        name: str,
+        kind: Kind = LEAF,
+        arity: int | None = 0,
+        cost: Cost = LOST,
+        meaning: Any = None,
+        derivative: Derivative | None = None,
+        bounded: bool = False,
+    ) -> Self:
+        op = str.__new__(cls, name)
+        op._value_, op.kind, op.arity, op.cost = name, kind, arity, cost
+        op.meaning, op.derivative, op.bounded = meaning, derivative, bounded
+        return op
+
+    # The comment says what the node's `attr` holds.
+    CONSTANT = "constant", LEAF, 0, FREE  # the number
+    INPUT = "input", LEAF, 0, LOST  # Columns of a per-step input
+    STATE = "state", LEAF, 0, LOST  # Columns of a state, as the previous step left it
+    VECTOR = "vector", LEAF, 0, LOAD  # Columns of a vector parameter
+    NOISE = "noise", LEAF, 0, LOAD  # Noise: uniform random numbers in [0, 1)
+    SAVED = "saved", LEAF, 0, LOST  # a slot of the tape
+
+    PRODUCT = "product", REDUCTION, None, SLOW  # Product: the matrix's blocks, and the bias
+    SUM = "sum", REDUCTION, 1, SLOW, None, lambda g, y, a: (g.broadcast(a.width),)
+
+    BROADCAST = "broadcast", MOVEMENT, 1, FREE, None, lambda g, y, a: (g.sum(),)
+    SLICE = "slice", MOVEMENT, 1, LOAD  # the first column. Lowering removes it
+    CONCAT = "concat", MOVEMENT, None, LOAD  # lowering removes it
+    COPY = "copy", MOVEMENT, 1, LOAD  # staging adds it, to put a value into memory
+
+    ADD = "add", ELEMENTWISE, 2, CHEAP, np.add, lambda g, y, a, b: (g, g)
+    SUB = "sub", ELEMENTWISE, 2, CHEAP, np.subtract, lambda g, y, a, b: (g, -g)
+    MUL = "mul", ELEMENTWISE, 2, CHEAP, np.multiply, lambda g, y, a, b: (g * b, g * a)
+    DIV = "div", ELEMENTWISE, 2, SLOW, np.divide, lambda g, y, a, b: (g / b, -(g / b * y))
+    NEG = "neg", ELEMENTWISE, 1, CHEAP, np.negative, lambda g, y, a: (-g,)
+    ABS = "abs", ELEMENTWISE, 1, CHEAP, np.abs, lambda g, y, a: (g * _sign(a),)
+    MIN = "min", ELEMENTWISE, 2, CHEAP, np.minimum, lambda g, y, a, b: _to_smaller(g, a, b)
+    MAX = "max", ELEMENTWISE, 2, CHEAP, np.maximum, lambda g, y, a, b: _to_smaller(g, b, a)
+    LESS = "less", ELEMENTWISE, 2, CHEAP, np.less  # a comparison gives 1 or 0
+    LESS_EQUAL = "less_equal", ELEMENTWISE, 2, CHEAP, np.less_equal
+    EQUAL = "equal", ELEMENTWISE, 2, CHEAP, np.equal
+    WHERE = "where", ELEMENTWISE, 3, CHEAP, _where, lambda g, y, c, a, b: (None, *_select(c, g))
+    SQRT = "sqrt", ELEMENTWISE, 1, SLOW, np.sqrt, lambda g, y, a: (g * 0.5 / y,)
+    EXP = "exp", ELEMENTWISE, 1, SLOW, np.exp, lambda g, y, a: (g * y,)
+    EXPM1 = "expm1", ELEMENTWISE, 1, SLOW, np.expm1, lambda g, y, a: (g * (y + 1),)
+    LOG = "log", ELEMENTWISE, 1, SLOW, np.log, lambda g, y, a: (g / a,)
+    LOG1P = "log1p", ELEMENTWISE, 1, SLOW, np.log1p, lambda g, y, a: (g / (a + 1),)
+    TANH = "tanh", ELEMENTWISE, 1, SLOW, np.tanh, lambda g, y, a: (g * (1 - y * y),), True
+    SIGMOID = "sigmoid", ELEMENTWISE, 1, SLOW, _sigmoid, lambda g, y, a: (g * (y - y * y),), True
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.kind is ELEMENTWISE
+
+    @property
+    def fuses(self) -> bool:
+        """Whether a fused element-wise loop can compute it from its operands."""
+        return self.kind is ELEMENTWISE or self.cost is FREE or self is Op.COPY
+
+
+BY_NAME = {op.value: op for op in Op}
