@@ -108,7 +108,7 @@ def _members(kind):
 def _call(name, function, bound=False):
     """Without annotations, which are no promise."""
     parameters = list(inspect.signature(function).parameters.values())[bound:]
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "_traced"]
     return f"{name}{inspect.Signature(bare)}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from recurra import math
 from recurra.base.limits import checked_choice
+from recurra.graph.cell import shipped
 from recurra.math import Value
 
 Clip = float | tuple[float, float] | None
@@ -31,6 +32,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 NAMES = tuple(_FUNCTIONS)
 
 
+@shipped
 @dataclass(frozen=True)
 class Activation:
     """One of ONNX's eleven. `alpha` and `beta` left at None take ONNX's defaults.

@@ -17,7 +17,7 @@ from recurra.cells.activations import (
     checked_finite,
     clipped,
 )
-from recurra.graph.cell import Cell, State, spelled
+from recurra.graph.cell import Cell, State, shipped, spelled
 from recurra.graph.trace import Parameters
 from recurra.math import Value
 
@@ -43,6 +43,7 @@ class Configurable(Cell):
         return spelled(self)
 
 
+@shipped
 @dataclass(frozen=True, repr=False)
 class RNN(Configurable):
     activation: Activation | str = "tanh"
@@ -53,6 +54,7 @@ class RNN(Configurable):
         return activated(self.activation, p.linear("ih", x) + p.linear("hh", h), self.gate_clip)
 
 
+@shipped
 @dataclass(frozen=True, kw_only=True, repr=False)
 class LSTM(Configurable):
     """Gates i, f, g, o. Peepholes are the vectors `peephole_i`, `peephole_f` and `peephole_o`.
@@ -135,6 +137,7 @@ class _Gated(Configurable):
         return z, activated(self.candidate_activation, xn + hn, self.gate_clip)
 
 
+@shipped
 @dataclass(frozen=True, kw_only=True, repr=False)
 class GRU(_Gated):
     """Gates r, z, n. `reset` is "after" the recurrent product (PyTorch) or "before" it.
@@ -147,6 +150,7 @@ class GRU(_Gated):
         return n + z * (h - n)
 
 
+@shipped
 @dataclass(frozen=True, kw_only=True, repr=False)
 class AUGRU(_Gated):
     """A GRU whose z is scaled by `1 - attention`, a further input of width 1 (as in OpenVINO)."""

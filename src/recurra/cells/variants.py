@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from recurra.cells.activations import Activation, activated
 from recurra.cells.classic import Configurable
-from recurra.graph.cell import Cell, State
+from recurra.graph.cell import Cell, State, shipped
 from recurra.graph.trace import Parameters
 from recurra.math import Value, exp, maximum, normalize, sigmoid, tanh
 
@@ -18,6 +18,7 @@ def _normed_linear(p: Parameters, name: str, value: Value, gates: int) -> Value:
     return _layer_norm(p, name, p.linear(name, value, gates, bias=False))
 
 
+@shipped
 @dataclass(frozen=True)
 class LayerNormLSTM(Cell):
     """Ba, Kiros and Hinton 2016: both products and the output's cell state are normalised.
@@ -35,6 +36,7 @@ class LayerNormLSTM(Cell):
         return sigmoid(o) * tanh(_layer_norm(p, "c", c)), c
 
 
+@shipped
 @dataclass(frozen=True)
 class LayerNormGRU(Cell):
     """A reset-after GRU (gates r, z, n) with each product normalised over all three gates."""
@@ -46,6 +48,7 @@ class LayerNormGRU(Cell):
         return n + sigmoid(xz + hz) * (h - n)
 
 
+@shipped
 @dataclass(frozen=True)
 class SLSTM(Cell):
     """The sLSTM of Beck et al. 2024, with one head. Gates i, f, z, o; i and f are exponential.
@@ -68,6 +71,7 @@ class SLSTM(Cell):
         return sigmoid(o) * (c / n), c, n, peak
 
 
+@shipped
 @dataclass(frozen=True)
 class MinGRU(Cell):
     """Feng et al. 2024: the gate z and the candidate, in that order, see only the input."""
@@ -77,6 +81,7 @@ class MinGRU(Cell):
         return h + sigmoid(z) * (candidate - h)
 
 
+@shipped
 @dataclass(frozen=True, repr=False)
 class IndRNN(Configurable):
     """Li et al. 2018: each unit sees only its own past, through the vector `weight_hh`."""

@@ -41,7 +41,7 @@ def run(
             with replacing(output) as file:
                 np.save(file, _storable(y))
         if state_out:
-            names = (each.name for each in net.spec.cell.states)
+            names = (each.name for each in net.spec.states)
             archive.write(state_out, dict(zip(names, map(_storable, final), strict=True)))
     if output:
         typer.echo(f"wrote y of shape {y.shape} to {output}", err=True)

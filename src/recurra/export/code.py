@@ -70,7 +70,7 @@ class Code:
 
     def _emit_reset(self, state: Value) -> None:
         edges = itertools.pairwise(self._interface.state_starts())
-        for declared, (start, stop) in zip(self._interface.spec.cell.states, edges, strict=True):
+        for declared, (start, stop) in zip(self._interface.spec.states, edges, strict=True):
             with loop(start, stop) as index:
                 Pointer(state, self._element)[index] = float(declared.initial)
 

@@ -62,7 +62,7 @@ class Interface:
         self.passes = spec.num_layers * spec.directions
         self.has_step = spec.direction == "forward"
 
-        states, inputs = [state.name for state in spec.cell.states], spec.cell.inputs
+        states, inputs = [state.name for state in spec.states], spec.inputs
         self.states = list(map(Item, states, _names("state", states), spec.state_sizes))
         further = map(Item, map(input_port, inputs), _names("input", [*inputs]), inputs.values())
         self.inputs = [Item(X, "x", spec.input_size), *further]

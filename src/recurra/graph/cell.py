@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from recurra.base.limits import checked_size
 from recurra.graph.value import Value
 
 StepResult = Value | tuple[Value, ...]
+Class = TypeVar("Class", bound=type)
+_SHIPPED: dict[type, object] = {}  # each class's `step`, as it was shipped
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class State:
 
 
 class Cell:
-    """One step's maths. Make one with `@recurra.cell`, or subclass this as a frozen dataclass.
+    """One step's maths. Make one with `@recurra.cell`, or subclass this.
 
     `step(p, x, *states, **inputs)` returns the new states in their declared order. The first is
     also the output, unless one more value is returned ahead of them.
@@ -78,12 +81,30 @@ class FunctionCell(Cell):
         return FunctionCell, (self.step, self._states, self._inputs)
 
 
+def shipped(kind: Class) -> Class:
+    """Marks one of Recurra's own frozen dataclasses, whose fields say all about its maths."""
+    _SHIPPED[kind] = getattr(kind, "step", None)
+    return kind
+
+
+def shipped_copy(cell: Cell) -> Cell | None:
+    """A copy of a shipped cell. None for any other, be it a subclass or a patched instance.
+
+    Only such a copy may be stored by name, or be mapped to another library's operator.
+    """
+    if type(cell) not in _SHIPPED or getattr(cell.step, "__func__", 0) is not _SHIPPED[type(cell)]:
+        return None
+    if any(callable(value) and type(value) not in _SHIPPED for value in vars(cell).values()):
+        return None  # such as a subclass of Activation
+    return copy.copy(cell)
+
+
 def chosen_options(instance: Any) -> dict[str, Any]:
     """The fields of a cell, or of a spec, that are not at their defaults."""
     return {
         field.name: value
         for field in fields(instance)
-        if (value := getattr(instance, field.name)) != field.default
+        if isinstance(value := getattr(instance, field.name), Cell) or value != field.default
     }
 
 

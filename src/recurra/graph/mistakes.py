@@ -3,12 +3,31 @@
 import inspect
 import re
 import traceback
+from collections.abc import Mapping, Sequence
 
-from recurra.graph.cell import Cell
+from recurra.base.limits import checked_size
+from recurra.graph.cell import Cell, State
+
+
+def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, int]]:
+    """Checked copies of the cell's states and further inputs."""
+    states, inputs = cell.states, cell.inputs
+    if not isinstance(states, Sequence) or not all(isinstance(s, State) for s in states):
+        raise TypeError(
+            f'the states of {cell!r} must be a tuple such as (recurra.State("h"),); got {states!r}'
+        )
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"the inputs of {cell!r} must map names to widths, got {inputs!r}")
+    return (
+        tuple(State(s.name, float(s.initial), s.width) for s in states),
+        {name: checked_size(f"inputs[{name!r}]", width) for name, width in inputs.items()},
+    )
 
 
 def check_signature(cell: Cell) -> None:
     """States are passed by position, so the right names in another order would run wrongly."""
+    if not callable(getattr(cell, "step", None)):
+        raise TypeError("it has no method step(self, p, x, *states, **inputs)")
     signature, expected = inspect.signature(cell.step), ["p", "x", *(s.name for s in cell.states)]
     names, wanted = list(signature.parameters), ", ".join([*expected, *cell.inputs])
     problem = f"it takes ({', '.join(names)}); expected ({wanted}), by its `states` and `inputs`"

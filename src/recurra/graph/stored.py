@@ -195,4 +195,4 @@ def _node(op: Op | None, width: int, args: tuple[Node, ...], attribute: Any) -> 
             pass
         case _:
             return None
-    return op and Node(op, width, args, attr)
+    return None if op is None else Node(op, width, args, attr)

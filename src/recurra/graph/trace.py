@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.cell import Cell, State
-from recurra.graph.mistakes import check_signature, explained
+from recurra.graph.mistakes import check_signature, declarations, explained
 from recurra.graph.nodes import (
     Block,
     Columns,
@@ -178,12 +177,14 @@ class Parameters:
         return name
 
 
-@functools.lru_cache(maxsize=256)
 def trace(
     cell: Cell, input_size: int, hidden_size: int, bias: str = "both", input_mode: str = "linear"
 ) -> Trace:
-    """With `input_mode="skip"`, a product of x itself has no matrix: x goes to every gate."""
-    states, inputs = cell.states, cell.inputs
+    """Runs the cell's Python anew; a Spec keeps the result.
+
+    With `input_mode="skip"`, a product of x itself has no matrix: x goes to every gate.
+    """
+    states, inputs = declarations(cell)
     names = [state.name for state in states]
     if not names or len(set(names)) != len(names):
         raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")

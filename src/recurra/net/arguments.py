@@ -48,8 +48,8 @@ class Signature:
         self.narrower = () if spec.dtype in HALVES else HALVES  # these widen to `dtype` exactly
         self.batch_major = spec.layout == "batch_major"
         self.passes = spec.num_layers * spec.directions
-        self.inputs = dict(spec.cell.inputs)
-        self.states = [state.name for state in spec.cell.states]
+        self.inputs = dict(spec.inputs)
+        self.states = [state.name for state in spec.states]
         self.initial_ports = [initial_port(name) for name in self.states]
         self.final_ports = [final_port(name) for name in self.states]
         self._widths = spec.state_sizes

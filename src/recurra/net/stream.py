@@ -134,7 +134,7 @@ class Stream:
         self._plain_frame = (batch, spec.input_size) if plain else None
 
     def _reset(self, rows: Array | slice) -> None:
-        for array, state in zip(self._state, self._signature.spec.cell.states, strict=True):
+        for array, state in zip(self._state, self._signature.spec.states, strict=True):
             array[:, rows] = state.initial
 
     def _rows(self, rows: ArrayLike) -> Array:

@@ -70,7 +70,7 @@ def model(
     finals: dict[str, str] = {}
     for k in range(spec.num_layers):
         own = graph.weights(k, _layer_weights(plain, spec, weights, k))
-        carried = [f"{each.name}_l{k}" for each in spec.cell.states if state]
+        carried = [f"{each.name}_l{k}" for each in spec.states if state]
         initial = [graph.input(name, state_shape) for name in carried]
         inputs = [x, own["W"], own["R"], own.get("B", ""), "lengths" if lengths else "", *initial]
         if "P" in own:

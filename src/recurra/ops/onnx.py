@@ -25,7 +25,7 @@ def attributes_of(spec: Spec) -> tuple[str, dict[str, Any]]:
     """The operator and the attributes of each layer's node, for x in ONNX's default layout."""
     spec = without_forget_bias(spec)
     require_same_maths(LAYOUTS["onnx"], spec)
-    cell: Any = spec.cell
+    cell: Any = cells_of(spec)[0]
     name = type(cell).__name__
     attributes: dict[str, Any] = {"hidden_size": spec.hidden_size, "direction": spec.direction}
     used = [one for cell in cells_of(spec) for one in activations_of(cell).values()]

@@ -154,9 +154,9 @@ class Node:
 
 
 def _check_ports_fit(ports: Ports, spec: Spec) -> None:
-    states = len(spec.cell.states)
+    states = len(spec.states)
     for side, role, allowed in (
-        ("inputs", "sequence", [1 + len(spec.cell.inputs)]),
+        ("inputs", "sequence", [1 + len(spec.inputs)]),
         ("inputs", "state", [0, states]),
         ("inputs", "lengths", [0, 1]),
         ("outputs", "sequence", [0, 1]),

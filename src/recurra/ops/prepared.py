@@ -91,7 +91,7 @@ class Prepared:
             x,
             self._state([view.of(arrays) for view in reads["state"]], batch),
             lengths=lengths,
-            inputs=dict(zip(spec.cell.inputs, further, strict=True)) if further else None,
+            inputs=dict(zip(spec.inputs, further, strict=True)) if further else None,
             out=None if y is None or self._copies_y else _vectors(y),
             state_out=final or None,
         )
@@ -108,7 +108,7 @@ class Prepared:
         spec = self.net.spec
         for k, array in enumerate(given):
             if array is None or array.shape[1] != batch:
-                value = self._dtype.type(spec.cell.states[k].initial) if array is None else array
+                value = self._dtype.type(spec.states[k].initial) if array is None else array
                 shape = spec.num_layers * spec.directions, batch, spec.state_sizes[k]
                 given[k] = np.broadcast_to(value, shape)
         return tuple(given)

@@ -204,8 +204,8 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
                 X: Window(source, direction * pass_width(spec) if apart else 0),
                 Y: _output_window(spec, layer, direction, result),
             }
-            windows |= {port: Window(port) for port in map(input_port, spec.cell.inputs)}
-            for state, width in zip(spec.cell.states, spec.state_sizes, strict=True):
+            windows |= {port: Window(port) for port in map(input_port, spec.inputs)}
+            for state, width in zip(spec.states, spec.state_sizes, strict=True):
                 port = history_port(state.name)
                 windows[port] = Window(port, len(passes) * width, pad=True)
             reverse = direction == 1 or spec.direction == "reverse"
@@ -213,7 +213,7 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
             ending = suffix(layer, direction)
             passes.append(Pass(step, layer, len(passes), ending, reverse, reverse, windows))
         source = result
-    inputs = {input_port(name): width for name, width in spec.cell.inputs.items()}
+    inputs = {input_port(name): width for name, width in spec.inputs.items()}
     return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)
 
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from recurra.base.caching import cached_property
 from recurra.base.limits import MAX_LAYERS, checked_choice, checked_size
-from recurra.graph.cell import Cell, spelled
+from recurra.graph.cell import Cell, State, spelled
 from recurra.graph.noise import with_input_dropout, with_recurrent_dropout, with_zoneout
 from recurra.graph.step import lower
-from recurra.graph.trace import Parameter, Trace, trace
+from recurra.graph.trace import Parameter, Setting, Trace
+from recurra.stack.traced_cell import TracedCell
 
 CHOICES = {
     "direction": ("forward", "reverse", "bidirectional"),
@@ -37,9 +39,13 @@ class _Implied(str):
     """A compute type that follows from `dtype`, and so follows it through `dataclasses.replace`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec:
-    """A cell, its sizes and how its layers are stacked. The dropouts act only in training."""
+    """A cell, its sizes and how its layers are stacked. The dropouts act only in training.
+
+    It traces the cell when it is made, and those graphs are what it runs, saves and compares. They
+    go with it through copies, pickles and `dataclasses.replace`.
+    """
 
     cell: Cell
     input_size: int
@@ -57,14 +63,19 @@ class Spec:
     output_len: int | None = None  # the output holds only each row's last steps
     dtype: str = "float32"  # of x, y and the state
     compute_dtype: str = _Implied("float32")  # of weights and arithmetic; float64 if `dtype` is
-    weight_dtype: str | None = None  # of the matrices, if narrower; for inference only
+    weight_dtype: str | None = None  # of the matrices, if quantized; for inference only
     dropout: float = 0.0  # between layers, drawn at every step
     input_dropout: float = 0.0  # on each layer's input, drawn once a sequence
     recurrent_dropout: float = 0.0  # on the first state as products read it, drawn once a sequence
     zoneout: float | tuple[float, ...] = 0.0  # for all states, or for each
+    # Of `cell` and `reverse_cell`. It is no field, but `dataclasses.replace` hands it on.
+    _traced: InitVar[tuple[TracedCell, ...]] = ()
 
-    def __post_init__(self) -> None:
-        _check_cell("cell", self.cell)
+    def __post_init__(self, earlier: tuple[TracedCell, ...]) -> None:
+        cells = {"cell": self.cell}
+        if self.reverse_cell is not None:
+            cells["reverse_cell"] = self.reverse_cell
+        self.__dict__["_traced"] = tuple(_traced_cell(*named, earlier) for named in cells.items())
         tidy: dict[str, Any] = {
             "input_size": checked_size("input_size", self.input_size),
             "hidden_size": checked_size("hidden_size", self.hidden_size),
@@ -85,30 +96,56 @@ class Spec:
                 "input_mode='skip' needs input_size equal to hidden_size; "
                 f"got {self.input_size} and {self.hidden_size}"
             )
-        for layer in range(min(self.num_layers, 2)):  # a cell that cannot be run is refused here
-            for direction in range(1 if self.reverse_cell is None else 2):
-                lower(traced := noisy_trace(self, layer, True, direction))
-                if traced.output.width != pass_width(self):
-                    raise ValueError(
-                        f"reverse_cell has outputs of width {traced.output.width}; "
-                        f"expected {pass_width(self)}, as cell has"
-                        if direction
-                        else "layers of a cell whose output width follows its input cannot stack"
-                    )
+        self._trace()
 
     def __repr__(self) -> str:
         return spelled(self)
 
+    def __eq__(self, other: object) -> bool:
+        return self._key == other._key if type(other) is type(self) else NotImplemented
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __deepcopy__(self, memo: object = None) -> Spec:
+        return self
+
+    __copy__ = __deepcopy__
+
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """A cell is pickled by name, and may differ where it is loaded. So its graphs go too."""
+        state, graphs = {field.name: getattr(self, field.name) for field in fields(self)}, {}
+        for name, one in zip(_CELLS, traced_cells(self), strict=False):
+            if one.shipped is None:
+                graphs[name] = one.encoded()
+            else:
+                state[name] = one.shipped
+        return state | {"graphs": graphs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        graphs = self.__dict__.pop("graphs", {})  # version 0.1.0 stored none
         self.__dict__["fill"] = checked_fill(self.fill, self.dtype)
+        self.__dict__["_traced"] = tuple(
+            TracedCell(cell, TracedCell.decoded(cell, graphs[name]) if name in graphs else None)
+            for name in _CELLS
+            if (cell := state[name]) is not None
+        )
+        self._trace()
 
     @property
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """The cell's states."""
+        return traced_cells(self)[0].states
+
+    @property
+    def inputs(self) -> Mapping[str, int]:
+        """The widths of the cell's further per-step inputs, by name."""
+        return MappingProxyType(traced_cells(self)[0].inputs)
 
     @cached_property
     def output_size(self) -> int:
@@ -116,7 +153,7 @@ class Spec:
 
     @cached_property
     def state_sizes(self) -> tuple[int, ...]:
-        return tuple(state.width or self.hidden_size for state in self.cell.states)
+        return tuple(state.width or self.hidden_size for state in self.states)
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -128,6 +165,31 @@ class Spec:
             for parameter in plain_trace(self, layer, direction).parameters
         )
         return MappingProxyType({parameter.name: parameter for parameter in named})
+
+    @cached_property
+    def _key(self) -> Hashable:
+        options = (getattr(self, name) for name in OPTIONS if name not in _CELLS)
+        return *options, *(one.key() for one in traced_cells(self))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def _trace(self) -> None:
+        """Traces the first layer and the others. A cell that cannot be run is refused here."""
+        for layer in range(min(self.num_layers, 2)):
+            for direction, cell in enumerate(traced_cells(self)):
+                cell.add(_setting(self, layer))
+                _check_lowering(traced := noisy_trace(self, layer, True, direction))
+                if traced.output.width != pass_width(self):
+                    raise ValueError(
+                        f"reverse_cell has outputs of width {traced.output.width}; "
+                        f"expected {pass_width(self)}, as cell has"
+                        if direction
+                        else "layers of a cell whose output width follows its input cannot stack"
+                    )
+        for cell in traced_cells(self):
+            cell.finish()
 
     def _checked_dtypes(self) -> dict[str, Any]:
         data, compute, weight = map(_named, (self.dtype, self.compute_dtype, self.weight_dtype))
@@ -148,28 +210,36 @@ class Spec:
             ("merge_at", "each_layer"),
             ("reverse_cell", None),
         ):
-            if self.directions == 1 and (value := getattr(self, name)) != usual:
+            if self.directions == 1 and (
+                isinstance(value := getattr(self, name), Cell) or value != usual
+            ):
                 raise ValueError(f"{name}={value!r} needs direction='bidirectional'")
-        if (other := self.reverse_cell) is None:
+        if self.reverse_cell is None:
             return
-        _check_cell("reverse_cell", other)
-        if (other.states, dict(other.inputs)) != (self.cell.states, dict(self.cell.inputs)):
+        first, second = traced_cells(self)
+        if repr(first.states) != repr(second.states) or first.inputs != second.inputs:
             raise ValueError(
                 "reverse_cell must declare the same states and inputs as cell; "
-                f"got {other!r} and {self.cell!r}"
+                f"got {self.reverse_cell!r} and {self.cell!r}"
             )
-        if other == self.cell:
-            self.__dict__["reverse_cell"] = None
+        if first.cell is second.cell or (first.shipped and first.shipped == second.shipped):
+            self.__dict__.update(reverse_cell=None, _traced=(first,))
 
     def _checked_zoneout(self) -> float | tuple[float, ...]:
         if not isinstance(self.zoneout, tuple | list):
             return _checked_rate("zoneout", self.zoneout)
-        if len(self.zoneout) != (count := len(self.cell.states)):
+        if len(self.zoneout) != (count := len(self.states)):
             raise ValueError(f"zoneout has {len(self.zoneout)} rates; expected 1 or {count}")
         return tuple(_checked_rate("zoneout", rate) for rate in self.zoneout)
 
 
 OPTIONS = tuple(field.name for field in fields(Spec))
+_CELLS = ("cell", "reverse_cell")
+
+
+@functools.lru_cache(maxsize=256)
+def _check_lowering(trace: Trace) -> None:
+    lower(trace)
 
 
 def check_overrides(overrides: Mapping[str, Any]) -> None:
@@ -192,13 +262,22 @@ def pass_width(spec: Spec) -> int:
     return plain_trace(spec, 0).output.width
 
 
+def traced_cells(spec: Spec) -> tuple[TracedCell, ...]:
+    """The spec's cell, and its reverse cell if it has one, as they were when it was made."""
+    cells: tuple[TracedCell, ...] = spec.__dict__["_traced"]
+    return cells
+
+
 def plain_trace(spec: Spec, layer: int, direction: int = 0) -> Trace:
     """One pass's step, as its cell has it."""
-    cell = spec.reverse_cell if direction and spec.reverse_cell else spec.cell
+    return traced_cells(spec)[-1 if direction else 0].traces[_setting(spec, layer)]
+
+
+def _setting(spec: Spec, layer: int) -> Setting:
     if not layer:
-        return trace(cell, spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)
+        return spec.input_size, spec.hidden_size, spec.bias, spec.input_mode
     width = pass_width(spec) if spec.merge_at == "end" else spec.output_size
-    return trace(cell, width, spec.hidden_size, spec.bias, "linear")
+    return width, spec.hidden_size, spec.bias, "linear"
 
 
 def noisy_trace(spec: Spec, layer: int, training: bool, direction: int = 0) -> Trace:
@@ -229,12 +308,13 @@ def _named(dtype: Any) -> Any:
     return np.dtype(dtype).name if is_numpy or isinstance(dtype, np.dtype) else dtype
 
 
-def _check_cell(name: str, cell: Any) -> None:
+def _traced_cell(name: str, cell: Any, earlier: tuple[TracedCell, ...]) -> TracedCell:
     if not isinstance(cell, Cell):
         raise TypeError(
             f"{name} must be a cell such as recurra.cells.LSTM(), or a function decorated "
             f"with @recurra.cell(...); got {cell!r}"
         )
+    return TracedCell(cell, next((one for one in earlier if one.cell is cell), None))
 
 
 def _checked_rate(name: str, rate: Any) -> float:

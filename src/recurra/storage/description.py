@@ -10,10 +10,10 @@ import reprlib
 from typing import Any
 
 from recurra import cells
-from recurra.graph.cell import Cell, chosen_options
-from recurra.graph.stored import StoredCell, encoded
-from recurra.graph.trace import trace
-from recurra.stack.spec import Spec, plain_trace
+from recurra.graph.cell import chosen_options
+from recurra.graph.stored import StoredCell
+from recurra.stack.spec import Spec, traced_cells
+from recurra.stack.traced_cell import TracedCell
 
 VERSION = 1
 MAX_TEXT = 4 << 20  # characters
@@ -21,7 +21,9 @@ _SHIPPED = {name: getattr(cells, name) for name in cells.__all__}
 
 
 def describe(spec: Spec) -> str:
-    return json.dumps({"version": VERSION, "spec": _options(spec, spec)}, separators=(",", ":"))
+    traced = zip(("cell", "reverse_cell"), traced_cells(spec), strict=False)
+    options = _encoded_options(chosen_options(spec) | dict(traced))
+    return json.dumps({"version": VERSION, "spec": options}, separators=(",", ":"))
 
 
 def parse(text: str) -> Spec:
@@ -47,28 +49,20 @@ def parse(text: str) -> Spec:
     return spec
 
 
-def _options(instance: Any, spec: Spec) -> dict[str, Any]:
-    return {name: _encoded(value, spec) for name, value in chosen_options(instance).items()}
+def _encoded_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: _encoded(value) for name, value in options.items()}
 
 
-def _encoded(value: Any, spec: Spec) -> Any:
-    if _SHIPPED.get(name := type(value).__name__) is type(value):
-        return {"type": name, "options": _options(value, spec)}
-    if isinstance(value, Cell):
-        settings = [(spec.input_size, spec.hidden_size, spec.bias, spec.input_mode)]
-        if spec.num_layers > 1:
-            settings.append((plain_trace(spec, 1).input_size, *settings[0][1:3], "linear"))
-        name = str(getattr(value, "__name__", name))
-        graph = encoded(
-            name,
-            value.states,
-            value.inputs,
-            {setting: trace(value, *setting) for setting in settings},
-        )
-        StoredCell(graph)  # what could not be read back is never written
+def _encoded(value: Any) -> Any:
+    if isinstance(value, TracedCell):
+        if value.shipped is not None:
+            return _encoded(value.shipped)
+        StoredCell(graph := value.encoded())  # what could not be read back is never written
         return {"graph": graph}
+    if _SHIPPED.get(name := type(value).__name__) is type(value):
+        return {"type": name, "options": _encoded_options(chosen_options(value))}
     if isinstance(value, tuple | list):
-        return [_encoded(item, spec) for item in value]
+        return list(map(_encoded, value))
     if isinstance(value, numbers.Real) and not isinstance(value, bool):  # perhaps NumPy's
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value

@@ -30,7 +30,7 @@ class Trainer:
             )
         self.spec, self.signature = spec, Signature(spec)
         self.x, self.state, inputs, weights = (group not in frozen for group in GROUPS)
-        self.inputs = inputs and bool(spec.cell.inputs)
+        self.inputs = inputs and bool(spec.inputs)
         self.weights = tuple(name for name in spec.parameters if weights and name not in frozen)
         data = self.x or self.state or self.inputs
         if not (data or self.weights):
@@ -38,7 +38,7 @@ class Trainer:
 
         skipped = set(spec.parameters) - set(self.weights)
         skipped |= set() if self.x else {X}
-        skipped |= set() if self.inputs else set(map(input_port, spec.cell.inputs))
+        skipped |= set() if self.inputs else set(map(input_port, spec.inputs))
         forward = schedule.inference(spec, True)
         lowest = next(
             one.layer

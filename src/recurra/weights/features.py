@@ -7,7 +7,7 @@ from typing import Any
 from recurra.cells import AUGRU, GRU, LSTM, RNN, Activation
 from recurra.cells.activations import as_activation
 from recurra.graph.cell import Cell
-from recurra.stack.spec import Spec
+from recurra.stack.spec import Spec, traced_cells
 from recurra.weights.layout import Kind, Layout
 
 FEATURES = {
@@ -43,7 +43,8 @@ FEATURES = {
 
 def cells_of(spec: Spec) -> tuple[Cell, ...]:
     """Each direction's cell."""
-    return (spec.cell, spec.reverse_cell or spec.cell)[: spec.directions]
+    cells = [one.shipped or one.cell for one in traced_cells(spec)]
+    return (cells[0], cells[-1])[: spec.directions]
 
 
 def kind_of(cell: Cell) -> Kind:
@@ -65,9 +66,9 @@ def one_input_width(spec: Spec) -> bool:
 
 def require_same_maths(layout: Layout, spec: Spec) -> None:
     cells = cells_of(spec)
-    for cell in cells:
-        if type(cell) not in (RNN, LSTM, GRU, AUGRU):
-            raise ValueError(f"{layout.title} cannot keep this net's maths: it has no {cell!r}")
+    for one in traced_cells(spec):
+        if type(one.shipped) not in (RNN, LSTM, GRU, AUGRU):
+            raise ValueError(f"{layout.title} cannot keep this net's maths: it has no {one.cell!r}")
     used = [*_of_stack(spec), *(name for cell in cells for name in _of_cell(cell, spec))]
     lacks = [FEATURES[name] for name in used if name not in layout.features]
     if layout.activations is not None:
@@ -92,7 +93,7 @@ def _of_stack(spec: Spec) -> Iterator[str]:
         "zoneout": any(rates),
     }
     yield from filter(used.__getitem__, used)
-    first: Any = spec.cell
+    first: Any = cells_of(spec)[0]
     second: Any = cells_of(spec)[-1]
     if second != first:
         alike = type(second) is type(first) and replace(first, **activations_of(second)) == second

@@ -148,7 +148,7 @@ def _groups(layout: Layout, spec: Spec) -> list[list[Pass]]:
         if apart:  # one whole stack, then the other
             passes.sort(key=lambda one: one.direction)
         return [[one] for one in passes]
-    stacks = apart and one_input_width(spec) and not spec.cell.inputs
+    stacks = apart and one_input_width(spec) and not spec.inputs
     return [passes] if layout.scope == "stack" and stacks else layers
 
 

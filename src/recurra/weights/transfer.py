@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from recurra.base.checks import Weights, as_weight, check_names, check_type
 from recurra.base.limits import checked_choice
 from recurra.cells import LSTM
-from recurra.stack.spec import Spec
+from recurra.stack.spec import Spec, traced_cells
 from recurra.stack.weight_dtypes import rounded
 from recurra.stack.weights import checked_weights
 from recurra.weights.features import cells_of, require_same_maths
@@ -141,8 +141,8 @@ def _checked(layout: Layout, wanted: list[Entry], given: Arrays) -> Weights:
 def without_forget_bias(spec: Spec) -> Spec:
     """The spec that has the same maths once `forget_bias` is added to the forget gate's bias."""
     cells = cells_of(spec)
-    plain = [replace(cell, forget_bias=0) if isinstance(cell, LSTM) else cell for cell in cells]
-    if tuple(plain) == cells:
+    plain = [replace(cell, forget_bias=0) if type(cell) is LSTM else cell for cell in cells]
+    if not all(one.shipped for one in traced_cells(spec)) or tuple(plain) == cells:
         return spec
     return replace(
         spec,

@@ -6,7 +6,7 @@ import math
 from recurra import cells
 from recurra.backends.cpu.plan import IN_PLACE_STEPS
 from recurra.backends.dispatch.request import Request, Tensors
-from recurra.stack.spec import Spec
+from recurra.stack.spec import Spec, traced_cells
 
 CELLS = {
     "LSTM": cells.LSTM(),
@@ -28,7 +28,7 @@ _LEAST_TRAINED: dict[str | None, int] = {"RNN_TANH": 0, "RNN_RELU": 0, "GRU": 30
 
 def mode(spec: Spec) -> str | None:
     """What torch.nn calls the spec's cell, if it has that cell."""
-    cell = spec.cell
+    cell = traced_cells(spec)[0].shipped
     if type(cell) is cells.LSTM:
         return "LSTM" if cell == cells.LSTM(proj_size=cell.proj_size) else None
     return next((name for name, stock in CELLS.items() if stock == cell), None)

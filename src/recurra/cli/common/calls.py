@@ -46,7 +46,7 @@ def arguments(
 
 
 def _state(spec: Spec, path: Path) -> tuple[Array, ...]:
-    names = [state.name for state in spec.cell.states]
+    names = [state.name for state in spec.states]
     try:
         with archive.opened(path) as arrays:
             if set(arrays) != set(names):

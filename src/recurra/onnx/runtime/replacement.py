@@ -87,7 +87,7 @@ class Replacement:
                 initial_slot=guest.slots[initial_port(state.name)],
                 final_slot=guest.slots[final_port(state.name)],
             )
-            for port, state in zip(STATES, spec.cell.states, strict=False)
+            for port, state in zip(STATES, spec.states, strict=False)
         ]
         y_slots = np.array([guest.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
         self.spec = spec

@@ -20,7 +20,7 @@ def operand_name(stack: Stack, index: int) -> str:
         return "hx" if len(stack.initial_ports) == 1 else f"hx[{index - stack.first_state}]"
     if index >= stack.first_weight:
         return stack.operand_ports[index]
-    return f"inputs[{list(stack.spec.cell.inputs)[index - 1]!r}]" if index else "input"
+    return f"inputs[{list(stack.spec.inputs)[index - 1]!r}]" if index else "input"
 
 
 def check_operands(stack: Stack, operands: Sequence[Tensor], batch: int | None) -> None:

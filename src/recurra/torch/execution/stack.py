@@ -66,14 +66,14 @@ class Stack:
         self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
         self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
         self.passes = spec.num_layers * spec.directions
-        self.sequence_ports = (X, *map(input_port, spec.cell.inputs))
-        self.sequence_sizes = (spec.input_size, *spec.cell.inputs.values())
+        self.sequence_ports = (X, *map(input_port, spec.inputs))
+        self.sequence_sizes = (spec.input_size, *spec.inputs.values())
         self.weight_names = weight_names(spec)
         self.weight_shapes = [spec.parameters[name].shape for name in self.weight_names]
         self.first_weight = len(self.sequence_ports)
         self.first_state = self.first_weight + len(self.weight_names)
 
-        states = [state.name for state in spec.cell.states]
+        states = [state.name for state in spec.states]
         histories = [history_port(name) for name in states if history]
         self.initial_ports = [initial_port(name) for name in states]
         self.operand_ports = (*self.sequence_ports, *self.weight_names, *self.initial_ports)
