@@ -8,7 +8,7 @@ import recurra.onnx
 from nets import assert_close, random_input, random_net
 from recurra import cells
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:the node")]
 RANDOM = np.random.default_rng(0)
 
 
@@ -64,30 +64,47 @@ def test_a_stack_converted_from_pytorch(ov, path):
     assert_close(load(path)(x.numpy())[0], layer(x)[0].detach().numpy())
 
 
-@pytest.mark.parametrize("backwards", [False, True])
-def test_a_cell_in_a_tensor_iterator(backwards, ov, path):
+def save_looped_cell(ov, path, backwards=False, start=0, carried=lambda h: h):
     op = ov.opset13
     x_t, h, r = (op.parameter(shape, np.float32) for shape in ([2, 1, 3], [2, 4], [12, 4]))
     cell = op.gru_cell(op.squeeze(x_t, 1), h, uniform(12, 3), r, uniform(12), 4)
-    body = ov.Model([op.result(cell), op.result(op.unsqueeze(cell, 1))], [x_t, h, r])
+    body = ov.Model([op.result(carried(cell)), op.result(op.unsqueeze(cell, 1))], [x_t, h, r])
     x, loop = op.parameter([2, 5, 3], np.float32), ov.op.tensor_iterator()
     loop.set_body(body)
     span = (-1, -1, 1, 0, 1) if backwards else (0, 1, 1, -1, 1)
     loop.set_sliced_input(x_t, x.output(0), *span)
-    loop.set_merged_input(h, op.constant(0 * uniform(2, 4)).output(0), body.results[0].output(0))
+    loop.set_merged_input(
+        h, op.constant(start * uniform(2, 4)).output(0), body.results[0].output(0)
+    )
     loop.set_invariant_input(r, op.constant(uniform(12, 4)).output(0))
     y = loop.get_concatenated_slices(body.results[1].output(0), *span)
     ov.save_model(ov.Model([y], [x]), path)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_cell_in_a_tensor_iterator(backwards, ov, path):
+    save_looped_cell(ov, path, backwards)
     assert_close(load(path)(data := uniform(2, 5, 3))[0], stock(ov, path, data))
 
 
-def test_a_sequence_in_the_branches_of_an_if(ov, path):
+def test_a_loop_that_is_no_plain_recurrence_warns(ov, path):
+    save_looped_cell(ov, path, start=1)
+    with pytest.warns(UserWarning, match="constant state"):
+        load(path)
+    save_looped_cell(ov, path, carried=ov.opset13.relu)
+    with pytest.warns(UserWarning) as caught:
+        load(path)
+    assert "does more than carry its state" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("layout", ["batch_major", "time_major"])
+def test_a_sequence_in_the_branches_of_an_if(layout, ov, path):
     from onnx import TensorProto, helper
 
     from recurra.onnx import writing
 
-    source = random_net(cells.LSTM(), "reference", 3, 4, 2, layout="batch_major")
-    model = writing.model(source.spec, source.weights, steps=5, batch=2)
+    source = random_net(cells.LSTM(), "reference", 3, 4, 2, layout=layout)
+    model = writing.model(source.spec, source.weights, steps=5, batch=5)
     graph = model.graph
     branch = helper.make_graph(graph.node, "branch", [], graph.output)
     del graph.node[:]
@@ -95,7 +112,7 @@ def test_a_sequence_in_the_branches_of_an_if(ov, path):
     graph.input.append(helper.make_tensor_value_info("c", TensorProto.BOOL, []))
     graph.output[0].name = "z"
     ov.save_model(ov.Core().read_model(model.SerializeToString()), path)
-    x = random_input(source, 2, 5)
+    x = random_input(source, 5, 5)
     assert_close(load(path)(x)[0], stock(ov, path, x, np.array(True)))
 
 

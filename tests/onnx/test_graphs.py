@@ -224,3 +224,70 @@ def test_shapes_are_inferred_as_for_a_stock_node(shape):
     got, expected = ([(one.name, one.type, one.shape) for one in s.get_outputs()] for s in sessions)
     assert got == expected
     assert sessions[0].run(["sizes"], case.feed())[0].tolist() == [5, 1, 3, 6]
+
+
+def overridable_weights(case, route):
+    """Nodes that compute R from the initializer "source" by some route, and the initializers."""
+    r, node = case.weights["R"], helper.make_node
+    integers, scale = np.rint(r * 128).astype(np.int8), {"scale": np.float32(1 / 128)}
+    nodes, constants = {
+        "direct": ([node("Identity", ["source"], ["R"])], {"source": r}),
+        "folded": (
+            [node("Neg", ["source"], ["a"]), node("Transpose", ["a"], ["R"], perm=[0, 2, 1])],
+            {"source": r.swapaxes(1, 2).copy()},
+        ),
+        "dequantised": (
+            [node("DequantizeLinear", ["source", "scale"], ["R"])],
+            {"source": integers} | scale,
+        ),
+        "scale": (
+            [node("DequantizeLinear", ["integers", "source"], ["R"])],
+            {"integers": integers, "source": np.array(1 / 128, np.float32)},
+        ),
+        "far behind": (
+            [
+                node("Transpose", ["source"], ["a"], perm=[1, 0]),
+                node("DequantizeLinear", ["a", "scale"], ["b"]),
+                node("Reshape", ["b", "shape"], ["c"]),
+                node("Neg", ["c"], ["R"]),
+            ],
+            {"source": integers[0].T.copy(), "shape": np.array(r.shape)} | scale,
+        ),
+    }[route]
+    return nodes, constants | {name: case.weights[name] for name in "WB"}
+
+
+@EITHER_WAY
+@pytest.mark.parametrize("route", ["direct", "folded", "dequantised", "scale", "far behind"])
+@pytest.mark.parametrize("method", ["add_initializer", "add_external_initializers"])
+def test_replaced_initializers_count_as_in_a_stock_session(method, route, settings, tmp_path):
+    case, results = Case(opset=21), []
+    nodes, constants = overridable_weights(case, route)
+    model = case.model([*nodes, case.node()], constants)
+    if method == "add_external_initializers":
+        (tensor,) = (one for one in model.graph.initializer if one.name == "source")
+        (tmp_path / "data").write_bytes(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, "data")
+        tensor.ClearField("raw_data")
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    other = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(-constants["source"]))
+    for kind in onnxruntime.InferenceSession, InferenceSession:
+        given = options(**settings)
+        arguments = ("source", other) if method == "add_initializer" else (["source"], [other])
+        getattr(given, method)(*arguments)
+        results.append((session := kind(path, given)).run(None, case.feed()))
+    assert session.explain()[0].taken
+    assert_agree(*results)
+
+
+def test_weights_whose_replacements_cannot_be_seen_are_left_to_onnx_runtime():
+    case, results = Case(), []
+    nodes, constants = overridable_weights(case, "folded")
+    model = case.model([*nodes, case.node()], constants).SerializeToString()
+    other = onnxruntime.OrtValue.ortvalue_from_numpy(-constants["source"])
+    for kind in onnxruntime.InferenceSession, InferenceSession:
+        (given := options()).add_initializer("source", other)
+        session = kind(model, given, disabled_optimizers=["ConstantFolding"])
+        results.append(session.run(None, case.feed()))
+    assert "options may replace" in only_reason(session)
+    assert_agree(*results)

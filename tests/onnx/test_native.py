@@ -18,7 +18,7 @@ def test_the_numbers_are_onnxs():
         return message.DESCRIPTOR.fields_by_name[name].number
 
     for message, names, numbers in [
-        (onnx.GraphProto, "node name initializer input output", schema.Graph),
+        (onnx.GraphProto, "node name initializer input output value_info", schema.Graph),
         (onnx.NodeProto, "input output name op_type attribute domain", schema.Node),
         (onnx.AttributeProto, "name f i s t g floats ints strings type", schema.Attribute),
         (onnx.ModelProto, "ir_version graph opset_import functions", schema.Model),

@@ -88,7 +88,21 @@ def test_a_file_is_plain_safetensors_and_always_the_same(tmp_path):
     with safetensors.safe_open(tmp_path / "a", "numpy") as file:
         assert_same_bits(file.get_tensor("weight_hh_l0"), net.weights["weight_hh_l0"])
         spec = {"cell": {"type": "GRU", "options": {}}, "input_size": 3, "hidden_size": 4}
-        assert json.loads(file.metadata()["recurra"]) == {"version": 1, "spec": spec}
+        description = json.loads(file.metadata()["recurra"])
+        assert len(description.pop("crc32")) == 8
+        assert description == {"version": 1, "spec": spec}
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16", "int8"])
+def test_a_changed_weight_or_option_is_noticed(weight_dtype, tmp_path):
+    net = random_net(cells.GRU(), "reference", 3, 4, fill=2.0, weight_dtype=weight_dtype)
+    net.save(path := tmp_path / "net")
+    sound = path.read_bytes()
+    weights = range(8 + int.from_bytes(sound[:8], "little"), len(sound), 7)
+    for place in [sound.index(b"2.0"), *weights]:
+        path.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        with pytest.raises(ValueError, match="do not match its checksum"):
+            recurra.load(path, backend="reference")
 
 
 def test_options_can_be_overridden(tmp_path):

@@ -121,7 +121,9 @@ def damaged_file(draw, form, content):
     if form == "safetensors" or kind < 0.3:
         header = damaged_tree(draw, header)
     else:
-        text = json.dumps(damaged_tree(draw, json.loads(header["__metadata__"]["recurra"])))
+        description = json.loads(header["__metadata__"]["recurra"])
+        del description["crc32"]  # with it, no damaged spec would get as far as a run
+        text = json.dumps(damaged_tree(draw, description))
         header["__metadata__"]["recurra"] = text
         if kind < 0.7 and (fitting := _with_fitting_arrays(text)):
             return fitting

@@ -3,6 +3,7 @@
 import typer
 
 from recurra.cli.bench import bench
+from recurra.cli.common.output import plain_errors
 from recurra.cli.convert import convert
 from recurra.cli.export import export
 from recurra.cli.info import info
@@ -16,4 +17,4 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 for command in (info, bench, run, convert, precision, inspect, export):
-    app.command()(command)
+    app.command()(plain_errors()(command))

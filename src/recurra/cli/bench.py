@@ -16,7 +16,7 @@ from recurra.cli.benchmark.contenders import PEERS, installed_peers, ours
 from recurra.cli.benchmark.measure import measure
 from recurra.cli.benchmark.report import Report
 from recurra.cli.benchmark.workloads import SUITES, CellName, Task, Workload
-from recurra.cli.common.output import JsonFlag, plain_errors
+from recurra.cli.common.output import JsonFlag
 from recurra.cli.info import machine
 
 
@@ -53,26 +53,25 @@ def bench(
     shape = cell, input_size, hidden_size, layers, steps, batch, task, bidirectional, ragged
     if suites and (any(shape) or weight_dtype):
         raise typer.BadParameter("give either suites or the options of one shape, not both")
-    with plain_errors():
-        for name in suites or ():
-            checked_choice("a suite", name, tuple(SUITES))
-        one = Workload(
-            name="",
-            cell=cell or CellName.LSTM,
-            input_size=input_size or hidden_size or 128,
-            hidden_size=hidden_size or 128,
-            steps=steps or (1 if task is Task.STREAM else 100),
-            batch=batch or 1,
-            layers=layers or 1,
-            bidirectional=bidirectional,
-            ragged=ragged,
-            task=task or Task.INFER,
-            weight_dtype=weight_dtype,
-        )
-        plan = {name: SUITES[name] for name in suites} if suites else {str(one.task): [one]}
-        for workloads in plan.values():
-            ours(workloads[0])  # refuses now what would fail after minutes of other suites
-        _run(plan, _chosen_peers(peers), threads, seconds, as_json)
+    for name in suites or ():
+        checked_choice("a suite", name, tuple(SUITES))
+    one = Workload(
+        name="",
+        cell=cell or CellName.LSTM,
+        input_size=input_size or hidden_size or 128,
+        hidden_size=hidden_size or 128,
+        steps=steps or (1 if task is Task.STREAM else 100),
+        batch=batch or 1,
+        layers=layers or 1,
+        bidirectional=bidirectional,
+        ragged=ragged,
+        task=task or Task.INFER,
+        weight_dtype=weight_dtype,
+    )
+    plan = {name: SUITES[name] for name in suites} if suites else {str(one.task): [one]}
+    for workloads in plan.values():
+        ours(workloads[0])  # refuses now what would fail after minutes of other suites
+    _run(plan, _chosen_peers(peers), threads, seconds, as_json)
 
 
 def _chosen_peers(listed: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """`recurra convert`: a net from any file that `recurra.load` reads, written in another format."""
 
+import io
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +11,9 @@ from rich.filesize import decimal
 
 from recurra import weights
 from recurra.cli.common import nets
-from recurra.cli.common.output import plain_errors
-from recurra.loading import archive
+from recurra.cli.common.output import npz_bytes
 from recurra.net.net import Net
-from recurra.storage.atomic import replacing
+from recurra.storage.atomic import check_targets, write_files
 
 _FOR_ONNX = "For an .onnx file"
 
@@ -38,6 +38,7 @@ def convert(
     ] = False,
     prefix: nets.Prefix = None,
     cell: nets.CellOption = None,
+    weight_dtype: nets.WeightDtype = None,
     options: nets.Options = None,
 ) -> None:
     """Write a net as a Recurra file, as an ONNX model, or as another system's arrays."""
@@ -48,18 +49,16 @@ def convert(
         raise typer.BadParameter("--system is for files of bare arrays, not for .onnx")
     if suffix != ".onnx" and (with_lengths or with_state):
         raise typer.BadParameter("--with-lengths and --with-state are for .onnx")
-    with plain_errors():
-        if target.exists() and source.exists() and target.samefile(source):
-            raise ValueError("OUT is the same file as NET, which would be lost")
-        net = nets.opened(source, prefix, cell, options, backend="reference")  # nothing is run
-        if suffix == ".onnx":
-            from recurra.onnx.writing import save
+    net = nets.opened(source, prefix, cell, options, "reference", weight_dtype)  # nothing is run
+    check_targets([target], nets.files(source))
+    if suffix == ".onnx":
+        from recurra.onnx.writing import save
 
-            save(net, target, lengths=with_lengths, state=with_state)
-        elif suffix == ".safetensors" and not system:
-            net.save(target)
-        else:
-            _write_arrays(net, system or "pytorch", target)
+        save(net, target, lengths=with_lengths, state=with_state)
+    elif suffix == ".safetensors" and not system:
+        net.save(target)
+    else:
+        write_files([(target, _array_file(net, system or "pytorch", suffix))])
     spec = net.spec
     typer.echo(
         f"wrote {spec.num_layers} x {spec.direction} {spec.cell!r} {spec.input_size} -> "
@@ -67,16 +66,15 @@ def convert(
     )
 
 
-def _write_arrays(net: Net, system: str, target: Path) -> None:
+def _array_file(net: Net, system: str, suffix: str) -> bytes:
     exported = weights.exported(net.spec, net.weights, system)
     arrays = {name: np.array(array, order="C") for name, array in exported.items()}
-    if target.suffix.lower() == ".npz":
-        archive.write(target, arrays)
-        return
-    with replacing(target) as file:
-        if target.suffix.lower() == ".safetensors":
-            file.write(safetensors.numpy.save(arrays))
-        else:
-            import torch
+    if suffix == ".npz":
+        return npz_bytes(arrays)
+    if suffix == ".safetensors":
+        return safetensors.numpy.save(arrays)
+    import torch
 
-            torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, file)
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    torch.save(tensors, file := io.BytesIO())
+    return file.getvalue()

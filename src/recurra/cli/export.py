@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from recurra.cli.common.nets import CellOption, Options, Prefix, Source, opened
-from recurra.cli.common.output import plain_errors
+from recurra.cli.common import nets
 from recurra.export import c_library, targets
 from recurra.export.interface import identifier
+from recurra.export.library import paths
+from recurra.storage.atomic import check_targets
 
 _TRIPLES = ", ".join(targets.TRIPLES)
 _LEVELS = "; ".join(f"{name}: {', '.join(targets.levels(name))}" for name in targets.USUAL_LEVELS)
 
 
 def export(
-    source: Source,
+    source: nets.Source,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
     ],
@@ -26,16 +27,17 @@ def export(
     name: Annotated[
         str | None, typer.Option(help="Starts file names and C names. By default the file's own.")
     ] = None,
-    prefix: Prefix = None,
-    cell: CellOption = None,
-    options: Options = None,
+    prefix: nets.Prefix = None,
+    cell: nets.CellOption = None,
+    weight_dtype: nets.WeightDtype = None,
+    options: nets.Options = None,
 ) -> None:
     """Write a net as an object file with its weights, a C header and an example."""
-    with plain_errors():
-        machine = targets.machine(target, isa)
-        name = identifier(Path(source).stem) if name is None else name
-        net = opened(source, prefix, cell, options)
-        files = c_library(net, output, name=name, target=target, isa=isa)
+    machine = targets.machine(target, isa)
+    name = identifier(Path(source).stem) if name is None else name
+    net = nets.opened(source, prefix, cell, options, weight_dtype=weight_dtype)
+    check_targets(paths(output, name), nets.files(source))
+    files = c_library(net, output, name=name, target=target, isa=isa)
     for path in files:
         print(f"{path} ({path.stat().st_size:,} bytes)")
     level = machine.isa

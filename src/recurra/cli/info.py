@@ -14,14 +14,13 @@ from recurra.backends.cpu.hardware import host
 from recurra.backends.dispatch import gpu, record
 from recurra.base.threads import get_num_threads
 from recurra.cli.benchmark.contenders import installed_peers
-from recurra.cli.common.output import JsonFlag, plain_errors
+from recurra.cli.common.output import JsonFlag
 from recurra.jit import cache
 
 
 def info(as_json: JsonFlag = False) -> None:
     """Show the CPU, instruction set, threads, back ends and cache."""
-    with plain_errors():
-        facts = machine()
+    facts = machine()
     sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
     obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS}
     facts |= {

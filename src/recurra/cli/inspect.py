@@ -12,7 +12,7 @@ from recurra.base.limits import MAX_THREADS
 from recurra.base.timing import in_turns
 from recurra.cli.benchmark.report import duration
 from recurra.cli.common.nets import pairs
-from recurra.cli.common.output import JsonFlag, plain_errors
+from recurra.cli.common.output import JsonFlag
 
 
 def inspect(
@@ -40,19 +40,18 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show an ONNX model's recurrent nodes, and time it with and without Recurra."""
-    with plain_errors():
-        from recurra.onnx.runtime import feeds, trial
+    from recurra.onnx.runtime import feeds, trial
 
-        subject = trial.Trial(model, threads or 0, weight_dtype)
-        facts: dict[str, Any] = {"nodes": subject.nodes()}
-        console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
-        _print_nodes(console, facts["nodes"])
-        if facts["nodes"]:
-            shapes, values = pairs("--shape", shape), pairs("--value", value)
-            feed = feeds.made(subject.ours.get_inputs(), shapes, values, subject.length_inputs())
-            facts |= subject.compared(feed)
-            facts["seconds"] = in_turns(subject.runs(feed), seconds)
-            _print_run(console, facts)
+    subject = trial.Trial(model, threads or 0, weight_dtype)
+    facts: dict[str, Any] = {"nodes": subject.nodes()}
+    console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
+    _print_nodes(console, facts["nodes"])
+    if facts["nodes"]:
+        shapes, values = pairs("--shape", shape), pairs("--value", value)
+        feed = feeds.made(subject.ours.get_inputs(), shapes, values, subject.length_inputs())
+        facts |= subject.compared(feed)
+        facts["seconds"] = in_turns(subject.runs(feed), seconds)
+        _print_run(console, facts)
     if as_json:
         print(json.dumps(facts, indent=2))
 

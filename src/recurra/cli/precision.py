@@ -8,7 +8,7 @@ import typer
 
 from recurra.base.threads import set_num_threads
 from recurra.cli.common import calls, nets
-from recurra.cli.common.output import JsonFlag, plain_errors
+from recurra.cli.common.output import JsonFlag
 from recurra.precision import compare
 
 
@@ -29,10 +29,9 @@ def precision(
     threads: calls.Threads = None,
 ) -> None:
     """Show what float16, bfloat16 and int8 weights cost and gain on your data."""
-    with plain_errors():
-        if threads:
-            set_num_threads(threads)
-        net = nets.opened(source, prefix, cell, options)
-        arguments = calls.arguments(net.spec, x, state, lengths, reset, inputs)
-        comparison = compare(net, **arguments, seconds=seconds)
+    if threads:
+        set_num_threads(threads)
+    net = nets.opened(source, prefix, cell, options)
+    arguments = calls.arguments(net.spec, x, state, lengths, reset, inputs)
+    comparison = compare(net, **arguments, seconds=seconds)
     typer.echo(json.dumps(dataclasses.asdict(comparison), indent=2) if as_json else comparison)

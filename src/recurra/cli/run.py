@@ -8,10 +8,14 @@ import typer
 
 from recurra.base.threads import set_num_threads
 from recurra.cli.common import calls, nets
-from recurra.cli.common.output import plain_errors
-from recurra.loading import archive
+from recurra.cli.common.output import npy_bytes, npz_bytes
 from recurra.stack.schedule import Array
-from recurra.storage.atomic import replacing
+from recurra.storage.atomic import check_targets, write_files
+
+_FORMATS = (  # endings that promise a format; any other, or none, is the user's own business
+    *(".npy", ".npz", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".xls", ".xlsx", ".parquet"),
+    *(".mat", ".h5", ".hdf5", ".pt", ".pth", ".pkl", ".safetensors", ".onnx", ".wav", ".gz"),
+)
 
 
 def run(
@@ -24,6 +28,7 @@ def run(
     backend: Annotated[str, typer.Option(help="As for recurra.Net.")] = "auto",
     prefix: nets.Prefix = None,
     cell: nets.CellOption = None,
+    weight_dtype: nets.WeightDtype = None,
     options: nets.Options = None,
     state: calls.StateFile = None,
     lengths: calls.Lengths = None,
@@ -32,22 +37,34 @@ def run(
     threads: calls.Threads = None,
 ) -> None:
     """Run a net on the data in a .npy file."""
-    with plain_errors():
-        if threads:
-            set_num_threads(threads)
-        net = nets.opened(source, prefix, cell, options, backend)
-        y, final = net(**calls.arguments(net.spec, x, state, lengths, reset, inputs))
-        if output:
-            with replacing(output) as file:
-                np.save(file, _storable(y))
-        if state_out:
-            names = (each.name for each in net.spec.states)
-            archive.write(state_out, dict(zip(names, map(_storable, final), strict=True)))
+    _check_suffix("--output", output, ".npy")
+    _check_suffix("--state-out", state_out, ".npz")
+    if threads:
+        set_num_threads(threads)
+    net = nets.opened(source, prefix, cell, options, backend, weight_dtype)
+    read = [*nets.files(source), x, lengths, reset, *nets.pairs("--input", inputs).values()]
+    check_targets([*filter(None, [output, state_out])], [*filter(None, read)])
+    if output and state:  # --state-out may be --state: that carries a stream from run to run
+        check_targets([output], [state])
+    y, final = net(**calls.arguments(net.spec, x, state, lengths, reset, inputs))
+    results = [(output, npy_bytes(_storable(y)))] if output else []
+    if state_out:
+        names = (each.name for each in net.spec.states)
+        results.append((state_out, npz_bytes(dict(zip(names, map(_storable, final), strict=True)))))
+    write_files(results)
     if output:
         typer.echo(f"wrote y of shape {y.shape} to {output}", err=True)
     else:
         typer.echo(f"y has shape {y.shape}", err=True)
         typer.echo(_storable(y))
+
+
+def _check_suffix(flag: str, path: Path | None, written: str) -> None:
+    if path and (suffix := path.suffix.lower()) in _FORMATS and suffix != written:
+        raise ValueError(
+            f"{flag} writes only NumPy's {written} format, not {suffix}: "
+            f"name the file {path.with_suffix(written)}"
+        )
 
 
 def _storable(array: Array) -> Array:

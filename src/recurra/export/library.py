@@ -12,7 +12,7 @@ from recurra.export.code import Code, Packed
 from recurra.export.interface import Interface
 from recurra.jit import elf
 from recurra.net.net import Net
-from recurra.storage.atomic import replacing
+from recurra.storage.atomic import write_files
 
 logger = logging.getLogger("recurra")
 _MAX_WEIGHT_BYTES = 1 << 29  # code reaches its weights by 32-bit offsets, beside the user's data
@@ -37,18 +37,20 @@ def c_library(
     interface, machine = Interface(net.spec, name), targets.machine(target, isa)
     code = Code(interface, machine, _packed(net, interface, machine))
     folder = Path(directory)
-    files = folder / f"{name}.o", folder / f"{name}.h", folder / f"{name}_example.c"
+    files = paths(folder, name)
     contents = (
         _compiled(code, machine),
         text.header(interface, code.scratch, machine).encode(),
         text.example(interface).encode(),
     )
     folder.mkdir(parents=True, exist_ok=True)
-    for path, content in zip(files, contents, strict=True):
-        with replacing(path) as file:
-            file.write(content)
+    write_files(list(zip(files, contents, strict=True)))
     logger.info("exported %s for %s at %s", name, machine.target.triple, machine.isa.name)
     return files
+
+
+def paths(folder: Path, name: str) -> tuple[Path, Path, Path]:
+    return folder / f"{name}.o", folder / f"{name}.h", folder / f"{name}_example.c"
 
 
 def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> Packed:

@@ -1,4 +1,4 @@
-"""NumPy's files, read with no pickle, and only once their declared sizes are seen to be true."""
+"""Reads .npy and .npz files, with no pickle, after checking their declared sizes."""
 
 import contextlib
 import math
@@ -12,13 +12,18 @@ from numpy.lib import format as npy
 
 from recurra.base.limits import require_memory
 from recurra.stack.schedule import Array
-from recurra.storage.atomic import FilePath, replacing
+from recurra.storage.atomic import FilePath
 
 _MOST_INFLATION = 1032  # deflate's own limit
 
 
 def read_npy(path: FilePath) -> Array:
     with open(path, "rb") as file, _blaming(f"cannot read {os.fspath(path)} as a .npy file"):
+        if file.peek(1)[:1] != npy.MAGIC_PREFIX[:1]:
+            raise ValueError(
+                "it is in another format. Arrays are taken only as NumPy .npy files, "
+                "which numpy.save writes; a CSV can be read with numpy.loadtxt and saved so"
+            )
         return _array(file, os.fstat(file.fileno()).st_size)
 
 
@@ -30,16 +35,11 @@ def is_checkpoint(path: FilePath) -> bool:
 
 @contextlib.contextmanager
 def opened(path: FilePath) -> Iterator[Mapping[str, Array]]:
+    with open(path, "rb") as file:
+        if file.read(2) != b"PK":
+            raise ValueError("it is not a NumPy .npz file, such as numpy.savez writes")
     with _zip(path) as archive:
         yield _Members(archive)
-
-
-def write(path: FilePath, arrays: Mapping[str, Array]) -> None:
-    """As `numpy.savez`, but atomic, and for any names: there, "file" is taken."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
 
 
 class _Members(Mapping[str, Array]):

@@ -2,29 +2,47 @@
 
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from recurra.loading.archive import is_checkpoint
-from recurra.loading.stacks import Layer
+from recurra.loading import archive, safetensors_file
+from recurra.loading.dataflow import Dataflow
 
-Content = Mapping[str, Any] | Sequence[Layer]  # arrays by name, or a graph's recurrent nodes
+Content = Mapping[str, Any] | Dataflow  # arrays by name, or a model's graph
 
 
 class _Format(NamedTuple):
     title: str
-    module: str  # has the context manager `opened(path)`; imported on first use, with what it needs
-    needs: str | None = None
+    opened: Callable[[str], AbstractContextManager[Content]]
+    needs: str | None = None  # an optional package, which only `opened` may import
 
 
-_SAFETENSORS = _Format("a safetensors file", "recurra.storage.tensors")
-_NPZ = _Format("a NumPy archive", "recurra.loading.archive")
-_PYTORCH = _Format("a PyTorch checkpoint", "recurra.loading.checkpoint", "torch")
-_OPENVINO = _Format("an OpenVINO IR", "recurra.loading.openvino_ir", "openvino")
-_ONNX = _Format("an ONNX model", "recurra.loading.onnx.reading", "onnx")
+def _checkpoint(path: str) -> AbstractContextManager[Content]:
+    from recurra.loading import checkpoint
+
+    return checkpoint.opened(path)
+
+
+def _openvino_ir(path: str) -> AbstractContextManager[Content]:
+    from recurra.loading import openvino_ir
+
+    return openvino_ir.opened(path)
+
+
+def _onnx_model(path: str) -> AbstractContextManager[Content]:
+    from recurra.loading.onnx import reading
+
+    return reading.opened(path)
+
+
+_SAFETENSORS = _Format("a safetensors file", safetensors_file.opened)
+_NPZ = _Format("a NumPy archive", archive.opened)
+_PYTORCH = _Format("a PyTorch checkpoint", _checkpoint, "torch")
+_OPENVINO = _Format("an OpenVINO IR", _openvino_ir, "openvino")
+_ONNX = _Format("an ONNX model", _onnx_model, "onnx")
 
 _OLD_PYTORCH = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the first number in its pickle
 _FOREIGN = {
@@ -41,8 +59,17 @@ def opened(path: str) -> AbstractContextManager[Content]:
     found = _identified(path)
     if found.needs and not find_spec(found.needs):
         raise ImportError(f"{path} is {found.title}: to read it, `pip install {found.needs}`")
-    content: AbstractContextManager[Content] = import_module(found.module).opened(path)
-    return content
+    return found.opened(path)
+
+
+def files_of(path: str) -> set[Path]:
+    """A model's file, and those beside it that hold its weights."""
+    found = _identified(path)
+    if found is _ONNX:
+        from recurra.loading.onnx.graphs import Model
+
+        return {Path(path), *Model(path).external_files()}
+    return {Path(path), Path(path).with_suffix(".bin")} if found is _OPENVINO else {Path(path)}
 
 
 def _identified(path: str) -> _Format:
@@ -53,7 +80,7 @@ def _identified(path: str) -> _Format:
     if head[4:9] == b"\0\0\0\0{":
         return _SAFETENSORS
     if head.startswith(b"PK"):
-        return _PYTORCH if is_checkpoint(path) else _NPZ
+        return _PYTORCH if archive.is_checkpoint(path) else _NPZ
     if head.startswith(b"\x80") and _OLD_PYTORCH in head:
         return _PYTORCH
     if len(head) < 9:

@@ -4,27 +4,26 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from recurra.base.checks import Weights
 from recurra.graph.cell import Cell
-from recurra.loading.candidates import chosen
-from recurra.stack.spec import Spec
+from recurra.loading.selection import Selection, chosen, listing
 from recurra.weights.state_dict import layer_prefixes, read_state_dict
 
 
 def read(
     arrays: Mapping[str, Any], prefix: str | None, cell: Cell | None, overrides: Mapping[str, Any]
-) -> tuple[Spec, Weights]:
-    prefixes = layer_prefixes(arrays)
+) -> Selection:
     # The weights of a user's cell may have any names, which no search would find.
-    if cell is not None and prefix is not None and _has_arrays_at(prefix, arrays):
-        return read_state_dict(arrays, prefix, cell, overrides)
-    if not prefixes:
-        raise ValueError(
-            "it has neither a spec nor weights with PyTorch's names, such as weight_ih_l0; "
-            f"its arrays are {reprlib.repr(list(arrays))}"
-        )
-    return read_state_dict(arrays, chosen(prefix, dict.fromkeys(prefixes, "")), cell, overrides)
+    if cell is None or prefix is None or not any(_lies_at(prefix, name) for name in arrays):
+        if not (prefixes := layer_prefixes(arrays)):
+            raise ValueError(
+                "it has neither a spec nor weights with PyTorch's names, such as weight_ih_l0; "
+                f"its arrays are {reprlib.repr(list(arrays))}"
+            )
+        prefix = chosen(prefix, dict.fromkeys(prefixes, ""))
+    others = [name for name in arrays if not _lies_at(prefix, name)]
+    left_out = [f"the arrays {listing(others)}"] if others else []
+    return Selection(*read_state_dict(arrays, prefix, cell, overrides), left_out=left_out)
 
 
-def _has_arrays_at(prefix: str, arrays: Mapping[str, Any]) -> bool:
-    return any(name.startswith(prefix) and "." not in name[len(prefix) :] for name in arrays)
+def _lies_at(prefix: str, name: str) -> bool:
+    return name.startswith(prefix) and "." not in name[len(prefix) :]

@@ -1,84 +1,174 @@
-"""An OpenVINO IR's recurrent nodes, found and computed by OpenVINO's own reader."""
+"""Reads an OpenVINO IR, through OpenVINO, into the graph form that `recurra.load` works on."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino
+from openvino.op import util
 
 from recurra import ops
 from recurra.base.checks import Weights
 from recurra.base.limits import require_memory
-from recurra.loading.axis_tracking import KINDS, Move, moves_of
-from recurra.loading.stacks import MODEL_INPUT, Layer
+from recurra.loading.dataflow import RESHAPES, Dataflow, Edge, RecurrentNode, Vertex, traced_back
 from recurra.stack.schedule import Array
 from recurra.stack.spec import Spec
 
 _RECURRENT = {c + form for c in ("RNN", "GRU", "LSTM", "AUGRU") for form in ("Cell", "Sequence")}
-_PASSED = {*KINDS, "Convert", "Identity"}
-_COPYING = {*_PASSED, "Broadcast", "Tile", "Slice", "StridedSlice", "Split", "Gather"}
+_ONNX_NAMES = {
+    "Broadcast": "Expand",
+    "Convert": "Cast",
+    "ConvertLike": "CastLike",
+    "Multiply": "Mul",
+    "ShapeOf": "Shape",
+    "VariadicSplit": "Split",
+}
+_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[list[Layer]]:
+def opened(path: str) -> Iterator[Dataflow]:
     weights = Path(path).with_suffix(".bin")
     try:
         model = openvino.Core().read_model(path)
     except RuntimeError as error:
         absent = "" if weights.exists() else f" (its weights should be in {weights})"
         raise ValueError(f"OpenVINO cannot read it{absent}: {_reason(error)}") from None
-    yield list(_Scope(model).layers())
+    _Scope(model, dataflow := Dataflow())
+    yield dataflow
 
 
 class _Scope:
-    """A model, or the body of an If, Loop or TensorIterator with its inputs' descriptions."""
+    """Adds a model to a `Dataflow`, or the body of an If, Loop or TensorIterator (its holder)."""
 
     def __init__(
-        self, model: Any, outer: "_Scope | None" = None, holder: Any = None, inputs: Any = ()
+        self,
+        model: Any,
+        dataflow: Dataflow,
+        outer: "_Scope | None" = None,
+        holder: Any = None,
+        branch: tuple[int, ...] = (),
     ) -> None:
-        self.model, self.outer = model, outer
+        self.model, self.dataflow, self.outer = model, dataflow, outer
         self.place: str = f"{outer.place}{holder.get_friendly_name()}/" if outer else ""
-        self.slices = [each for each in inputs if hasattr(each, "stride")]
-        self.handed = {
-            model.get_parameters()[each.body_parameter_index].output(0): holder.input_value(
-                each.input_index
-            )
-            for each in inputs
-            if isinstance(each, openvino.op.util.InvariantInputDescription)
-        }
-
-    def layers(self) -> Iterator[Layer]:
-        for node in self.model.get_ordered_ops():
-            if (kind := node.get_type_name()) in _RECURRENT:
-                yield self._layer(node)
-            elif kind in ("Loop", "TensorIterator"):
-                inputs = node.get_input_descriptions()
-                yield from _Scope(node.get_function(), self, node, inputs).layers()
-            elif kind == "If":
+        self.edges: dict[Any, Edge] = {}
+        self.handed: dict[Any, Any] = {}  # the outer value of each parameter that never changes
+        self.slices: dict[Edge, Any] = {}  # the description of each parameter that is one step
+        self.collected: dict[Edge, Any] = {}  # and of each result whose steps are joined
+        if outer:
+            self._connect(outer, holder, branch)
+        nodes = [(node, self._add(node)) for node in model.get_ordered_ops()]
+        for node, vertex in nodes:
+            if vertex.op_type in _RECURRENT:
+                dataflow.recurrent.append(self._recurrent(node, vertex))
+            elif vertex.op_type in ("Loop", "TensorIterator"):
+                _Scope(node.get_function(), dataflow, self, node)
+            elif vertex.op_type == "If":
                 for k in range(2):
-                    inputs = node.get_input_descriptions(k)
-                    yield from _Scope(node.get_function(k), self, node, inputs).layers()
+                    _Scope(node.get_function(k), dataflow, self, node, (k,))
 
-    def _layer(self, node: Any) -> Layer:
-        passed, origin = _upstream(node.input_value(0), _PASSED)
-        is_sequence = node.get_type_name().endswith("Sequence")
-        is_input = is_sequence and not self.outer and _kind(origin) == "Parameter"
-        states = node.input_values()[1 : 3 if "LSTM" in node.get_type_name() else 2]
-        return Layer(
+    def edge(self, value: Any) -> Edge:
+        if value not in self.edges:
+            shape, declared = value.get_partial_shape(), None
+            if shape.rank.is_static:
+                declared = [size.get_length() if size.is_static else None for size in shape]
+            self.edges[value] = Edge(cache(partial(self._constant, value)), declared)
+        return self.edges[value]
+
+    def _connect(self, outer: "_Scope", holder: Any, branch: tuple[int, ...]) -> None:
+        results = [result.input_value(0) for result in self.model.get_results()]
+        for each in holder.get_input_descriptions(*branch):
+            parameter = self.model.get_parameters()[each.body_parameter_index].output(0)
+            given = holder.input_value(each.input_index)
+            if isinstance(each, util.InvariantInputDescription):
+                self.handed[parameter], self.edges[parameter] = given, outer.edge(given)
+                continue
+            (edge := self.edge(parameter)).copies.append(outer.edge(given))
+            if isinstance(each, util.MergedInputDescription):
+                edge.copies.append(self.edge(results[each.body_value_index]))
+            else:
+                self.slices[edge] = each
+        for each in holder.get_output_descriptions(*branch):
+            result = self.edge(results[each.body_value_index])
+            outer.edge(holder.output(each.output_index)).copies.append(result)
+            if isinstance(each, util.ConcatOutputDescription):
+                self.collected[_unshaped(result)] = each
+
+    def _add(self, node: Any) -> Vertex:
+        op_type = node.get_type_name()
+        inputs: list[Edge | None] = [*map(self.edge, node.input_values())]
+        outputs, attributes = [*map(self.edge, node.outputs())], {}
+        match op_type:
+            case "Parameter":
+                outputs.pop().is_input |= not self.outer
+            case "Result":
+                self.edge(node.input_value(0)).is_output |= not self.outer
+                inputs, outputs = [], []
+            case "ReadValue":  # a state that is kept from call to call, as a stream keeps it
+                outputs[0].copies += filter(None, inputs)
+                outputs[0].is_input, inputs, outputs = not inputs, [], []
+            case "Assign":
+                outputs = []
+            case "Convert":
+                attributes = {"dtype": _FLOATS.get(node.get_element_type().get_type_name(), "")}
+            case "ReduceSum":
+                attributes = {"keepdims": node.get_attributes()["keep_dims"]}
+            case "Slice":  # ONNX has the axes before the steps
+                inputs[3:] = [*inputs[4:], None][0], inputs[3]
+        vertex = Vertex(_ONNX_NAMES.get(op_type, op_type), op_type, inputs, outputs, attributes)
+        self.dataflow.vertices.append(vertex)
+        return vertex
+
+    def _recurrent(self, node: Any, vertex: Vertex) -> RecurrentNode:
+        count, attributes = 2 if "LSTM" in vertex.op_type else 1, node.get_attributes()
+        x = self.edge(node.input_value(0))
+        is_sequence = vertex.op_type.endswith("Sequence")
+        found = RecurrentNode(
             name=self.place + node.get_friendly_name(),
-            key=node.output(0),
-            describe=lambda: self._described(node),
-            y_axes="ndtv" if is_sequence else "nv",  # cells never stack: one may follow itself
-            origin=MODEL_INPUT if is_input else origin,
-            ahead=self._moves(passed[::-1]),
-            behind=self._moves(_downstream(node)),
-            has_own_state=lambda: any(map(self._is_set, states)),
+            vertex=vertex,
+            describe=partial(self._described, node),
+            x=x if is_sequence else None,
+            x_axes="ntv",
+            y_axes="ndtv" if is_sequence else "",
+            directions=2 if attributes.get("direction") == "bidirectional" else 1,
+            hidden_size=attributes.get("hidden_size"),
+            states=vertex.inputs[1 : 1 + count],
+            final_states=vertex.outputs[-count:],
+            lengths=vertex.input(1 + count) if is_sequence else None,
+        )
+        return self._looped(node, found, _unshaped(x)) if self.slices and not is_sequence else found
+
+    def _looped(self, node: Any, cell: RecurrentNode, x: Edge) -> RecurrentNode:
+        """A cell in a loop over a sequence takes the loop's direction and time axis."""
+        steps = self.slices.get(x) or next(iter(self.slices.values()))
+        is_reverse, is_batch_major = steps.stride < 0, steps.axis == 1
+        span = (-1, 0, -1) if is_reverse else (0, -1, 1)
+        ends = [steps, *filter(None, [self.collected.get(cell.final_states[0])])]
+        is_plain = all(
+            (one.start, one.end, one.stride, one.part_size, one.axis) == (*span, 1, steps.axis)
+            for one in ends
+        ) and all(
+            state and final in map(_unshaped, _unshaped(state).copies)
+            for state, final in zip(cell.states, cell.final_states, strict=True)
+        )
+        options: dict[str, Any] = {
+            "direction": "reverse" if is_reverse else "forward",
+            "layout": "batch_major" if is_batch_major else "time_major",
+        }
+        caveat = "lies in a loop that does more than carry its state over each step of a sequence"
+        return replace(
+            cell,
+            describe=partial(self._described, node, **options),
+            x=x.copies[0] if x in self.slices else None,
+            x_axes="ntv" if is_batch_major else "tnv",
+            caveats=[] if is_plain and steps.axis in (0, 1) else [caveat],
         )
 
-    def _described(self, node: Any) -> tuple[Spec, Weights]:
+    def _described(self, node: Any, **options: Any) -> tuple[Spec, Weights]:
         opset = node.get_type_info().version_id.removeprefix("opset")
         found = ops.find("openvino", node.get_type_name(), int(opset) if opset.isdigit() else None)
         operator, arrays = found.node(**node.get_attributes()), {}
@@ -88,27 +178,10 @@ class _Scope:
                 if arrays[port.name] is None:
                     raise ValueError(f"its weight {port.name} is not a constant")
         spec, weights = operator.describe(arrays)
-        if self.slices and node.get_type_name().endswith("Cell"):  # the loop makes it a sequence
-            direction = "reverse" if self.slices[0].stride < 0 else "forward"
-            layout = "batch_major" if self.slices[0].axis == 1 else "time_major"
-            spec = replace(spec, direction=direction, layout=layout)
-        return spec, weights
-
-    def _moves(self, nodes: list[Any]) -> list[Move]:
-        moves = []
-        for node in (node for node in nodes if node.get_type_name() in KINDS):
-            given = [self._constant(value) for value in node.input_values()[1:]] or [np.empty(0)]
-            argument = None if given[0] is None else tuple(map(int, given[0].ravel()))
-            keeps_axes = node.get_attributes().get("keep_dims", True)
-            moves += moves_of(node.get_type_name(), argument, keeps_axes)
-        return moves
-
-    def _is_set(self, state: Any) -> bool:
-        array = self._constant(_upstream(state, _COPYING)[1])
-        return array is not None and bool(array.any())
+        return replace(spec, **options), weights
 
     def _constant(self, value: Any) -> Array | None:
-        """Any 16-bit floats come back as float32."""
+        """The value, if it follows from constants alone. 16-bit floats come back as float32."""
         sources = _sources(value)
         if not all(source in self.handed for source in sources):
             return None
@@ -145,23 +218,8 @@ def _sources(value: Any) -> list[Any]:
     return [one for one in seen if _kind(one) in ("Parameter", "ReadValue")]
 
 
-def _upstream(value: Any, through: set[str]) -> tuple[list[Any], Any]:
-    """The nodes of given types that a value came through, and the value before them."""
-    passed = []
-    while _kind(value) in through:
-        passed.append(value.get_node())
-        value = passed[-1].input_value(0)
-    return passed, value
-
-
-def _downstream(node: Any) -> list[Any]:
-    passed: list[Any] = []
-    while True:
-        users = [port.get_node() for port in node.output(0).get_target_inputs()]
-        users = [user for user in users if user.get_type_name() != "ShapeOf"]
-        if len(users) != 1 or users[0].get_type_name() not in _PASSED:
-            return passed
-        passed.append(node := users[0])
+def _unshaped(edge: Edge) -> Edge:
+    return traced_back(edge, lambda vertex: vertex.kind in RESHAPES)[0]
 
 
 def _reason(error: RuntimeError) -> str:

@@ -1,118 +1,138 @@
-"""Joins the recurrent nodes of a model's graph into stacks, whatever format it came in."""
+"""Joins the recurrent nodes of a model's graph into stacks, and says what a stack leaves out."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from recurra.base.checks import Weights
 from recurra.base.limits import MAX_LAYERS, checked_size
-from recurra.loading.axis_tracking import Axes, Move, moved
-from recurra.loading.candidates import chosen
-from recurra.stack.spec import Spec, moved_to
-
-_X_AXES = {"time_major": ("t", "n", "v"), "batch_major": ("n", "t", "v")}
-MODEL_INPUT = object()
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """One recurrent node, and what lies around it."""
-
-    name: str
-    key: object  # stands for its output sequence
-    describe: Callable[[], tuple[Spec, Weights]]
-    y_axes: str  # a letter for each; see moves.py
-    origin: object  # where its input comes from: a layer's key, MODEL_INPUT or anything else
-    ahead: Sequence[Move]  # between there and here
-    behind: Sequence[Move]  # what is done to its output, for as long as only one thing is
-    has_own_state: Callable[[], bool]  # whether it starts from constants other than zero
-
-    @cached_property
-    def described(self) -> tuple[Spec, Weights] | ValueError:
-        try:
-            spec, weights = self.describe()
-        except (ValueError, TypeError) as error:
-            return ValueError(f"its node {self.name!r} cannot be a net: {error}")
-        for count in range(len(self.behind) + 1):
-            axes = moved(tuple(self.y_axes), self.behind[:count])
-            if spec.directions == 2 and axes and "d" not in "".join(axes):
-                return replace(spec, merge="sum"), weights
-        return spec, weights
-
-    @property
-    def net(self) -> tuple[Spec, Weights]:
-        if isinstance(self.described, ValueError):
-            raise self.described
-        return self.described
+from recurra.loading.axis_tracking import Shapes
+from recurra.loading.dataflow import (
+    REARRANGEMENTS,
+    RESHAPES,
+    Dataflow,
+    Edge,
+    Vertex,
+    data_inputs,
+    traced_back,
+    upstream,
+)
+from recurra.loading.layers import GraphLayer
+from recurra.loading.selection import Selection, chosen, listing
+from recurra.stack.spec import moved_to
 
 
-def read(layers: Sequence[Layer], prefix: str | None, depth: int | None) -> tuple[Spec, Weights]:
+def read(graph: Dataflow, prefix: str | None, depth: int | None) -> Selection:
     """The stack that starts at the chosen node, or its first `depth` layers."""
-    if not layers:
+    if not graph.recurrent:
         raise ValueError("it has no RNN, GRU or LSTM node")
     depth = None if depth is None else checked_size("num_layers", depth, MAX_LAYERS)
+    shapes = Shapes(graph.recurrent)
+    layers = [GraphLayer(node, shapes) for node in graph.recurrent]
+    refusals = [one.described for one in layers if isinstance(one.described, ValueError)]
+    if prefix is None and len(refusals) == len(layers):  # there is nothing to choose from
+        raise refusals[0]
     above = _links(layers)
-    by_name: dict[str, list[Layer]] = {}
+    by_name: dict[str, list[GraphLayer]] = {}
     for position, layer in enumerate(layers):
-        stack = [layer]
+        stack, name = [layer], layer.node.name
         while stack[-1] in above and len(stack) < len(layers):
             stack.append(above[stack[-1]])
-        by_name[f"{layer.name}#{position}" if layer.name in by_name else layer.name] = stack
+        by_name[f"{name}#{position}" if name in by_name else name] = stack
     listed: dict[str, str] = {}
     for name, stack in by_name.items():
         if stack[0] not in above.values() and not any(_same(stack, by_name[n]) for n in listed):
             listed[name] = _summary(stack)
     if not listed:
         raise ValueError("its recurrent nodes form a cycle")
-    stack = by_name[chosen(prefix, listed, by_name)][:depth]
-    for layer in stack:
-        if layer.has_own_state():
-            warnings.warn(
-                f"the node {layer.name!r} starts from a constant state that is not zero, which a "
-                "net does not hold: pass it as `state`",
-                stacklevel=4,
-            )
-    return _joined(stack)
+    return _joined(graph, by_name[chosen(prefix, listed, by_name)][:depth])
 
 
-def _links(layers: Sequence[Layer]) -> dict[Layer, Layer]:
+def _links(layers: Sequence[GraphLayer]) -> dict[GraphLayer, GraphLayer]:
     """The next layer of each that has just one."""
-    usable = {layer.key: layer for layer in layers if not isinstance(layer.described, ValueError)}
-    found: dict[Layer, list[Layer]] = {}
+    usable = {one.y: one for one in layers if one.y and not isinstance(one.described, ValueError)}
+    below: dict[GraphLayer, GraphLayer] = {}
+    found = defaultdict(list)
     for upper in usable.values():
-        if (lower := usable.get(upper.origin)) and _continues(lower, upper):
-            found.setdefault(lower, []).append(upper)
+        if (source := upper.source[0]) in usable and upper.continues(lower := usable[source]):
+            stack = [lower]
+            while stack[-1] in below and len(stack) < len(layers):
+                stack.append(below[stack[-1]])
+            # A decoder that starts from its encoder's results is no further layer of it.
+            if all(upper.state_sources.isdisjoint(one.node.vertex.outputs) for one in stack):
+                below[upper] = lower
+                found[lower].append(upper)
     return {lower: uppers[0] for lower, uppers in found.items() if len(uppers) == 1}
 
 
-def _continues(lower: Layer, upper: Layer) -> bool:
-    below, spec = lower.net[0], upper.net[0]
-    axes: Axes = tuple("" if a == "d" and below.directions == 1 else a for a in lower.y_axes)
-    vector = "dv" if below.directions == 2 and below.merge == "concat" else "v"
-    return (
-        moved(axes, upper.ahead) == (*_X_AXES[spec.layout][:2], vector)
-        and spec.input_size == below.output_size
-        and replace(spec, input_size=below.input_size, layout=below.layout) == below
-    )
-
-
-def _joined(stack: Sequence[Layer]) -> tuple[Spec, Weights]:
-    first = stack[0]
+def _joined(graph: Dataflow, stack: Sequence[GraphLayer]) -> Selection:
+    first, last = stack[0], stack[-1]
     spec = replace(first.net[0], num_layers=len(stack))
-    for layout, axes in _X_AXES.items():  # a net that starts its model takes the model's input
-        if first.origin is MODEL_INPUT and moved(axes, first.ahead) == _X_AXES[first.net[0].layout]:
-            spec = replace(spec, layout=layout)
-    return spec, {
+    data = upstream([first.node.x])
+    caveats = [(layer, caveat) for layer in stack for caveat in layer.caveats(data)]
+    if (source := first.source[0]) and source.is_input:  # the net takes the model's own input
+        layout = first.input_layout()
+        spec = replace(spec, layout=layout or spec.layout)
+        axes = "batch, steps" if spec.layout == "batch_major" else "steps, batch"
+        if not layout:
+            caveat = f"reads the model's input rearranged; the net takes [{axes}, input]"
+            caveats.append((first, caveat))
+        elif not last.gives_output_as(layout):
+            caveat = f"has its output rearranged by the model; the net gives [{axes}, output]"
+            caveats.append((last, caveat))
+    weights = {
         moved_to(k, name): array
         for k, layer in enumerate(stack)
         for name, array in layer.net[1].items()
     }
+    warnings = [f"the node {layer.node.name!r} {caveat}" for layer, caveat in caveats]
+    return Selection(spec, weights, warnings, list(_left_out(graph, stack)))
 
 
-def _same(one: Sequence[Layer], other: Sequence[Layer]) -> bool:
+def _left_out(graph: Dataflow, stack: Sequence[GraphLayer]) -> Iterator[str]:
+    """The operators that work on the model's data and are no part of the net, by their place."""
+    edges = upstream(edge for v in graph.vertices for edge in (*v.inputs, *v.outputs))
+    fed = _downstream(edges, (edge for edge in edges if edge.is_input))
+    before = upstream(e for one in stack for e in (one.node.x, *one.node.vertex.inputs))
+    after = _downstream(edges, (edge for one in stack for edge in one.node.vertex.outputs))
+    absorbed = {vertex for layer in stack for vertex in (*layer.absorbed, *layer.source[1])}
+    finals = {edge for layer in stack for edge in layer.node.final_states}
+    lengths = upstream(layer.node.lengths for layer in stack)
+
+    def is_plumbing(vertex: Vertex) -> bool:
+        if vertex.kind == "Concat":  # of the layers' final states, which a net joins too
+            parts = (traced_back(e, lambda v: v.kind in RESHAPES) for e in vertex.inputs if e)
+            return all(part in finals for part, _ in parts)
+        if vertex.kind == "Cast" and (result := vertex.outputs[0]) not in lengths:
+            return "float" in vertex.attributes["dtype"] and result is not stack[0].source[0]
+        return vertex.kind in REARRANGEMENTS
+
+    places: dict[str, Counter[str]] = {place: Counter() for place in ("before", "after", "beside")}
+    for vertex in graph.vertices:
+        if vertex in absorbed or fed.isdisjoint(vertex.outputs) or is_plumbing(vertex):
+            continue
+        place = "beside" if before.isdisjoint(vertex.outputs) else "before"
+        places[place if after.isdisjoint(vertex.outputs) else "after"][vertex.op_type] += 1
+    for place, counts in places.items():
+        if names := [f"{n} x {name}" if n > 1 else name for name, n in counts.items()]:
+            yield f"the operators {place} them: {listing(names)}"
+
+
+def _downstream(edges: Collection[Edge], starts: Iterable[Edge]) -> set[Edge]:
+    """`starts`, and those of `edges` that depend on their elements."""
+    users = defaultdict(list)
+    for edge in edges:
+        for source in (*edge.copies, *data_inputs(edge.producer)):
+            users[source].append(edge)
+    found, pending = set(), list(starts)
+    while pending:
+        found.add(edge := pending.pop())
+        pending += users.pop(edge, ())
+    return found
+
+
+def _same(one: Sequence[GraphLayer], other: Sequence[GraphLayer]) -> bool:
     """An exporter repeats a layer in each branch of an If, and at each step that it unrolls."""
     if len(one) != len(other) or any(isinstance(x.described, ValueError) for x in (*one, *other)):
         return False
@@ -122,7 +142,7 @@ def _same(one: Sequence[Layer], other: Sequence[Layer]) -> bool:
     )
 
 
-def _summary(stack: Sequence[Layer]) -> str:
+def _summary(stack: Sequence[GraphLayer]) -> str:
     if isinstance(stack[0].described, ValueError):
         return "(cannot be a net)"
     spec = stack[0].net[0]

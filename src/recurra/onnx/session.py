@@ -47,7 +47,7 @@ class _Output(NamedTuple):
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
-    """As `onnxruntime.InferenceSession`. `weight_dtype` narrows the weights of the nodes taken."""
+    """As `onnxruntime.InferenceSession`. `weight_dtype` rounds the weights of the nodes taken."""
 
     _model_path: Any
     _model_bytes: Any
@@ -100,11 +100,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _take(self, create: Callable[[], None], model: Model, providers: Any) -> list[NodeReport]:
         options = self._sess_options or onnxruntime.SessionOptions()
         obstacle = host.obstacle(options, providers, model.has_external_data)
-        nodes, taken = model.recurrent_nodes, []
+        nodes, taken, threads = model.recurrent_nodes, [], host.thread_count(options)
         reasons = dict.fromkeys(nodes, obstacle or "ONNX Runtime found that it never runs")
         for node in () if obstacle else nodes:
             try:
-                taken.append(Replacement(node, host.thread_count(options), self._weight_dtype))
+                taken.append(Replacement(node, threads, self._weight_dtype, self._sess_options))
             except (ValueError, TypeError) as error:
                 reasons[node] = str(error)
         with custom.signals_deferred():

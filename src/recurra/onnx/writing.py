@@ -14,7 +14,7 @@ from recurra.net.net import Net
 from recurra.ops.onnx import attributes_of
 from recurra.stack.schedule import Array
 from recurra.stack.spec import Spec, moved_to
-from recurra.storage.atomic import FilePath, replacing
+from recurra.storage.atomic import FilePath, write_files
 from recurra.weights import exported
 
 OPSET = 14
@@ -43,8 +43,7 @@ def save(
                 f"got {type(flag).__name__}"
             )
     built = model(net.spec, net.weights, steps=steps, batch=batch, lengths=lengths, state=state)
-    with replacing(path) as file:
-        file.write(built.SerializeToString())
+    write_files([(path, built.SerializeToString())])
 
 
 def model(

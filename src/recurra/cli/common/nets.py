@@ -8,7 +8,7 @@ import typer
 
 from recurra import cells
 from recurra.base.limits import checked_choice
-from recurra.loading import load
+from recurra.loading import formats, select
 from recurra.net.net import Net
 from recurra.stack.spec import OPTIONS
 
@@ -31,12 +31,16 @@ CellOption = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+WeightDtype = Annotated[
+    str | None,
+    typer.Option(help="Store the weights as float16, bfloat16 or int8.", rich_help_panel=_PANEL),
+]
 Options = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
         metavar="OPTION=VALUE",
-        help="Any option of a Spec, such as weight_dtype=int8 or layout=batch_major.",
+        help="Any option of a Spec, such as layout=batch_major.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -48,12 +52,28 @@ def opened(
     cell: str | None,
     options: list[str] | None,
     backend: str = "auto",
+    weight_dtype: str | None = None,
 ) -> Net:
+    """The net in a file. Says on standard error what else the file holds, and any warning."""
     overrides = {}
     for name, text in pairs("--set", options).items():
         checked_choice("an option for --set", name, _OPTIONS)
         overrides[name] = _cell(text) if name == "reverse_cell" else _value(text)
-    return load(source, prefix, None if cell is None else _cell(cell), backend=backend, **overrides)
+    if weight_dtype and overrides.setdefault("weight_dtype", weight_dtype) != weight_dtype:
+        raise ValueError("--weight-dtype and --set weight_dtype disagree")
+    found = select(source, prefix, None if cell is None else _cell(cell), overrides)
+    if found.left_out:
+        typer.echo(f"note: only the recurrent layers of {source} are used", err=True)
+    for part in found.left_out:
+        typer.echo(f"  left out: {part}", err=True)
+    for warning in found.warnings:
+        typer.echo(f"warning: {warning}", err=True)
+    return Net(found.spec, found.weights, backend=backend)
+
+
+def files(source: Path) -> set[Path]:
+    """Every file that the net was read from."""
+    return formats.files_of(str(source))
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

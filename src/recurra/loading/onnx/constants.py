@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from recurra.loading.onnx import schema
@@ -22,13 +23,18 @@ class Recipe(NamedTuple):
     initializers: list[Message]
 
 
-def recipe(graph: Graph, name: str, defaults: bool = False) -> Recipe:
-    """What a value comes from. With `defaults`, initializers that a caller may override count."""
+def recipe(graph: Graph, name: str, defaults: bool = False, known: Collection[str] = ()) -> Recipe:
+    """The nodes and initializers that a value comes from, as far back as the `known` values.
+
+    With `defaults`, initializers that a caller may override count as constants.
+    """
     result, seen = Recipe([], []), set()
     pending: list[tuple[Graph, str] | Node] = [(graph, name)]
     while pending:
         if isinstance(item := pending.pop(), Node):
             result.nodes.append(item)
+            continue
+        if item[1] in known:
             continue
         if not (owner := item[0].owner(value := item[1])):
             raise NotConstant(f"comes from {value!r}, which is no dense tensor of the model")
@@ -64,9 +70,18 @@ def element_type(graph: Graph, name: str) -> int:
     return tensor.integer(schema.Tensor.TYPE) if tensor else 0
 
 
-def value(graph: Graph, name: str) -> Array:
-    """A constant's value. Raises ValueError, with the reason, if there is none to be had."""
-    nodes, initializers = recipe(graph, name, defaults=True)
+def tensor_value(tensor: Message) -> Array:
+    from recurra.loading.onnx.folding import parsed_tensor  # imports onnx
+
+    try:
+        return parsed_tensor(bytes(tensor))
+    except Exception as error:  # onnx raises whatever NumPy or protobuf does
+        raise ValueError(f"a tensor is damaged: {error}") from error
+
+
+def value(graph: Graph, name: str, known: Mapping[str, Array] | None = None) -> Array:
+    """A constant's value, or ValueError with the reason. `known` values replace the file's."""
+    nodes, initializers = recipe(graph, name, defaults=True, known=known or ())
     body = [field(schema.Graph.NODE, bytes(node.message)) for node in nodes]
     body += (field(schema.Graph.INITIALIZER, bytes(tensor)) for tensor in initializers)
     opsets = graph.model.message.messages(schema.Model.OPSET)
@@ -75,6 +90,7 @@ def value(graph: Graph, name: str) -> Array:
     from recurra.loading.onnx.folding import folded  # imports onnx
 
     try:
-        return folded(b"".join(parts), graph.model.path and graph.model.path.parent)[name]
+        folder = graph.model.path and graph.model.path.parent
+        return folded(b"".join(parts), folder, known or {})[name]
     except Exception as error:  # onnx raises whatever NumPy or protobuf does
         raise ValueError(f"cannot compute {name!r}: {error}") from error

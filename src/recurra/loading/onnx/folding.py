@@ -1,6 +1,7 @@
 """Runs a model that has no inputs, with the `onnx` package's own operators."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,16 @@ from recurra.stack.schedule import Array
 _LARGEST_SHAPE = 64  # elements of an input whose values may decide a result's shape
 
 
-def folded(data: bytes, folder: Path | None) -> dict[str, Array]:
-    """Every value. A few bytes can declare a huge one, so each size is found ahead."""
+def parsed_tensor(data: bytes) -> Array:
+    return numpy_helper.to_array(onnx.load_tensor_from_string(data))
+
+
+def folded(data: bytes, folder: Path | None, known: Mapping[str, Array]) -> dict[str, Array]:
+    """Every value in the model. A few bytes can declare a huge one, so sizes are checked first."""
     model = onnx.load_from_string(data)
     onnx.load_external_data_for_model(model, str(folder or "."))
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    values |= known
     opsets = {
         "" if one.domain == "ai.onnx" else one.domain: one.version for one in model.opset_import
     }

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from recurra import ops
+from recurra.base.caching import cached_property
 from recurra.loading.onnx import quantized, schema
 from recurra.loading.onnx.schema import Attribute
-from recurra.loading.onnx.wire import Message
+from recurra.loading.onnx.wire import Message, first_text
 
 RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM"), ("com.microsoft", quantized.OP_TYPE)}
 CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
@@ -70,6 +71,15 @@ class Model:
             for message in (node.message for node in self.graph.nodes)
         )
 
+    def external_files(self) -> set[Path]:
+        """The files of external data. They are found by a search, so there may be too many."""
+        data, files = self.message.data, set()
+        for key in _LOCATION.finditer(data):
+            with contextlib.suppress(ValueError):
+                name = first_text(data, key.end())
+                files.add((self.path.parent if self.path else Path()) / name)
+        return files
+
 
 class Graph:
     """`place` tells where it lies, as in "If_0/then_branch/"; "" for the main graph."""
@@ -100,6 +110,23 @@ class Graph:
     def initializers(self) -> dict[str, Message]:
         tensors = self.message.messages(schema.Graph.INITIALIZER)
         return {tensor.text(schema.Tensor.NAME): tensor for tensor in tensors}
+
+    @cached_property
+    def shapes(self) -> dict[str, list[int | str]]:
+        """Those that the file declares. An open size is given by its name, which may be ""."""
+        shapes = {}
+        for number in (schema.Graph.VALUE_INFO, schema.Graph.OUTPUT, schema.Graph.INPUT):
+            for info in self.message.messages(number):
+                found = [info]
+                for step in schema.ValueInfo.DIMENSIONS:
+                    found = [inner for outer in found for inner in outer.messages(step)]
+                if found:
+                    shapes[info.text(schema.ValueInfo.NAME)] = [
+                        max(one.integer(schema.DimensionField.SIZE), 0)
+                        or one.text(schema.DimensionField.NAME).strip("?")
+                        for one in found
+                    ]
+        return shapes
 
     @cached_property
     def producers(self) -> dict[str, Node]:

@@ -1,39 +1,103 @@
-"""An ONNX model's recurrent nodes, at any depth, as layers that `recurra.load` can stack."""
+"""Reads an ONNX model, with its subgraphs, into the graph form that `recurra.load` works on."""
 
 import contextlib
 from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
 
 from recurra.base.checks import Weights
-from recurra.loading.axis_tracking import KINDS, Move, moves_of
-from recurra.loading.onnx import constants
+from recurra.loading.dataflow import Dataflow, Edge, RecurrentNode, Vertex
+from recurra.loading.onnx import constants, schema
 from recurra.loading.onnx.graphs import Graph, Model, Node
-from recurra.loading.stacks import MODEL_INPUT, Layer
+from recurra.loading.onnx.wire import Message
 from recurra.stack.schedule import Array
 from recurra.stack.spec import Spec
 
-_UNCHANGED = ("Identity", "Cast")
-_COPYING = (*_UNCHANGED, *KINDS, "Expand", "Tile", "Slice", "Split", "Gather")
-_INITIAL_STATES = slice(5, 7)
-_MOST_MOVES = 32
+_FORMER_ATTRIBUTES = {  # which later opsets turned into inputs, in this order
+    "Transpose": ("perm",),
+    "Squeeze": ("axes",),
+    "Unsqueeze": ("axes",),
+    "ReduceSum": ("axes",),
+    "Reshape": ("shape",),
+    "Slice": ("starts", "ends", "axes"),
+}
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[list[Layer]]:
-    yield [_layer(node) for node in Model(path).recurrent_nodes]
+def opened(path: str) -> Iterator[Dataflow]:
+    yield _Reader(Model(path)).dataflow
 
 
-def _layer(node: Node) -> Layer:
-    passed, graph, name = _upstream(node.graph, [*node.inputs, ""][0], (*_UNCHANGED, *KINDS))
-    is_input = not graph.outer and name in graph.inputs
-    return Layer(
+class _Reader:
+    def __init__(self, model: Model) -> None:
+        self.dataflow = Dataflow()
+        self._edges: dict[tuple[Graph, str], Edge] = {}
+        main = model.graph
+        for name in main.inputs:
+            self._edge(main, name).is_input = name not in main.initializers
+        for name in main.outputs:
+            self._edge(main, name).is_output = True
+        for node in main.walk():
+            self.dataflow.vertices.append(vertex := self._vertex(node))
+            for body in node.subgraphs:
+                self._connect(node, vertex, body)
+            if node.is_recurrent:
+                self.dataflow.recurrent.append(_recurrent(node, vertex))
+
+    def _edge(self, graph: Graph, name: str) -> Edge:
+        graph = graph.owner(name) or graph
+        if not name or (graph, name) not in self._edges:
+            constant = cache(partial(_constant, graph, name))
+            self._edges[graph, name] = Edge(constant, graph.shapes.get(name))
+        return self._edges[graph, name]
+
+    def _vertex(self, node: Node) -> Vertex:
+        kind = "" if node.domain else node.op_type
+        inputs = [self._edge(node.graph, name) if name else None for name in node.inputs]
+        outputs = [self._edge(node.graph, name) for name in node.outputs or [""]]
+        attributes = dict(node.attributes)
+        if len(inputs) == 1:
+            names = _FORMER_ATTRIBUTES.get(kind, ())
+            inputs += (_literal(attributes[name]) for name in names if name in attributes)
+        if kind == "ConstantOfShape":  # read as an Expand of its one value
+            inputs.insert(0, Edge(partial(_fill, node)))
+        if kind == "Cast":
+            to = attributes.get("to")
+            attributes["dtype"] = schema.DTYPES.get(to, "") if isinstance(to, int) else ""
+        return Vertex(kind, node.op_type, inputs, outputs, attributes)
+
+    def _connect(self, node: Node, vertex: Vertex, body: Graph) -> None:
+        """Links the values that an If, Loop or Scan hands to its body, and takes from it."""
+        inputs = [self._edge(body, name) for name in body.inputs]
+        results = [self._edge(body, name) for name in body.outputs]
+        scanned = node.attributes.get("num_scan_inputs")
+        first, last = 0, len(inputs) - (scanned if isinstance(scanned, int) else 0)
+        if node.op_type == "Loop":  # the count and the condition come first
+            first, results = 2, results[1:]
+        for edge, given in zip(inputs[::-1], vertex.inputs[::-1], strict=False):
+            edge.copies += filter(None, [given])
+        for edge, result in zip(inputs[first:last], results, strict=False):
+            edge.copies.append(result)
+        for edge, result in zip(vertex.outputs, results, strict=False):
+            edge.copies.append(result)
+
+
+def _recurrent(node: Node, vertex: Vertex) -> RecurrentNode:
+    is_batch_major, hidden_size = node.attributes.get("layout"), node.attributes.get("hidden_size")
+    return RecurrentNode(
         name=node.graph.place + node.label,
-        key=(node.graph, [*node.outputs, ""][0] or node),
-        describe=lambda: _described(node),
-        y_axes="ntdv" if node.attributes.get("layout") else "tdnv",
-        origin=MODEL_INPUT if is_input else (graph, name),
-        ahead=_moves(passed[::-1]),
-        behind=_moves(_downstream(node)),
-        has_own_state=lambda: any(_is_set(node.graph, s) for s in node.inputs[_INITIAL_STATES]),
+        vertex=vertex,
+        describe=partial(_described, node),
+        x=vertex.input(0),
+        x_axes="ntv" if is_batch_major else "tnv",
+        y_axes="ntdv" if is_batch_major else "tdnv",
+        directions=2 if node.attributes.get("direction") == "bidirectional" else 1,
+        hidden_size=hidden_size if isinstance(hidden_size, int) else None,
+        states=vertex.inputs[5:7],
+        final_states=vertex.outputs[1:],
+        lengths=vertex.input(4),
     )
 
 
@@ -53,53 +117,14 @@ def _described(node: Node) -> tuple[Spec, Weights]:
     return node.operator.describe(arrays)
 
 
-def _upstream(graph: Graph, name: str, through: tuple[str, ...]) -> tuple[list[Node], Graph, str]:
-    """The nodes of given types that a value came through, and the value before them."""
-    passed: list[Node] = []
-    while True:
-        graph = graph.owner(name) or graph
-        node = graph.producers.get(name)
-        if not node or not _is_one_of(node, through) or len(passed) == _MOST_MOVES:
-            return passed, graph, name
-        passed.append(node)
-        name = node.inputs[0]
+def _literal(value: Any) -> Edge:
+    return Edge(lambda: np.array(value) if isinstance(value, list) else None)
 
 
-def _downstream(node: Node) -> list[Node]:
-    graph, passed = node.graph, list[Node]()
-    while node.outputs and (name := node.outputs[0]) and name not in graph.outputs:
-        users = [user for user in graph.nodes if user.op_type != "Shape" and name in user.inputs]
-        if len(users) != 1 or len(passed) == _MOST_MOVES:
-            break
-        if not _is_one_of(node := users[0], (*_UNCHANGED, *KINDS)):
-            break
-        passed.append(node)
-    return passed
-
-
-def _is_one_of(node: Node, types: tuple[str, ...]) -> bool:
-    return node.op_type in types and not node.domain and bool(node.inputs)
-
-
-def _moves(nodes: list[Node]) -> list[Move]:
-    return [
-        move
-        for node in nodes
-        if node.op_type in KINDS
-        for move in moves_of(node.op_type, _argument(node), node.attributes.get("keepdims", 1))
-    ]
-
-
-def _argument(node: Node) -> tuple[int, ...] | None:
-    given = node.attributes.get("perm", node.attributes.get("axes", []))
-    if name := [*node.inputs, ""][1]:
-        given = None if (array := _constant(node.graph, name)) is None else array.ravel().tolist()
-    return tuple(given) if isinstance(given, list) and {*map(type, given)} <= {int} else None
-
-
-def _is_set(graph: Graph, state: str) -> bool:
-    array = _constant(*_upstream(graph, state, _COPYING)[1:]) if state else None
-    return array is not None and bool(array.any())
+def _fill(node: Node) -> Array | None:
+    if not isinstance(value := node.attributes.get("value"), Message):
+        return np.zeros(1, np.float32)
+    return next(map(constants.tensor_value, value.messages(schema.Attribute.TENSOR)), None)
 
 
 def _constant(graph: Graph, name: str) -> Array | None:

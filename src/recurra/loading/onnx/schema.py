@@ -14,7 +14,7 @@ class Function:
 
 
 class Graph:
-    NODE, NAME, INITIALIZER, INPUT, OUTPUT = 1, 2, 5, 11, 12
+    NODE, NAME, INITIALIZER, INPUT, OUTPUT, VALUE_INFO = 1, 2, 5, 11, 12, 13
 
 
 class Node:
@@ -36,13 +36,22 @@ class Entry:
 
 class ValueInfo:
     NAME = 1
+    DIMENSIONS = (2, 1, 2, 1)  # the path type.tensor_type.shape.dim
+
+
+class DimensionField:
+    SIZE, NAME = 1, 2
 
 
 ELEMENT_TYPES = {
     "float32": 1,
     "uint8": 2,
     "int8": 3,
+    "uint16": 4,
+    "int16": 5,
     "int32": 6,
+    "int64": 7,
+    "bool": 9,
     "float16": 10,
     "float64": 11,
     "bfloat16": 16,

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 _NUMBER, _BYTES = 0, 2  # wire types
 _FIXED_SIZES = {1: 8, 5: 4}
+_LONGEST_PATH = 4096
 Piece = bytes | memoryview
 
 
@@ -83,6 +84,12 @@ class Message:
                 raise _truncated(begin)
             fields[key >> 3].append((begin, start, position))
         return fields
+
+
+def first_text(data: memoryview, position: int) -> str:
+    """The text in the field that starts at `position`."""
+    size, start = _read_number(data, _read_number(data, position, len(data))[1], len(data))
+    return str(data[start : start + min(size, _LONGEST_PATH)], "utf-8", "surrogateescape")
 
 
 def field(number: int, value: int | str | bytes) -> bytes:

@@ -6,10 +6,11 @@ import ctypes
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnxruntime import GraphOptimizationLevel
 
 from recurra.backends.cpu.runtime.c_call import Guest
 from recurra.backends.cpu.runtime.process import address_of, runtime
@@ -33,7 +34,8 @@ _tickets = itertools.count(1)
 class Replacement:
     """Raises ValueError or TypeError, with the reason, for a node that must stay as it is."""
 
-    def __init__(self, node: Node, threads: int, weight_dtype: str | None) -> None:
+    def __init__(self, node: Node, threads: int, weight_dtype: str | None, options: Any) -> None:
+        """`options` are the caller's own `SessionOptions`, or None."""
         self.node, self._threads, self._weight_dtype = node, threads, weight_dtype
         self.ticket = next(_tickets)  # by which the node that stands in finds its way back here
         self.spec: Spec | None = None  # once ONNX Runtime has asked for the kernel
@@ -46,11 +48,15 @@ class Replacement:
             raise ValueError(reason)
         self._inputs, _ = node.named_inputs(), node.named_outputs()
         self._weights = [port for port in self._inputs if port not in _DATA]
+        self._may_be_overridden = options is not None  # they do not tell of add_initializer
+        self._ingredients: list[str] = []  # further inputs, whose values ONNX Runtime may know
         for port in self._weights:
             try:
-                constants.recipe(node.graph, self._inputs[port])
+                steps = constants.recipe(node.graph, self._inputs[port]).nodes
             except constants.NotConstant as error:
                 raise ValueError(f"its {port} is not constant: it {error}") from None
+            if self._may_be_overridden and not _are_folded(steps, options):
+                self._ingredients += (name for step in steps for name in step.inputs if name)
         type = constants.element_type(node.graph, self._inputs["W"])
         self._dtype = "float32" if self._quantized else schema.DTYPES.get(type, "")
         self.compute_dtype = "float32" if self._dtype in HALVES else self._dtype
@@ -58,7 +64,8 @@ class Replacement:
             raise ValueError(f"its W has the ONNX type {type}")
 
     def stand_in(self) -> bytes:
-        return rewriting.stand_in(self.node, self.ticket, self._dtype, self.compute_dtype)
+        dtypes = self._dtype, self.compute_dtype
+        return rewriting.stand_in(self.node, self.ticket, *dtypes, self._ingredients)
 
     def output_shapes(self, x: Sequence[int | str]) -> list[list[int | str]]:
         """A size is a number or a name: one with neither would be taken for the number -1."""
@@ -71,14 +78,13 @@ class Replacement:
     def kernel(self, folded: Callable[[int], Array | None], api: int) -> int:
         """The address of a `compute.Kernel`. `folded(k)` is input k, if it is known."""
         places = {port: k for k, port in enumerate(self._inputs)}
-        arrays = {}
-        for port in self._weights:
-            array = folded(places[port])  # not so if graph optimisations are off
-            own = functools.partial(constants.value, self.node.graph, self._inputs[port])
-            arrays[port] = own() if array is None else array
+        wanted = {self._inputs[port]: places[port] for port in self._weights}
+        wanted |= {name: k for k, name in enumerate(self._ingredients, len(places))}
+        known = {name: array for name, k in wanted.items() if (array := folded(k)) is not None}
+        arrays = {port: self._weight(port, known) for port in self._weights}
         arrays = quantized.dequantized(arrays) if self._quantized else arrays
         spec, weights = self.node.operator.describe(arrays)
-        spec = self._narrowed(spec, weights)
+        spec = self._with_weight_dtype(spec, weights)
         layer = int(self._quantized or _follows_recurrent_node(self.node))
         guest = Guest(_schedule(spec, layer), weights, self._threads)
         states = [
@@ -111,8 +117,20 @@ class Replacement:
         )
         return self._keep(kernel)
 
-    def _narrowed(self, spec: Spec, weights: dict[str, Array]) -> Spec:
-        """Weights that are narrow already stay so."""
+    def _weight(self, port: str, known: Mapping[str, Array]) -> Array:
+        """The value that ONNX Runtime would use, computed from the constants that it holds."""
+        graph, name = self.node.graph, self._inputs[port]
+        if name in known:
+            return known[name]
+        if self._may_be_overridden and constants.recipe(graph, name, known=known).initializers:
+            raise ValueError(
+                f"its {port} is computed at run time from initializers that the session's "
+                "options may replace"
+            )
+        return constants.value(graph, name, known)
+
+    def _with_weight_dtype(self, spec: Spec, weights: dict[str, Array]) -> Spec:
+        """The `weight_dtype` that was asked for; a 16-bit or int8 node keeps its own otherwise."""
         if spec.dtype != self._dtype:
             raise TypeError(f"its W is {spec.dtype}, but seemed to be {self._dtype}")
         asked = None if self._quantized else self._weight_dtype
@@ -128,6 +146,12 @@ class Replacement:
     def _keep(self, record: bytes) -> int:
         self.memory.append(array := np.frombuffer(record, np.uint64))
         return array.ctypes.data
+
+
+def _are_folded(nodes: Sequence[Node], options: Any) -> bool:
+    """Whether ONNX Runtime is expected to compute these nodes once, as it makes the session."""
+    is_optimised = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+    return is_optimised and all(node.op_type != "DequantizeLinear" for node in nodes)
 
 
 def _follows_recurrent_node(node: Node) -> bool:

@@ -21,7 +21,9 @@ def rewritten(model: Model, changes: Mapping[Message, bytes]) -> list[Piece]:
     return [*spliced(model.message, changes), field(schema.Model.OPSET, opset)]
 
 
-def stand_in(node: Node, ticket: int, dtype: str, compute_dtype: str) -> bytes:
+def stand_in(
+    node: Node, ticket: int, dtype: str, compute_dtype: str, further: Sequence[str]
+) -> bytes:
     """Our node, between casts if its data has 16 bits. It has every output, and no empty input."""
     before, after = [], []
     inputs, wanted, outputs = node.named_inputs(), node.named_outputs(), []
@@ -34,7 +36,7 @@ def stand_in(node: Node, ticket: int, dtype: str, compute_dtype: str) -> bytes:
         outputs.append(wanted[port] if direct else private_name(ticket, port))
         if port in wanted and not direct:
             after.append(_cast(outputs[-1], wanted[port], dtype))
-    ours = _node(OPERATORS[compute_dtype], [*inputs.values()], outputs, TICKET, ticket)
+    ours = _node(OPERATORS[compute_dtype], [*inputs.values(), *further], outputs, TICKET, ticket)
     ours += field(schema.Node.NAME, node.name) + field(schema.Node.DOMAIN, DOMAIN)
     return b"".join(field(schema.Graph.NODE, one) for one in (*before, ours, *after))
 

@@ -1,9 +1,28 @@
-"""Chooses one of a file's recurrent layers by name, or says what there is to choose from."""
+"""Chooses one of a file's recurrent layers by name, and describes the part that was taken."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from recurra.base.checks import Weights
+from recurra.stack.spec import Spec
 
 _MOST_LISTED = 40
+
+
+class Selection(NamedTuple):
+    """The part of a file that becomes a net."""
+
+    spec: Spec
+    weights: Weights
+    warnings: Sequence[str] = ()  # where a plain call of the net differs from that part
+    left_out: Sequence[str] = ()  # the rest of the model, in phrases
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = [name if name.isprintable() else ascii(name) for name in names[:_MOST_LISTED]]
+    rest = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
 
 def chosen(prefix: str | None, listed: Mapping[str, str], unlisted: Collection[str] = ()) -> str:

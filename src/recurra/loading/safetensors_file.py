@@ -1,6 +1,7 @@
-"""A safetensors file as a mapping, from which an array is read only when it is asked for."""
+"""Reads safetensors files: arrays by name, each when it is asked for, or a saved net."""
 
 import contextlib
+import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -10,8 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from recurra.base.checks import Weights, check_names
 from recurra.base.limits import dtype_named, require_memory
+from recurra.stack import weight_dtypes
+from recurra.stack.spec import Spec
+from recurra.storage import parse
 from recurra.storage.atomic import FilePath
+from recurra.storage.file import CHECKSUM, KEY, check_count, checksum
 
 _DTYPES = {
     "F64": "float64",
@@ -23,7 +29,7 @@ _DTYPES = {
 }
 
 
-class Tensors(Mapping[str, NDArray[Any]]):
+class SafetensorsFile(Mapping[str, NDArray[Any]]):
     """The library has checked, on opening, that the declared arrays cover the file exactly."""
 
     def __init__(self, path: FilePath) -> None:
@@ -34,6 +40,32 @@ class Tensors(Mapping[str, NDArray[Any]]):
             raise ValueError(_diagnosis(path, error)) from None
         self._names = dict.fromkeys(self._file.keys())
         self.metadata: Mapping[str, str] = self._file.metadata() or {}
+
+    @property
+    def is_saved_net(self) -> bool:
+        return KEY in self.metadata
+
+    def saved_net(self) -> tuple[Spec, Weights]:
+        """What `Net.save` wrote. No array is read until every name, shape and dtype is checked."""
+        spec = parse(self.metadata[KEY])
+        check_count(spec)
+        expected = weight_dtypes.stored_shapes(spec)
+        check_names("its arrays contradict its spec", self, expected, expected)
+        for name, (shape, dtype) in expected.items():
+            if (found := self.declared(name)) != (tuple(shape), np.dtype(dtype)):
+                raise ValueError(
+                    f"its arrays contradict its spec: {name} is {found[1]} of shape {found[0]}; "
+                    f"expected {np.dtype(dtype)} of shape {shape}"
+                )
+        count = sum(math.prod(parameter.shape) for parameter in spec.parameters.values())
+        require_memory("the weights, with their copies,", 3 * count * np.dtype(np.float32).itemsize)
+        arrays, description = (
+            {name: self[name] for name in expected},
+            json.loads(self.metadata[KEY]),
+        )
+        if CHECKSUM in description and description[CHECKSUM] != checksum(description, arrays):
+            raise ValueError("it is damaged: its weights and spec do not match its checksum")
+        return spec, weight_dtypes.restored(spec, arrays)
 
     def declared(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         entry = self._file.get_slice(name)
@@ -60,8 +92,8 @@ class Tensors(Mapping[str, NDArray[Any]]):
 
 
 @contextlib.contextmanager
-def opened(path: FilePath) -> Iterator[Tensors]:
-    with (tensors := Tensors(path))._file:
+def opened(path: FilePath) -> Iterator[SafetensorsFile]:
+    with (tensors := SafetensorsFile(path))._file:
         yield tensors
 
 
