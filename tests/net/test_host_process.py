@@ -1,4 +1,4 @@
-"""A net is a good guest: threads, fork, Ctrl-C, memory and compiles."""
+"""A net leaves its process in order: threads, fork, Ctrl-C, memory and compiles."""
 
 import copy
 import logging

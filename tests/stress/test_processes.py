@@ -139,11 +139,17 @@ def test_exit_waits_for_llvm_and_later_handlers_can_still_compile():
     code = """
 import atexit
 def last():
-    from recurra.jit import worker
-    assert worker.lock._is_owned(), "LLVM may be at work while its globals are destroyed"
     compiling(60)
     print("compiled")
 atexit.register(last)
 """
-    code += LOAD + "keep(compiling); await_llvm()"
-    assert run_python(code, RECURRA_CACHE_MIB="0").stdout == "compiled\n"
+    finaliser = """
+import os, sys
+from recurra.jit import worker
+class Witness:  # LLVM must not be at work while its globals are destroyed
+    def __del__(self, owned=worker._lock._is_owned, write=os.write):
+        write(1, b"locked" if owned() else b"free")
+sys.modules["witness"] = Witness()
+"""
+    code += LOAD + finaliser + "keep(compiling); await_llvm()"
+    assert run_python(code, RECURRA_CACHE_MIB="0").stdout == "compiled\nlocked"

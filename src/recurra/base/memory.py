@@ -33,7 +33,9 @@ def allocate(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any
 def aligned(what: str, size: int) -> Block:
     """`size` uninitialised bytes that start on a cache line."""
     require_memory(what, size)
-    return Arena(np.empty(size + ALIGNMENT, np.uint8)).take(size)
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
 
 
 class Arena:
@@ -119,7 +121,7 @@ def lease(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An aligned array whose memory returns to `buffers` once its last view or tensor has gone."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _WORTH_LEASING <= size <= buffers.capacity:
-        return np.ndarray(shape, dtype, aligned(what, size))
+        return aligned(what, size).view(dtype).reshape(shape)
     block = borrow_buffer(what, size)
     # NumPy's views refer to the array that owns the memory, unless a memoryview stands between.
     owner = np.frombuffer(block[:size].data, dtype)

@@ -10,19 +10,32 @@ import hashlib
 import logging
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
+from recurra.jit.fingerprint import fingerprint
+
 logger = logging.getLogger("recurra")
 _DIGEST_BYTES = 32
 _USUAL_MIB = 256
 _OURS = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")  # the folder may hold others' files
+_PACKAGE = sys.modules[__name__.partition(".")[0]]
+_GENERATE_NOTHING = ("cli", "loading", "net", "ops", "storage", "torch", "train", "weights")
+# Taken on import: after an upgrade, a running process must not file old code under new keys.
+_CODE = fingerprint(_PACKAGE, _GENERATE_NOTHING)
+
+
+def key(*identity: object) -> str:
+    """The name of what this release of Recurra generates from `identity`."""
+    return hashlib.sha256(repr((_PACKAGE.__version__, _CODE, identity)).encode()).hexdigest()
 
 
 def directory() -> Path:
-    return Path(os.environ.get("RECURRA_CACHE_DIR") or platformdirs.user_cache_dir("recurra"))
+    chosen = os.path.expanduser(os.environ.get("RECURRA_CACHE_DIR", ""))
+    return Path(chosen or platformdirs.user_cache_dir("recurra"))
 
 
 def capacity() -> int:
@@ -52,7 +65,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, data: bytes) -> None:
-    """`key` is a SHA-256 digest. The file gets its name only when it is complete."""
+    """The file gets its name only when it is complete."""
     folder, temporary, content = directory(), "", _checksum(key, data) + data
     if (room := capacity() - len(content)) < 0:
         return

@@ -6,7 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from recurra.jit.target import Target
-from recurra.jit.worker import apart
+from recurra.jit.worker import on_compiler_thread
 
 _FOLDING_ROUNDS = 4  # each sees through one more level of records that point to records
 
@@ -19,7 +19,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-@apart
+@on_compiler_thread
 def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
     """The generators write their loops as they should run, so the IR needs only tidying.
 
@@ -42,7 +42,7 @@ def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-@apart
+@on_compiler_thread
 def load(data: bytes, target: Target, names: Sequence[str]) -> tuple[object, list[int]]:
     """The owner of the loaded code, and the addresses of the named functions."""
     # The garbage collector could free a context of our own before the engine, which would crash.

@@ -17,7 +17,7 @@ _ALLOCATED = 2  # a section flag
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
 
 
-class _Section(NamedTuple):
+class _SectionHeader(NamedTuple):
     name: int
     type: int
     flags: int
@@ -43,15 +43,36 @@ def can_load(target: Target) -> bool:
     return target.architecture == "x86_64" and "linux" in target.triple
 
 
+def execution_obstacle() -> str | None:
+    """Why this process cannot run generated code, as under systemd's `MemoryDenyWriteExecute`."""
+    try:
+        _executable(b"\0")
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def _executable(image: bytes) -> tuple[mmap.mmap, int]:
+    """Read-only, executable memory that holds `image`, and its address."""
+    memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+    memory.write(image)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    protect = ctypes.CDLL(None, use_errno=True).mprotect
+    if protect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
+        cause = os.strerror(ctypes.get_errno())
+        raise OSError(f"the system lets this process make no memory executable ({cause})")
+    return memory, base
+
+
 def _is_wide(data: bytes) -> bool:
     return data[4] == 2  # ELFCLASS64
 
 
-def _sections(data: bytes) -> list[_Section]:
+def _sections(data: bytes) -> list[_SectionHeader]:
     word = "Q" if _is_wide(data) else "I"
     start, size, count = struct.unpack_from(f"<24x3{word}10x2H", data)[2:]
     headers = struct.iter_unpack(f"<2I4{word}2I2{word}", data[start : start + size * count])
-    return [_Section(*fields) for fields in headers]
+    return [_SectionHeader(*fields) for fields in headers]
 
 
 def symbols(data: bytes) -> list[Symbol]:
@@ -85,11 +106,6 @@ def load(data: bytes, names: Sequence[str]) -> tuple[object, list[int]]:
                 distance = starts[symbol.section] + symbol.value + addend - place
                 struct.pack_into("<i", image, place, distance)
 
-    memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
-    memory.write(image)
-    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    protect = ctypes.CDLL(None, use_errno=True).mprotect
-    if protect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise OSError(f"cannot make generated code executable: {os.strerror(ctypes.get_errno())}")
+    memory, base = _executable(bytes(image))
     found = {symbol.name: symbol for symbol in table}
     return memory, [base + starts[found[name].section] + found[name].value for name in names]

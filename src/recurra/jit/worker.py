@@ -17,23 +17,23 @@ _STACK_BYTES = 16 << 20
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-lock = fork_safe_lock()  # held while LLVM is imported or at work
+_lock = fork_safe_lock()  # held while LLVM is imported or at work
 _exiting = False
 
 
-def apart(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_compiler_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """After Ctrl-C the caller goes on at once, and the work runs to its end unheeded."""
 
     @functools.wraps(function)
     def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if _exiting:
-            with lock:
+            with _lock:
                 return function(*args, **kwargs)
         future: Future[Result] = Future()
 
         def work() -> None:
             try:
-                with lock:
+                with _lock:
                     future.set_result(function(*args, **kwargs))
             except Exception as error:
                 future.set_exception(error)
@@ -48,13 +48,26 @@ def apart(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return waiting
 
 
-@atexit.register
-def _finish() -> None:
-    """LLVM's globals are destroyed at exit, which would crash a compile that is under way.
+class _ExitGuard:
+    """Waits for a compile that is under way at exit, and lets no other thread start one.
 
-    A script that Ctrl-C has ended need not wait: it dies by the signal, and nothing is destroyed.
+    LLVM's globals are destroyed at exit, which would crash it. But any exit handler may itself wait
+    for a thread that needs a compile. So the lock is taken when `atexit` lets go of this object,
+    which it does after the last handler has run.
     """
-    global _exiting
-    if type(getattr(sys, "last_value", None)) is not KeyboardInterrupt or hasattr(sys, "ps1"):
-        _exiting = True
-        lock.acquire()
+
+    armed = False
+
+    def arm(self) -> None:
+        """A script that Ctrl-C has ended dies by the signal, and nothing is destroyed."""
+        interrupted = type(getattr(sys, "last_value", None)) is KeyboardInterrupt
+        self.armed = not interrupted or hasattr(sys, "ps1")
+
+    def __del__(self) -> None:
+        global _exiting
+        if self.armed:
+            _exiting = True
+            _lock.acquire()
+
+
+atexit.register(_ExitGuard().arm)

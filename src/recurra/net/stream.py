@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any, Protocol, overload
 
@@ -21,15 +22,19 @@ from recurra.stack.schedule import RESET, Array, Extent, plain_ports
 _MAX_BATCH = 1 << 40
 
 
-class _Net(Protocol):
+class _StreamSource(Protocol):
     def stream(self, batch: int) -> Stream: ...
 
 
 class Stream:
-    """Made by `net.stream`. It holds one state, so use it from one thread at a time."""
+    """Made by `net.stream`. It holds one state, so use it from one thread at a time.
+
+    The states lie side by side in one array. So each change to them is a single assignment, which
+    Ctrl-C cannot cut in two.
+    """
 
     def __init__(
-        self, net: _Net, signature: Signature, program: Program, packed: Any, batch: int
+        self, net: _StreamSource, signature: Signature, program: Program, packed: Any, batch: int
     ) -> None:
         spec = signature.spec
         if spec.direction != "forward" or spec.layout == "packed":
@@ -39,7 +44,12 @@ class Stream:
             )
         self._signature, self._program, self._packed = signature, program, packed
         self._net, self._dtype = net, signature.compute_dtype
-        self._allocate(checked_size("batch", batch, _MAX_BATCH, least=0))
+        edges = itertools.accumulate(spec.state_sizes, initial=0)
+        self._columns = [slice(*pair) for pair in itertools.pairwise(edges)]
+        declared = [state.initial for state in spec.states]
+        self._initial = np.repeat(np.array(declared, self._dtype), spec.state_sizes)
+        rows = checked_size("batch", batch, _MAX_BATCH, least=0)
+        self._hold(allocate("the state", (signature.passes, rows, len(self._initial)), self._dtype))
         self.reset()
 
     @overload
@@ -83,18 +93,20 @@ class Stream:
 
     @property
     def batch(self) -> int:
-        return self._output_shape[0]
+        return int(self._output_shape[0])
 
     @property
     def state(self) -> States:
         """A copy of the state, in the net's form and its compute type. It can be assigned."""
-        return tuple(array.copy() for array in self._state)
+        return tuple(array.copy() for array in self._split(self._state))
 
     @state.setter
     def state(self, state: States) -> None:
         arrays = self._signature.checked_state("state", state, (self.batch,))
-        for own, array in zip(self._state, arrays, strict=True):
+        new = np.empty_like(self._state)
+        for own, array in zip(self._split(new), arrays, strict=True):
             own[:] = array
+        self._state[:] = new
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Gives all rows, or those chosen by indices or a boolean mask, their initial values."""
@@ -107,11 +119,11 @@ class Stream:
 
     def reorder(self, rows: ArrayLike) -> None:
         """Row `k` takes the state of row `rows[k]`. Rows may repeat, and their count may change."""
-        chosen = self._rows(rows)
-        state = tuple(array[:, chosen] for array in self._state)
-        if len(chosen) != self.batch:
-            self._allocate(len(chosen))
-        self.state = state
+        state = self._state.take(self._rows(rows), axis=1)
+        if state.shape == self._state.shape:
+            self._state[:] = state
+        else:
+            self._hold(state)
 
     def __deepcopy__(self, memo: object = None) -> Stream:
         """A stream of the same net that goes on from the same state, on its own."""
@@ -122,20 +134,21 @@ class Stream:
     def __reduce__(self) -> tuple[Any, ...]:
         return _resumed, (self._net, self.batch, self.state)
 
-    def _allocate(self, batch: int) -> None:
-        signature, spec = self._signature, self._signature.spec
-        shapes = [(signature.passes, batch, width) for width in spec.state_sizes]
-        state = [allocate("the state", shape, self._dtype) for shape in shapes]
+    def _split(self, state: Array) -> list[Array]:
+        return [state[..., columns] for columns in self._columns]
+
+    def _hold(self, state: Array) -> None:
+        """Makes `state` the stream's own, and binds the step of one frame to it."""
+        signature, spec, batch = self._signature, self._signature.spec, state.shape[1]
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
-        step = functools.partial(run, *state, *state)
+        step = functools.partial(run, *self._split(state) * 2)
         plain = not signature.inputs and signature.dtype == self._dtype
         # Native code trusts these to agree, so none changes until nothing more can fail.
         self._state, self._step, self._output_shape = state, step, (batch, spec.output_size)
         self._plain_frame = (batch, spec.input_size) if plain else None
 
     def _reset(self, rows: Array | slice) -> None:
-        for array, state in zip(self._state, self._signature.spec.states, strict=True):
-            array[:, rows] = state.initial
+        self._state[:, rows] = self._initial
 
     def _rows(self, rows: ArrayLike) -> Array:
         array = np.atleast_1d(as_array("rows", rows))
@@ -196,14 +209,13 @@ class Stream:
         ):
             raise self._wrong_shape(x.shape)
         binding = signature.check(x, None, lengths, reset, inputs)
-        binding.read_state(signature.initial_ports, self._state)
+        binding.read_state(signature.initial_ports, self._split(self._state))
         y = signature.output(binding, out)
         # The state changes only once the whole chunk is done, so Ctrl-C leaves it as it was.
-        binding.write_state(signature.final_ports, final := [*map(np.empty_like, self._state)])
+        binding.write_state(signature.final_ports, self._split(final := np.empty_like(self._state)))
         binding.run(self._program.run, self._packed)
         result: Array | SeqData = signature.finished(binding, y, out)
-        for own, array in zip(self._state, final, strict=True):
-            own[:] = array
+        self._state[:] = final
         return result
 
     def _wrong_shape(self, shape: tuple[int, ...]) -> ValueError:
@@ -215,7 +227,7 @@ class Stream:
         )
 
 
-def _resumed(net: _Net, batch: int, state: States) -> Stream:
+def _resumed(net: _StreamSource, batch: int, state: States) -> Stream:
     stream = net.stream(batch)
     stream.state = state
     return stream

@@ -1,14 +1,11 @@
 """The operators, by domain, name and version."""
 
-import threading
-
 from recurra.base.limits import checked_size
 from recurra.ops.operator import Operator
 
 ONNX_DOMAIN = "ai.onnx"
 
 _operators: dict[tuple[str, str, int], Operator] = {}
-_lock = threading.Lock()
 
 
 def register(operator: Operator) -> None:
@@ -16,10 +13,8 @@ def register(operator: Operator) -> None:
     if not isinstance(operator, Operator):
         raise TypeError(f"operator must be a recurra.ops.Operator, got {type(operator).__name__}")
     key = _key(operator.domain, operator.name, operator.version)
-    with _lock:
-        if key in _operators:
-            raise ValueError(f"{operator} is registered already")
-        _operators[key] = operator
+    if key in _operators or _operators.setdefault(key, operator) is not operator:
+        raise ValueError(f"{operator} is registered already")
 
 
 def unregister(domain: str, name: str, version: int) -> Operator:

@@ -14,6 +14,7 @@ from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
+from recurra.base.memory import release_idle
 from recurra.torch.execution import arguments, choice, context, fast_path, route
 from recurra.torch.execution.checks import ArgumentError
 from recurra.torch.execution.description import AUTO, describe_stock
@@ -134,6 +135,9 @@ def _check_shapes(cell: Any, input: Tensor, hx: Any, states: Sequence[Tensor]) -
 
 class _Cell(nn.RNNCellBase):
     _choice = AUTO  # `accelerate` can force another
+
+    def __del__(self) -> None:
+        release_idle()
 
     def __prepare_scriptable__(self) -> Any:
         return refuse_forced(self)

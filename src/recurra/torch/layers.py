@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
+from recurra.base.memory import release_idle
 from recurra.torch.execution import arguments
 from recurra.torch.execution.arguments import Lengths, Steps
 from recurra.torch.execution.description import AUTO, describe_stock, forced, spelled
@@ -75,6 +76,9 @@ class _Layer(nn.RNNBase):
             self.zoneout,
             self._choice,
         )
+
+    def __del__(self) -> None:
+        release_idle()
 
     def extra_repr(self) -> str:
         rates = [f"{name}={getattr(self, name)}" for name in NOISE_OPTIONS if getattr(self, name)]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
+from recurra.base.memory import release_idle
 from recurra.graph.cell import Cell, chosen_options
 from recurra.stack.spec import Spec
 from recurra.torch.execution import arguments
@@ -127,6 +128,9 @@ class Recurrent(nn.Module):
         leading = [repr(value) for _, value in options[:3]]  # the cell and the two sizes
         named = [f"{name}={value!r}" for name, value in options[3:]]
         return ", ".join([*leading, *named, *spelled(self._choice)])
+
+    def __del__(self) -> None:
+        release_idle()
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")

@@ -1,4 +1,4 @@
-"""Kernels as guests: on a host's threads, in its floating-point mode, and within its arrays."""
+"""Kernels on a host's threads, in its floating-point mode, and within its arrays."""
 
 import ctypes
 import mmap
@@ -56,8 +56,25 @@ def test_a_host_may_grant_fewer_threads_or_run_them_in_turn(batch, granted):
     number = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: current[0])
     host = OpenMP(*(ctypes.cast(f, ctypes.c_void_p).value for f in (parallel, number)))
     assert train_step(SPEC, 20, batch, Threads(3, host)) == train_step(SPEC, 20, batch, Threads(3))
-    assert len(asked) == 2
-    assert min(asked) > 1
+    assert asked == [3, 3]
+
+
+@pytest.mark.parametrize("size", [8, 32, 300])
+def test_the_hosts_whole_team_is_asked_for_and_those_without_work_return(size):
+    """libgomp ends the threads that a team leaves out."""
+    asked, current = [], [0]
+
+    @PARALLEL
+    def parallel(task, data, count, flags):
+        asked.append(count)
+        for current[0] in reversed(range(count)):
+            task(data)
+
+    number = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: current[0])
+    host = OpenMP(*(ctypes.cast(f, ctypes.c_void_p).value for f in (parallel, number)), size)
+    count = min(size, 256)
+    assert train_step(SPEC, 20, 4, Threads(count, host)) == train_step(SPEC, 20, 4, Threads(count))
+    assert asked == [size, size]
 
 
 @pytest.mark.parametrize("at_end", [False, True])

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from recurra.jit import elf
 from recurra.jit.target import Target
 
 
@@ -106,9 +107,10 @@ def runnable() -> list[Isa]:
 
 
 def obstacle() -> str | None:
+    """Why the cpu back end cannot run in this process, if it cannot."""
     if sys.platform not in ("linux", "darwin") or sys.maxsize < 2**32 or not runnable():
         return f"it needs 64-bit Linux or macOS on x86-64 or Arm, not {platform.platform()}"
-    return None
+    return elf.execution_obstacle()
 
 
 @functools.cache

@@ -119,10 +119,16 @@ class CpuProgram:
         if self._schedule.spares:
             buffers = self._spares(extent, buffers, arena) | dict(buffers)
 
-        size = chosen.memory_bytes
-        block = arena.take(size) if arena else memory.scratch.borrow("the scratch memory", size)
-        partials = chosen.partials(block, self._schedule.dtype) if chosen.partial_bytes else None
-        scratch, packed = chosen.carved(block, None if live else weights)
+        block = partials = None
+        if arena or not chosen.shared:
+            size = chosen.memory_bytes
+            block = arena.take(size) if arena else memory.scratch.borrow("the scratch memory", size)
+            scratch, room = chosen.carved(block)
+            if chosen.partial_bytes:
+                partials = chosen.partials(block, self._schedule.dtype)
+        else:
+            scratch, room = chosen.shared
+        packed = room if live else weights
         fixed = scratch, packed, order, lengths, offsets, buffers.get(RESET), tape, partials
         parameters = [weights[name] if live else None for name in tables.weights]
         if gradients:
@@ -139,7 +145,7 @@ class CpuProgram:
                 flat = gradients[name].reshape(-1)
                 for partial in partials:
                     flat += partial[start : start + len(flat)]
-        if arena is None:
+        if block is not None and arena is None:
             memory.scratch.give_back(block)
 
     def bind(

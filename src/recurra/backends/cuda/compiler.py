@@ -1,6 +1,5 @@
 """CUDA C++ to machine code, by NVRTC and through the disk cache. It needs no driver and no GPU."""
 
-import hashlib
 import io
 import logging
 import time
@@ -39,8 +38,7 @@ def compile_kernel(kernel: Kernel, capability: int) -> Compiled:
 
 def cubin(kernel: Kernel, capability: int) -> bytes:
     start = time.perf_counter()
-    identity = "cubin", nvrtc_version(), capability, kernel.source
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    key = cache.key("cubin", nvrtc_version(), capability, kernel.source)
     data, how = cache.read(key), "loaded"
     if data is None:
         data, how = compile_kernel(kernel, capability).cubin, "compiled"

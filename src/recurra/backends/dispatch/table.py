@@ -127,7 +127,8 @@ def decide(request: Request) -> Decision:
         if reason := objection(name, request):
             objections[name] = reason
         else:
-            return Decision(name, _reason(request, name, objections), row.slow)
+            unable = request.device == "cpu" and name != "cpu" and bool(hardware.obstacle())
+            return Decision(name, _reason(request, name, objections), row.slow or unable)
     reasons = "; ".join(f"{name}: {reason}" for name, reason in objections.items())
     raise CannotRun(f"no back end can run this with algorithm={request.algorithm!r}. {reasons}")
 

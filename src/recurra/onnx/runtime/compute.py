@@ -3,10 +3,8 @@
 It is the same code for every node. What differs is in a `Kernel`.
 """
 
-import hashlib
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from recurra.backends.cpu import abi, hardware
 from recurra.backends.cpu.runtime.c_entry import Guest, Job
@@ -27,9 +25,6 @@ from recurra.jit.record import Address, Integer, Record
 from recurra.loading.onnx.schema import ELEMENT_TYPES
 from recurra.onnx.runtime.capi import Function
 from recurra.onnx.runtime.context import ANY, Context, c_string
-
-_FILES = (Path(__file__).with_name(f"{name}.py") for name in ("capi", "compute", "context"))
-_SOURCE = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES))
 
 
 class Kernel(Record):
@@ -57,9 +52,8 @@ class State(Record):
 
 
 def library() -> Library:
-    identity = "onnx", _SOURCE.hexdigest()
     names = ("compute", "destroy")
-    return Library("the ONNX operator", identity, hardware.host().target, generate, names)
+    return Library("the ONNX operator", "onnx", hardware.host().target, generate, names)
 
 
 def generate() -> Module:

@@ -101,3 +101,5 @@ def _rows(
         for row, parts in zip(rows, accumulators, strict=True):
             result = joined([part.value for part in parts]).reduced(Value.__add__)
             frame.at(layout.home[node], row).store(result.splat(lanes))
+    stored = (p for (one, _), places in layout.stores.items() if one is stage for p in places)
+    frame.clear_padding(stored, rows, vectors)

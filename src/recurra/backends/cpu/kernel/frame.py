@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from recurra.backends.cpu.kernel.layout import Layout, Place
 from recurra.jit.flow import loop, when
-from recurra.jit.ir import Pointer, Value, at_most
+from recurra.jit.ir import Pointer, Value, at_most, const
 
 Index = Value | int
 WHOLE = 1 << 32  # shares are fractions of this
@@ -36,6 +37,23 @@ class Frame:
             return 0, vectors
         start, stop = (((edge * -(-vectors // granule)) >> 32) * granule for edge in self.share)
         return start, at_most(stop, vectors)
+
+    def clear_padding(
+        self, places: Iterable[Place], rows: Sequence[Index], own: tuple[Index, Index]
+    ) -> None:
+        """Zeroes the padding of those `places` that are in the tape, while they are in the cache.
+
+        The thread whose `own` vectors include the last one does it.
+        """
+        padding = {p: columns for p in places if (columns := self.layout.tape_padding.get(p))}
+        if not padding:
+            return
+        (start, stop), vectors = own, self.layout.vectors(next(iter(padding.values())).start)
+        with nullcontext() if isinstance(stop, int) else when((stop >= vectors) & (stop > start)):
+            for place, columns in padding.items():
+                zeros = const(self.layout.element.times(len(columns)), 0)
+                for row in rows:
+                    (self.at(place, row) + columns.start).store(zeros)
 
 
 def vector_loop(width: int, lanes: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:

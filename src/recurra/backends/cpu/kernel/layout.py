@@ -2,7 +2,7 @@
 
 Every space but the last is an array of records with a fixed stride, so kernels address them with
 constants. Each value is padded to whole vectors. Padding may hold anything: it never reaches a
-product's operand, a sum or a caller's array.
+product's operand, a sum or a caller's array. Only the tape's is zeroed, as PyTorch's hooks see it.
 
     chunk      a record for each live row of each step in a chunk of steps
     tape       likewise, for the whole sequence
@@ -124,10 +124,16 @@ class Layout:
     def _place_values(self) -> None:
         step = self.step
         # Slots fill whole registers, so that kernels with different vectors agree on the tape.
-        self.slots = slots = [
+        slots = [
             self._reserve("tape", self.vectors(width + -width % self._register_lanes))
             for width in step.tape
         ]
+        edges = [*(slot.offset for slot in slots), self._stride(self._sizes["tape"])]
+        # The columns between each value of the tape and the next.
+        self.tape_padding = {
+            slot: range(width, stop - slot.offset)
+            for slot, width, stop in zip(slots, step.tape, edges[1:], strict=True)
+        }
         results: dict[Node, list[Place]] = defaultdict(list)
         for slot, value in step.saves:
             results[value].append(slots[slot])

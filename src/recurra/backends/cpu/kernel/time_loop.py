@@ -161,8 +161,6 @@ class Sweep:
                 done.add(count)
         for phase in after:
             self._shared(_Task(frame, [operation.emit for operation in phase]))
-        if 0 < len(self.layout.step.saves) == len(self.layout.step.tape):
-            self._shared(_Task(frame, [transfer.clear_tape_padding]))
 
     def _at_step(self, step: Value, frame: Frame) -> Frame:
         swapped = ((step + self.context.one.descending) & 1).differs(0)

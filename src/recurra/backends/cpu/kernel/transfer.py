@@ -144,6 +144,7 @@ def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
                     _fill(frame, home, record + position, node.width, 0)
                 else:
                     mover.read(source, position, frame.at(home, record + position))
+            frame.clear_padding([home], [record + position], mover.own)
 
 
 def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
@@ -192,16 +193,6 @@ def pad(output: Output, frame: Frame, context: Context) -> None:
         with loop(context.live(step), count) as position:
             for address, _, valid in mover.pieces(rows, position):
                 address.store(fill.splat(valid) if valid else fill)
-
-
-def clear_tape_padding(frame: Frame) -> None:
-    """Zeroes what lies between the tape's slots, which PyTorch's saved-tensor hooks can see."""
-    layout = frame.layout
-    stops = [*(slot.offset for slot in layout.slots[1:]), layout.strides["tape"]]
-    with loop(*frame.own_rows()) as record:
-        for slot, width, stop in zip(layout.slots, layout.step.tape, stops, strict=True):
-            if gap := stop - slot.offset - width:
-                (frame.at(slot, record) + width).store(const(layout.element.times(gap), 0))
 
 
 def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:

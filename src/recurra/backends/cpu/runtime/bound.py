@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 
 from recurra.backends.cpu import abi
@@ -16,8 +15,6 @@ from recurra.stack.schedule import Array
 
 Function = Callable[..., object]
 _ABSENT = (None,) * (len(abi.Fixed) - 2)  # the fixed slots behind the scratch and the weights
-_HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
-_shared = memory.aligned("the scratch memory", 0)
 
 
 def bound(
@@ -43,17 +40,15 @@ def bound(
 
 
 def _launcher(launch: Launch, packed: Array | None) -> Function:
-    """Native calls that hold the GIL throughout cannot overlap, so they share one block."""
-    global _shared
-    run, header, size, pool = runtime().run, launch.header, launch.memory_bytes, memory.scratch
-    if _HAS_GIL and not launch.plan.releases_gil:
-        if len(block := _shared) < size:
-            block = _shared = memory.aligned("the scratch memory", size)
-        return functools.partial(run, header, *launch.carved(block, packed), *_ABSENT)
+    run, header, pool = runtime().run, launch.header, memory.scratch
+    if launch.shared:
+        scratch, room = launch.shared
+        return functools.partial(run, header, scratch, room if packed is None else packed, *_ABSENT)
 
     def call(*arrays: object) -> None:
-        block = pool.borrow("the scratch memory", size)
-        run(header, *launch.carved(block, packed), *_ABSENT, *arrays)
+        block = pool.borrow("the scratch memory", launch.memory_bytes)
+        scratch, room = launch.carved(block)
+        run(header, scratch, room if packed is None else packed, *_ABSENT, *arrays)
         pool.give_back(block)
 
     return call

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterator
 
 from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.backends.cpu.runtime.kernel_table import Tables
+from recurra.base import memory
+from recurra.base.caching import cached_property
 from recurra.base.threads import OpenMP, Threads
 from recurra.stack.schedule import Array
 
 logger = logging.getLogger("recurra")
+_HAS_GIL = not hasattr(sys, "_is_gil_enabled") or sys._is_gil_enabled()
+_shared = memory.aligned("the scratch memory", 0)
 
 
 class Launch:
@@ -72,11 +77,22 @@ class Launch:
         self.partial_bytes = (self.plan.slices - 1) * tables.partial_bytes
         self.memory_bytes = self._partials_start + self.partial_bytes
 
-    def carved(self, block: Array, packed: Array | None) -> tuple[Array, Array]:
-        """The scratch and the packed weights. Without `packed`, those go into the block too."""
-        if packed is None:
-            packed = block[self.scratch_bytes : self._partials_start]
-        return block[: self.scratch_bytes], packed
+    @cached_property
+    def shared(self) -> tuple[Array, Array] | None:
+        """`carved` from a block that all calls share if they are one native call under the GIL.
+
+        Those cannot overlap, and are too short to pay for borrowing. None for any other call.
+        """
+        global _shared
+        if self.plan.releases_gil or self.partial_bytes or not _HAS_GIL:
+            return None
+        if len(block := _shared) < self.memory_bytes:
+            block = _shared = memory.aligned("the scratch memory", self.memory_bytes)
+        return self.carved(block)
+
+    def carved(self, block: Array) -> tuple[Array, Array]:
+        """The scratch, and the room for the weights that the call packs."""
+        return block[: self.scratch_bytes], block[self.scratch_bytes : self._partials_start]
 
     def partials(self, block: Array, dtype: str) -> Array:
         """Zeroed sums of the weights' gradients, a row for each slice but the first."""
