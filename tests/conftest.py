@@ -24,6 +24,15 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def keras(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "KERAS_BACKEND", "torch")
+        patch.setitem(os.environ, "KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
+        import keras
+    return keras
+
+
 def _skip_if_listed(path, suffix=""):
     name = Path(os.path.relpath(path, Path(__file__).parent)).as_posix() + suffix
     if reason := reason_to_skip(name, sys.platform):

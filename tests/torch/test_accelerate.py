@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import recurra.torch
+from processes import run_python
 from recurra.torch import accelerate, restore
 from torch_models import WIDTH, Model, assert_close, assert_same_training, loss, random, twins
 
@@ -18,11 +19,6 @@ class Initialised(nn.GRU):
     def reset_parameters(self):
         for weight in self.parameters():
             nn.init.normal_(weight, std=0.3)
-
-
-class Doubled(nn.GRU):
-    def forward(self, x):
-        return 2 * super().forward(x)[0]
 
 
 def test_in_place_and_back(caplog):
@@ -93,23 +89,30 @@ def test_a_subclass_without_a_forward_keeps_its_class():
     assert type(restore(ours)) is Initialised
 
 
-def test_a_forward_of_its_own_is_left_and_reported(caplog):
-    patched = nn.GRU(3, 4)
-    patched.forward = lambda x: x
-    model = accelerate(nn.Sequential(Doubled(3, 4), patched))
-    assert [type(layer) for layer in model] == [Doubled, nn.GRU]
-    advice = "to speed that up, derive its class from recurra.torch.GRU"
-    assert caplog.messages == [
-        f"accelerate: left 0 (Doubled), which has a forward of its own; {advice}",
-        f"accelerate: left 1 (GRU), which has a forward of its own; {advice}",
-    ]
-
-
 def test_finding_nothing_is_reported(caplog):
     accelerate(nn.Sequential(nn.GRU(3, 4)))
     assert not caplog.messages
     accelerate(nn.Linear(3, 4))
     assert "found no recurrent layer or cell of torch.nn in Linear" in caplog.text
+    accelerate(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4)))
+    assert "it holds Linear, Tanh. recurra.torch.enable() reaches" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_and_quantised_layers_are_named(caplog):
+    quantised = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 4)), {nn.GRU})
+    accelerate(nn.ModuleList([nn.GRU(3, 4), torch.jit.script(nn.LSTM(3, 4)), quantised]))
+    scripted, narrow = caplog.messages
+    assert "left 1 (RecursiveScriptModule), as it is TorchScript; recurra.torch.enable" in scripted
+    assert "left 2.0 (GRU), as it is quantised" in narrow
+
+
+def test_no_other_library_is_imported():
+    run_python("""
+        import sys, torch, recurra.torch
+        recurra.torch.restore(recurra.torch.accelerate(torch.nn.GRU(3, 4)))
+        assert not {"keras", "stable_baselines3", "sb3_contrib"} & set(sys.modules)
+    """)
 
 
 def test_restore_does_not_drop_an_option():
@@ -128,5 +131,5 @@ def test_quantize_dynamic_needs_restore_first():
 
 @pytest.mark.parametrize("function", [accelerate, restore])
 def test_only_modules(function):
-    with pytest.raises(TypeError, match="got list"):
+    with pytest.raises(TypeError, match=r"got list.*enable\(\)"):
         function([nn.GRU(3, 4)])

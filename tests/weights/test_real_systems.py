@@ -1,7 +1,5 @@
 """Weights go into PyTorch, Keras, ONNX Runtime and OpenVINO, and come out of them."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -80,15 +78,6 @@ def test_openvino_runs_a_stack_whose_two_biases_were_summed(cell):
         result = openvino(f"{type(cell).__name__}Sequence", "opset5", attributes, tensors, outputs)
         y = np.concatenate(result["Y"].swapaxes(0, 1), -1)
     assert_close(net(x)[0], y)
-
-
-@pytest.fixture(scope="module")
-def keras(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "KERAS_BACKEND", "torch")
-        patch.setitem(os.environ, "KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
-        import keras
-    return keras
 
 
 def check_keras(model, spec, turned=False):

@@ -1,119 +1,84 @@
-"""`accelerate` and `restore`. Only a module's class changes, so all that it holds is kept."""
+"""`accelerate` and `restore`: they walk a model, and hand each part to its library's row."""
 
-import functools
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from torch import nn
-from torch.nn.utils import parametrize
-
-from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
 from recurra.torch.execution.description import forced
-from recurra.torch.execution.scripting import NOISE_OPTIONS
-from recurra.torch.layers import GRU, LSTM, RNN
-from recurra.torch.recurrent import Recurrent
+from recurra.torch.libraries import LIBRARIES, Library, torch_nn
+from recurra.torch.libraries.interface import Asked, CannotReplace
 
 logger = logging.getLogger("recurra")
-Model = TypeVar("Model", bound=nn.Module)
-Class = Any  # a subclass of nn.Module
-_OURS: dict[Class, Class] = {
-    nn.RNN: RNN,
-    nn.LSTM: LSTM,
-    nn.GRU: GRU,
-    nn.RNNCell: RNNCell,
-    nn.LSTMCell: LSTMCell,
-    nn.GRUCell: GRUCell,
-}
-_STOCK = {ours: stock for stock, ours in _OURS.items()}
+Model = TypeVar("Model")
+_MOST_NAMED = 8  # classes, in the message that nothing was found
+_blank = torch_nn.blank  # as earlier pickles name it
 
 
 def accelerate(model: Model, *, backend: str | None = None, algorithm: str | None = None) -> Model:
-    """Makes every recurrent layer and cell of torch.nn in `model` run on Recurra, in place.
+    """Makes every recurrent layer and cell in `model` run on Recurra, in place.
 
+    `model` is a module of torch.nn, a Keras model or layer, or an algorithm of Stable-Baselines3.
     A `backend` or an `algorithm` is set on all of Recurra's layers in it, earlier ones included.
     """
     forced("auto" if backend is None else backend, "auto" if algorithm is None else algorithm)
-    modules = _named(model)
-    if not any(isinstance(module, (Recurrent, *_OURS)) for _, module in modules):
+    parts = _parts(model)
+    found = list(_recurrences(parts))
+    if not found:
+        kinds = list(dict.fromkeys(type(part).__name__ for _, part in parts[1:]))
+        held = ", ".join(kinds[:_MOST_NAMED] + ["..."] * (len(kinds) > _MOST_NAMED))
         logger.warning(
-            "accelerate: found no recurrent layer or cell of torch.nn in %s; "
-            "those in scripted, traced or quantised modules cannot be replaced",
+            "accelerate: found no recurrent layer or cell of torch.nn in %s, nor any of Keras; it "
+            "holds %s. recurra.torch.enable() reaches layers that are made later, or are inside "
+            "TorchScript or an exported graph, and calls of torch.lstm and its kin. A loop over "
+            "a cell of your own can become a recurra.torch.Recurrent",
             type(model).__name__,
+            held or "no other module",
         )
-    for name, module in modules:
-        stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
-        if stock is None or isinstance(module, _OURS[stock]):
-            continue
-        if getattr(module.forward, "__func__", None) is not stock.forward:
-            logger.warning(
-                "accelerate: left %s, which has a forward of its own; "
-                "to speed that up, derive its class from recurra.torch.%s",
-                name,
-                stock.__name__,
-            )
-            continue
-        _set_class(module, _accelerated(parametrize.type_before_parametrizations(module), stock))
-        logger.info("accelerate: replaced %s", name)
-    if backend or algorithm:
-        for module in model.modules():
-            if isinstance(module, (Recurrent, *_STOCK)):
-                _force(module, backend, algorithm)
+    for name, part, library in found:
+        try:
+            if library.accelerate(part, Asked(backend, algorithm)):
+                logger.info("accelerate: replaced %s", name)
+        except CannotReplace as reason:
+            logger.warning("accelerate: left %s, as %s", name, reason)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Turns Recurra's layers and cells in `model` back into torch.nn's, in place."""
-    for name, module in _named(model):
-        if not isinstance(module, tuple(_STOCK)):
-            continue
-        kind: Any = parametrize.type_before_parametrizations(module)
-        original = _STOCK.get(kind) or vars(kind).get("_original_class")
-        options = [option for option in NOISE_OPTIONS if getattr(module, option, 0)]
-        if original is None or options:
-            reason = f"torch.nn has no {options[0]}" if options else "its class is not Recurra's"
+    """Undoes `accelerate` in place, and turns Recurra's layers and cells into torch.nn's."""
+    for name, part, library in _recurrences(_parts(model)):
+        try:
+            if library.restore(part):
+                logger.info("restore: replaced %s", name)
+        except CannotReplace as reason:
             warnings.warn(f"restore: left {name}, as {reason}", stacklevel=2)
-            continue
-        _set_class(module, original)
-        vars(module).pop("_choice", None)
-        logger.info("restore: replaced %s", name)
     return model
 
 
-def _named(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return [(f"{name or 'the model'} ({type(m).__name__})", m) for name, m in model.named_modules()]
+def _parts(model: object) -> list[tuple[str, Any]]:
+    """The model and all that it holds, each once, with its dotted path."""
+    if not any(library.owns(model) for library in LIBRARIES):
+        raise TypeError(
+            "model must be a torch.nn.Module, a Keras model or a Stable-Baselines3 algorithm, "
+            f"got {type(model).__name__}. For an object that makes or hides its module, call "
+            "recurra.torch.enable() instead"
+        )
+    parts: dict[int, tuple[str, Any]] = {}
+
+    def visit(path: str, part: object) -> None:
+        if id(part) in parts:
+            return
+        parts[id(part)] = path, part
+        for library in LIBRARIES:
+            for name, child in library.children(part) if library.owns(part) else ():
+                visit(f"{path}.{name}" if path else name, child)
+
+    visit("", model)
+    return list(parts.values())
 
 
-def _force(module: Any, backend: str | None, algorithm: str | None) -> None:
-    choice = backend or module._choice[0], algorithm or module._choice[1]
-    if isinstance(module, Recurrent):
-        module._force(choice)
-    else:
-        module._choice = choice
-
-
-def _set_class(module: nn.Module, kind: Class) -> None:
-    if parametrize.is_parametrized(module):
-        # Its generated class holds the parametrized weights, and copies of it share that class.
-        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
-    module.__class__ = kind
-
-
-@functools.cache
-def _accelerated(kind: Class, stock: Class) -> Class:
-    """Our class; for a user's subclass, a class that derives from both."""
-    if kind is stock:
-        return _OURS[stock]
-
-    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (kind, stock), module.__getstate__()
-
-    members = {"_original_class": kind, "__reduce_ex__": reduce, "__module__": kind.__module__}
-    return type(kind.__name__, (kind, _OURS[stock]), members)
-
-
-def _blank(kind: Class, stock: Class) -> nn.Module:
-    module: nn.Module = object.__new__(_accelerated(kind, stock))
-    return module
+def _recurrences(parts: list[tuple[str, Any]]) -> Iterator[tuple[str, Any, Library]]:
+    for path, part in parts:
+        for library in LIBRARIES:
+            if library.is_recurrent(part):
+                yield f"{path or 'the model'} ({type(part).__name__})", part, library
