@@ -81,10 +81,31 @@ def test_a_forced_choice_and_restore():
     call = model.policy.get_distribution, *batch(model.policy, [0])
     assert [each.backend for each in explain(*call)] == ["vendor"]
     assert restore(model) is model and not explain(*call)
+    assert "_get_samples" not in vars(model.rollout_buffer)
+
+
+def test_padding_is_skipped_only_where_sb3_masks_it():
+    from sb3_contrib.ppo_recurrent import MlpLstmPolicy
+
+    class Unmasked(MlpLstmPolicy):
+        def evaluate_actions(self, *arguments):
+            values, *rest = super().evaluate_actions(*arguments)
+            return values - values.mean(), *rest
+
+    def zero_outputs(model):
+        counts = []
+        lstm = model.policy.lstm_actor
+        lstm.register_forward_hook(lambda _, x, y: counts.append(int((y[0] == 0).all(-1).sum())))
+        model.learn(64)
+        return sum(counts)
+
+    assert zero_outputs(accelerate(ppo())) > 0
+    assert zero_outputs(accelerate(ppo(Unmasked))) == 0
 
 
 def test_its_files_load_without_recurra(tmp_path):
     model = accelerate(ppo()).learn(64)
+    assert next(pickle.loads(pickle.dumps(model.rollout_buffer)).get(32)).mask.sum() == 32
     model.save(tmp_path / "model.zip")
     model.policy.save(tmp_path / "policy.pt")
     np.save(tmp_path / "state.npy", model.predict(np.ones(4))[1])

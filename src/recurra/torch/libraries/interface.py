@@ -41,9 +41,15 @@ class Library(Protocol):
         """False if the part was the library's own already. May raise `CannotReplace`."""
 
 
-def is_instance(part: object, module: str, name: str) -> bool:
-    """`isinstance` with no import: a class whose module is not loaded has no instances."""
-    return isinstance(part, getattr(sys.modules.get(module), name, ()))
+def loaded_class(path: str) -> Any:
+    """The class of that dotted name, with no import. If it is not loaded, `()`: no instances."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, ())
+
+
+def function_of(method: object) -> object:
+    """What a bound method was in its class; None for any other callable."""
+    return getattr(method, "__func__", None)
 
 
 def check_hook(kind: type, hook: str, parameters: str) -> None:

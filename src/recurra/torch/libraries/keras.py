@@ -22,7 +22,13 @@ from recurra.math import Value
 from recurra.stack.spec import Spec
 from recurra.torch.execution import arguments
 from recurra.torch.execution.description import AUTO, Forced, describe, weight_names
-from recurra.torch.libraries.interface import Asked, CannotReplace, check_hook, is_instance
+from recurra.torch.libraries.interface import (
+    Asked,
+    CannotReplace,
+    check_hook,
+    function_of,
+    loaded_class,
+)
 
 logger = logging.getLogger("recurra")
 _HOOK = "inner_loop"
@@ -51,7 +57,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 def owns(part: object) -> bool:
-    return is_instance(part, "keras.layers", "Layer")
+    return isinstance(part, loaded_class("keras.layers.Layer"))
 
 
 def children(part: Any) -> Iterable[tuple[str, object]]:
@@ -59,7 +65,7 @@ def children(part: Any) -> Iterable[tuple[str, object]]:
 
 
 def is_recurrent(part: object) -> bool:
-    return is_instance(part, "keras.layers", "RNN")
+    return isinstance(part, loaded_class("keras.layers.RNN"))
 
 
 def accelerate(part: Any, asked: Asked) -> bool:
@@ -74,7 +80,7 @@ def accelerate(part: Any, asked: Asked) -> bool:
         stock = [
             getattr(kind, _HOOK) for kind in (keras.layers.RNN, keras.layers.LSTM, keras.layers.GRU)
         ]
-        if getattr(getattr(part, _HOOK), "__func__", None) not in stock:
+        if function_of(getattr(part, _HOOK)) not in stock:
             raise CannotReplace(f"it has its own {_HOOK}")
         vars(part)[_HOOK] = _Loop(part)
     loop = vars(part)[_HOOK]
@@ -144,7 +150,7 @@ _SHIPPED: dict[Cell, Cell] = {
 def _cell_of(layer: Any) -> tuple[str, str, str, bool]:
     """The leading fields of the layer's `KerasCell`."""
     keras, cell = sys.modules["keras"], layer.cell
-    call = getattr(cell.call, "__func__", None) or getattr(type(cell), "call", None)
+    call = function_of(cell.call)
     kind = next((name for name in _GATES if call is getattr(keras.layers, name).call), None)
     if kind is None:
         raise CannotReplace(f"its {type(cell).__name__} is none of {', '.join(_GATES)}")
@@ -177,11 +183,11 @@ class _Loop:
         self.layer, self.choice = layer, AUTO
         self._reported: set[str] = set()
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def __call__(self, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
         layer = self.layer
         # An exported graph must run without Recurra.
-        if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        if not (torch._C._get_tracing_state() or torch.compiler.is_exporting()):
             try:
                 return _time_loop(layer, self.choice, sequences, initial_state, mask, training)
             except CannotReplace as reason:
@@ -204,9 +210,8 @@ def _time_loop(
     if x.is_meta:  # Keras infers shapes so at the start of `fit`, and its loop takes a second
         y = x.new_empty(rows, steps if layer.return_sequences else 1, cell.units, dtype=dtype)
         return y[:, -1], y, [y[:, -1] for _ in states]
-    x, masks = x.to(dtype), {}
-    if training:
-        x, masks = _dropout(cell, gates, x, states[0])
+    x = x.to(dtype)
+    x, masks = _dropout(cell, gates, x, states[0]) if training else (x, {})
     x, lengths = x.transpose(0, 1), None
     if layer.go_backwards:
         x, mask = x.flip(0), None if mask is None else mask.flip(1)
@@ -231,7 +236,11 @@ def _take(sequence: Tensor, steps: Tensor) -> Tensor:
     """`sequence[steps[t, row], row]`, as a copy of whole vectors."""
     rows = sequence.shape[1]
     places = steps * rows + torch.arange(rows, device=steps.device)
-    return sequence.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, steps.shape)
+    return (
+        sequence.flatten(0, 1)
+        .index_select(0, places.flatten())
+        .view(*steps.shape, sequence.shape[2])
+    )
 
 
 def _dropout(

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
 from recurra.torch.execution.scripting import NOISE_OPTIONS
 from recurra.torch.layers import GRU, LSTM, RNN
-from recurra.torch.libraries.interface import Asked, CannotReplace
+from recurra.torch.libraries.interface import Asked, CannotReplace, function_of
 from recurra.torch.recurrent import Recurrent
 
 Class = Any  # a subclass of nn.Module
@@ -72,7 +72,7 @@ def accelerate(part: Any, asked: Asked) -> bool:
 
 
 def restore(part: Any) -> bool:
-    if not isinstance(part, tuple(_STOCK)):
+    if not issubclass(type(part), tuple(_STOCK)):
         return False
     kind: Class = parametrize.type_before_parametrizations(part)
     for option in NOISE_OPTIONS:
@@ -94,7 +94,7 @@ def blank(kind: Class, stock: Class) -> nn.Module:
 def _sealed(part: object) -> str | None:
     """For a layer or cell in a form that has no class to change: which form."""
     if isinstance(part, torch.jit.ScriptModule):
-        name = getattr(part, "original_name", None)
+        name = getattr(part, "original_name", "")
         return f"it is TorchScript; {_advice(name)}" if name in _NAMES else None
     kind = type(part)
     if kind.__name__ in _NAMES and kind.__module__.startswith("torch.ao."):
@@ -112,7 +112,7 @@ def _obstacle(module: nn.Module, kind: Class, stock: Class) -> str | None:
     """Why the module would not run on Recurra with another class, or would change its results."""
     for hook in _SKIPPED_HOOKS:
         theirs = getattr(stock, hook, None)
-        if theirs and getattr(getattr(module, hook), "__func__", None) is not theirs:
+        if theirs and function_of(getattr(module, hook)) is not theirs:
             return f"it has its own {hook}, which Recurra's forward would skip"
     if "forward" in vars(module):
         return "its forward was replaced on the instance"
