@@ -1,6 +1,6 @@
 """The functions of the cell language. They work on each element unless they say otherwise."""
 
-from recurra.graph.nodes import Node as _Node
+from recurra.graph.nodes import OpNode as _OpNode
 from recurra.graph.operations import Op as _Op
 from recurra.graph.value import Value
 from recurra.graph.value import as_node as _as_node
@@ -132,4 +132,4 @@ def concat(*values: Value) -> Value:
     if not values:
         raise ValueError("concat needs at least one value")
     nodes = tuple(map(_as_node, values))
-    return Value(_Node(_Op.CONCAT, sum(node.width for node in nodes), nodes))
+    return Value(_OpNode(_Op.CONCAT, sum(node.width for node in nodes), nodes))

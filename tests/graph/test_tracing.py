@@ -131,14 +131,14 @@ def pieces_into_pieces(p, x, h):
     ],
 )
 def test_a_graph_past_the_limit_is_refused_before_it_is_built(step, hidden_size, monkeypatch):
-    made, make = iter(range(20 * MAX_NODES)), recurra.graph.nodes.Node.__new__
+    made, make = iter(range(20 * MAX_NODES)), recurra.graph.nodes.OpNode.__new__
 
     def counted(*args, **options):
         if next(made, None) is None:
             pytest.fail("the refusal comes too late")
         return make(*args, **options)
 
-    monkeypatch.setattr(recurra.graph.nodes.Node, "__new__", counted)
+    monkeypatch.setattr(recurra.graph.nodes.OpNode, "__new__", counted)
     with pytest.raises(TraceError, match=f"over {MAX_NODES} operations|the limit is {MAX_NODES}"):
         Spec(recurra.cell()(step), 4, hidden_size)
 

@@ -6,16 +6,18 @@ import pytest
 
 import recurra
 from recurra import Spec, TraceError, cells
-from recurra.graph.nodes import Block, Columns, Node, Product
+from recurra.graph.nodes import Columns, OpNode, Product, WeightBlock
 from recurra.graph.operations import Op
 from recurra.graph.step import Output
 from recurra.stack import schedule
 
-H = Node(Op.STATE, 4, attr=Columns("h"))
+H = OpNode(Op.STATE, 4, attr=Columns("h"))
 
 
 def product(*corner, width=4, bias=None, transposed=False):
-    return Node(Op.PRODUCT, width, (H,), Product((Block("weight_hh", *corner),), bias, transposed))
+    return OpNode(
+        Op.PRODUCT, width, (H,), Product((WeightBlock("weight_hh", *corner),), bias, transposed)
+    )
 
 
 def with_output(node):
@@ -26,16 +28,16 @@ def with_output(node):
 @pytest.mark.parametrize(
     "node",
     [
-        Node(Op.ADD, 4, (H,)),
-        Node(Op.TANH, 5, (H,)),
-        Node(Op.SUM, 4, (H,)),
-        Node(Op.BROADCAST, 8, (H,)),
-        Node(Op.SLICE, 2, (H,), 0),
-        Node(Op.CONCAT, 8, (H, H)),
-        Node(Op.STATE, 4, attr=Columns("c")),
-        Node(Op.SAVED, 4, attr=0),
-        Node(Op.VECTOR, 4, attr=Columns("bias_hh", 9)),
-        Node(Op.VECTOR, 4, attr=Columns("weight_hh")),
+        OpNode(Op.ADD, 4, (H,)),
+        OpNode(Op.TANH, 5, (H,)),
+        OpNode(Op.SUM, 4, (H,)),
+        OpNode(Op.BROADCAST, 8, (H,)),
+        OpNode(Op.SLICE, 2, (H,), 0),
+        OpNode(Op.CONCAT, 8, (H, H)),
+        OpNode(Op.STATE, 4, attr=Columns("c")),
+        OpNode(Op.SAVED, 4, attr=0),
+        OpNode(Op.VECTOR, 4, attr=Columns("bias_hh", 9)),
+        OpNode(Op.VECTOR, 4, attr=Columns("weight_hh")),
         product(9),
         product(0, 1),
         product(-1),

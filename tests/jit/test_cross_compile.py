@@ -12,7 +12,7 @@ import recurra
 from recurra import math
 from recurra.backends.cpu import hardware
 from recurra.backends.cpu.kernel import time_loop
-from recurra.backends.cpu.kernel.layout import Layout, Variant
+from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.runtime import python_entry
 from recurra.jit import compiler, elf
 from recurra.stack import schedule
@@ -36,7 +36,7 @@ def kernels(machine, dtype):
         ]
     for one, in_place in variants:
         variant = Variant.of(one, one.passes[0])._replace(in_place=in_place)
-        yield time_loop.generate(Layout(one.passes[0].step, one.dtype, machine, variant))
+        yield time_loop.generate(KernelLayout(one.passes[0].step, one.dtype, machine, variant))
 
 
 def imports(name, *dtypes):

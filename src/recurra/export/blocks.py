@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
-from recurra.backends.cpu.kernel.layout import Layout
-from recurra.backends.cpu.kernel.time_loop import Sweep
+from recurra.backends.cpu.kernel.layout import KernelLayout
+from recurra.backends.cpu.kernel.time_loop import TimeLoop
 from recurra.graph.operations import Op
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64, PTR, VOID, Value, call
@@ -44,7 +44,7 @@ class Cursor(NamedTuple):
 class Block:
     """A function that runs as many steps as the layout has records."""
 
-    def __init__(self, module: Module, layout: Layout) -> None:
+    def __init__(self, module: Module, layout: KernelLayout) -> None:
         self._module, self._layout, self.steps = module, layout, layout.variant.records
         self.scratch_bytes = layout.scratch()[1] * layout.itemsize
         self._function = module.define([PTR, PTR, *[PTR, I64, I64] * len(layout.ports)], self._emit)
@@ -63,9 +63,9 @@ class Block:
         windows = abi.Port.table([{"slot": fixed + k, "add": a} for k, a in enumerate(ports[2::3])])
         extent = dict.fromkeys(("steps", "total", "span_stop", "stop"), steps)
         rows: dict[str, Value | int] = {"count": 1, "rows": table([0]), "lengths": table([steps])}
-        context = transfer.Context(
+        context = transfer.LoopArguments(
             abi.Call.table([{**extent, "batch": 1, "slots": slots.words}]),
             abi.Pass.table([{"ports": windows.words}]),
             abi.Group.table([{**rows, "stop": steps, "scratch": scratch, "packed": packed}]),
         )
-        Sweep(self._module, self._layout, context, abi.Team.table([{"size": 1}]), steps).emit()
+        TimeLoop(self._module, self._layout, context, abi.Team.table([{"size": 1}]), steps).emit()

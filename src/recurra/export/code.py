@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.hardware import Hardware
-from recurra.backends.cpu.kernel.layout import Layout, Variant
+from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.kernel.weight_formats import FORMATS
 from recurra.export.blocks import Block, Cursor, block_steps
 from recurra.export.interface import Interface, Scratch
@@ -40,7 +40,7 @@ class Code:
 
         @functools.cache
         def block(step: Step, variant: Variant) -> Block:
-            return Block(module, Layout(step, schedule.dtype, machine, variant))
+            return Block(module, KernelLayout(step, schedule.dtype, machine, variant))
 
         def blocks(one: Pass) -> dict[int, Block]:
             variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)

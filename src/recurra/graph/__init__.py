@@ -1,1 +1,1 @@
-"""One step of a cell as a graph: tracing, lowering to blocks, derivatives and staging."""
+"""One step of a cell as a graph: its operations, tracing, lowering, derivatives and staging."""

@@ -109,7 +109,7 @@ def chosen_options(instance: Any) -> dict[str, Any]:
 
 
 def spelled(instance: Any) -> str:
-    """The call that makes it."""
+    """The constructor call that makes a cell or a spec, without the default options."""
     options = (f"{name}={value!r}" for name, value in chosen_options(instance).items())
     return f"{type(instance).__name__}({', '.join(options)})"
 

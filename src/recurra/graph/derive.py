@@ -5,7 +5,7 @@ import operator
 from collections import defaultdict
 from dataclasses import replace
 
-from recurra.graph.nodes import Block, Columns, Node, Product, constant
+from recurra.graph.nodes import Columns, OpNode, Product, WeightBlock, constant
 from recurra.graph.operations import Op
 from recurra.graph.step import Gradient, Output, Step
 from recurra.graph.trace import X
@@ -21,9 +21,9 @@ def derive(forward: Step) -> Step:
     Its states carry the gradients of the forward states. It reads the port `gradient_port(name)`
     for each forward output, and writes one for each forward input.
     """
-    terms: dict[Node, list[Node]] = defaultdict(list)
+    terms: dict[OpNode, list[OpNode]] = defaultdict(list)
     carried = [
-        Node(
+        OpNode(
             Op.STATE, c.leaf.width, attr=c.leaf.attr._replace(name=gradient_port(c.leaf.attr.name))
         )
         for c in forward.carries
@@ -32,7 +32,7 @@ def derive(forward: Step) -> Step:
         terms[carry.new].append(leaf)
     for target, value in forward.outputs:
         source = target._replace(name=gradient_port(target.name))
-        terms[value].append(Node(Op.INPUT, value.width, attr=source))
+        terms[value].append(OpNode(Op.INPUT, value.width, attr=source))
 
     outputs, gradients = [], []
     for node in reversed(forward.nodes):
@@ -42,15 +42,15 @@ def derive(forward: Step) -> Step:
         if node.op is Op.INPUT:
             outputs.append(Output(node.attr._replace(name=gradient_port(node.attr.name)), g))
         elif node.op is Op.VECTOR:
-            gradients.append(Gradient(Block(*node.attr), g))
+            gradients.append(Gradient(WeightBlock(*node.attr), g))
         elif node.op is Op.PRODUCT:
             (operand,), (block,) = node.args, node.attr.blocks
             terms[operand].append(
-                Node(Op.PRODUCT, operand.width, (g,), Product((block,), None, True))
+                OpNode(Op.PRODUCT, operand.width, (g,), Product((block,), None, True))
             )
             gradients.append(Gradient(block, g, operand))
             if node.attr.bias:
-                gradients.append(Gradient(Block(*node.attr.bias), g))
+                gradients.append(Gradient(WeightBlock(*node.attr.bias), g))
         elif rule := node.op.derivative:
             for operand, term in zip(node.args, rule(g, node, *node.args), strict=True):
                 if term is not None:
@@ -74,11 +74,11 @@ def _unread(input_size: int, outputs: list[Output]) -> list[Output]:
     return [Output(Columns(port, a), constant(0, b - a)) for a, b in gaps if b > a]
 
 
-def _gathered(terms: list[Node], width: int) -> Node:
+def _gathered(terms: list[OpNode], width: int) -> OpNode:
     """The sum of `terms`. Those through one matrix become one product, and row sums one sum."""
-    rest: list[Node] = []
-    products: dict[tuple[str, int], list[tuple[Block, Node]]] = defaultdict(list)
-    sums: dict[int, list[Node]] = defaultdict(list)
+    rest: list[OpNode] = []
+    products: dict[tuple[str, int], list[tuple[WeightBlock, OpNode]]] = defaultdict(list)
+    sums: dict[int, list[OpNode]] = defaultdict(list)
     for term in terms:
         if term.op is Op.PRODUCT:
             key = term.attr.blocks[0].name, term.args[0].width
@@ -89,6 +89,6 @@ def _gathered(terms: list[Node], width: int) -> Node:
             rest.append(term)
     for pairs in products.values():
         blocks, operands = zip(*sorted(pairs, key=lambda pair: pair[0]), strict=True)
-        rest.append(Node(Op.PRODUCT, width, operands, Product(blocks, None, True)))
+        rest.append(OpNode(Op.PRODUCT, width, operands, Product(blocks, None, True)))
     rest += [functools.reduce(operator.add, values).sum() for values in sums.values()]
     return functools.reduce(operator.add, rest, constant(0, width))

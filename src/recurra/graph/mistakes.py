@@ -1,4 +1,4 @@
-"""Says what is wrong with a cell's Python, in its author's terms."""
+"""Checks a cell's declarations, and words tracing errors in its author's terms."""
 
 import inspect
 import re

@@ -30,7 +30,7 @@ class Noise(NamedTuple):
     offset: int = 0
 
 
-class Block(NamedTuple):
+class WeightBlock(NamedTuple):
     """The part of a weight matrix that starts at `[row, column]`."""
 
     name: str
@@ -41,83 +41,83 @@ class Block(NamedTuple):
 class Product(NamedTuple):
     """`bias + sum(operand @ block.T)`, or `operand @ block` if transposed; a block per operand."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[WeightBlock, ...]
     bias: Columns | None = None
     transposed: bool = False
 
 
-class Node:
+class OpNode:
     __slots__ = ("__weakref__", "args", "attr", "op", "width")
     op: Op
     width: int
-    args: tuple[Node, ...]
+    args: tuple[OpNode, ...]
     attr: Any
 
-    def __new__(cls, op: Op, width: int, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
+    def __new__(cls, op: Op, width: int, args: tuple[OpNode, ...] = (), attr: Any = None) -> OpNode:
         fresh = super().__new__(cls)
         fresh.op, fresh.width, fresh.args, fresh.attr = op, width, args, attr
         with _interning:
             return _interned.setdefault((op, width, args, repr(attr)), fresh)  # repr: -0.0 is not 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Node, (self.op, self.width, self.args, self.attr)
+        return OpNode, (self.op, self.width, self.args, self.attr)
 
     def __repr__(self) -> str:
         return f"{self.op}[{self.width}]" + ("" if self.attr is None else f"<{self.attr!r}>")
 
-    def apply(self, name: str, *others: Node | float) -> Node:
+    def apply(self, name: str, *others: OpNode | float) -> OpNode:
         """The named element-wise operation, with this node as its first operand."""
         return apply(BY_NAME[name], self, *others)
 
-    def full(self, number: float) -> Node:
+    def full(self, number: float) -> OpNode:
         """A constant of this node's width."""
         return constant(number, self.width)
 
-    def broadcast(self, width: int) -> Node:
+    def broadcast(self, width: int) -> OpNode:
         if self.width == width:
             return self
         if self.width != 1:
             raise ValueError(f"cannot combine values of widths {self.width} and {width}")
         if self.op is Op.CONSTANT:
             return constant(self.attr, width)
-        return Node(Op.BROADCAST, width, (self,))
+        return OpNode(Op.BROADCAST, width, (self,))
 
-    def sum(self) -> Node:
+    def sum(self) -> OpNode:
         """The sum of each row."""
-        return self if self.width == 1 else Node(Op.SUM, 1, (self,))
+        return self if self.width == 1 else OpNode(Op.SUM, 1, (self,))
 
-    def __add__(self, other: Node | float) -> Node:
+    def __add__(self, other: OpNode | float) -> OpNode:
         return apply(Op.ADD, self, other)
 
-    def __sub__(self, other: Node | float) -> Node:
+    def __sub__(self, other: OpNode | float) -> OpNode:
         return apply(Op.SUB, self, other)
 
-    def __rsub__(self, other: float) -> Node:
+    def __rsub__(self, other: float) -> OpNode:
         return apply(Op.SUB, other, self)
 
-    def __mul__(self, other: Node | float) -> Node:
+    def __mul__(self, other: OpNode | float) -> OpNode:
         return apply(Op.MUL, self, other)
 
-    def __truediv__(self, other: Node | float) -> Node:
+    def __truediv__(self, other: OpNode | float) -> OpNode:
         return apply(Op.DIV, self, other)
 
-    def __neg__(self) -> Node:
+    def __neg__(self) -> OpNode:
         return apply(Op.NEG, self)
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], OpNode] = weakref.WeakValueDictionary()
 _interning = fork_safe_lock()
 
 
-def constant(value: float, width: int = 1) -> Node:
-    return Node(Op.CONSTANT, width, attr=float(value))
+def constant(value: float, width: int = 1) -> OpNode:
+    return OpNode(Op.CONSTANT, width, attr=float(value))
 
 
-def apply(op: Op, *operands: Node | float) -> Node:
+def apply(op: Op, *operands: OpNode | float) -> OpNode:
     """An element-wise operation, simplified. Numbers and values of width 1 are broadcast."""
-    width = max((a.width for a in operands if isinstance(a, Node)), default=1)
+    width = max((a.width for a in operands if isinstance(a, OpNode)), default=1)
     args = tuple(
-        a.broadcast(width) if isinstance(a, Node) else constant(a, width) for a in operands
+        a.broadcast(width) if isinstance(a, OpNode) else constant(a, width) for a in operands
     )
     numbers = [a.attr if a.op is Op.CONSTANT else None for a in args]
     if None not in numbers:
@@ -130,11 +130,11 @@ def apply(op: Op, *operands: Node | float) -> Node:
     if op is Op.NEG and args[0].op is Op.NEG:
         return args[0].args[0]
     if op is Op.ADD and args[1].op is Op.NEG:
-        return Node(Op.SUB, width, (args[0], args[1].args[0]))
-    return Node(op, width, args)
+        return OpNode(Op.SUB, width, (args[0], args[1].args[0]))
+    return OpNode(op, width, args)
 
 
-def simplified(node: Node) -> Node:
+def simplified(node: OpNode) -> OpNode:
     """The node as tracing would have built it from its operands."""
     if node.op.is_elementwise:
         return apply(node.op, *node.args)
@@ -143,9 +143,9 @@ def simplified(node: Node) -> Node:
     return node.args[0].sum() if node.op is Op.SUM else node
 
 
-def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+def ordered(roots: Iterable[OpNode], known: Container[OpNode] = ()) -> list[OpNode]:
     """The nodes under `roots`, operands first. The walk stops at `known` nodes and omits them."""
-    done: dict[Node, None] = {}
+    done: dict[OpNode, None] = {}
     stack = list(roots)[::-1]
     while stack:
         node = stack[-1]
@@ -158,17 +158,17 @@ def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return list(done)
 
 
-def substitute(roots: Iterable[Node], replacements: dict[Node, Node]) -> dict[Node, Node]:
+def substitute(roots: Iterable[OpNode], replacements: dict[OpNode, OpNode]) -> dict[OpNode, OpNode]:
     """Maps every node under `roots` to its counterpart once `replacements` are made."""
     result = dict(replacements)
     for node in ordered(roots, replacements):
-        result[node] = Node(node.op, node.width, tuple(result[a] for a in node.args), node.attr)
+        result[node] = OpNode(node.op, node.width, tuple(result[a] for a in node.args), node.attr)
     return result
 
 
-def dependents(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+def dependents(nodes: Iterable[OpNode], is_source: Callable[[OpNode], bool]) -> set[OpNode]:
     """Those of the ordered `nodes` that are sources or are computed from one."""
-    found: set[Node] = set()
+    found: set[OpNode] = set()
     for node in nodes:
         if is_source(node) or any(a in found for a in node.args):
             found.add(node)

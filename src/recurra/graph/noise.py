@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from recurra.graph.nodes import Node, Noise, apply, ordered, substitute
+from recurra.graph.nodes import Noise, OpNode, apply, ordered, substitute
 from recurra.graph.operations import Op
 from recurra.graph.trace import Trace, TraceError, X
 
@@ -37,17 +37,17 @@ def random_integer(key: Any, unit: Any) -> Any:
     return mix(mix(unit + 0x9E3779B9) ^ key) >> (32 - RANDOM_BITS)
 
 
-def _hit(width: int, noise: Noise, rate: float) -> Node:
-    return apply(Op.LESS, Node(Op.NOISE, width, attr=noise), rate)
+def _hit(width: int, noise: Noise, rate: float) -> OpNode:
+    return apply(Op.LESS, OpNode(Op.NOISE, width, attr=noise), rate)
 
 
-def _dropped(value: Node, noise: Noise, rate: float) -> Node:
+def _dropped(value: OpNode, noise: Noise, rate: float) -> OpNode:
     if not rate:
         return value
     return value * apply(Op.WHERE, _hit(value.width, noise, rate), 0, 1 / ((1 - rate) or 1))
 
 
-def _rewritten(trace: Trace, new: dict[Node, Node]) -> Trace:
+def _rewritten(trace: Trace, new: dict[OpNode, OpNode]) -> Trace:
     carries = tuple(carry._replace(new=new[carry.new]) for carry in trace.carries)
     return replace(trace, carries=carries, output=new[trace.output])
 
@@ -71,8 +71,8 @@ def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
     state = trace.carries[0].leaf
     plain, masked = {state: state}, {state: _dropped(state, Noise(_RECURRENT, False, True), rate)}
     for node in ordered(trace.roots, {state}):
-        masked[node] = Node(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
-        plain[node] = Node(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
+        masked[node] = OpNode(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
+        plain[node] = OpNode(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
         if node.op is Op.PRODUCT:
             plain[node] = masked[node]
     if all(plain[root] is root for root in trace.roots):

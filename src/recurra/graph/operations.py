@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 if TYPE_CHECKING:
-    from recurra.graph.nodes import Node
+    from recurra.graph.nodes import OpNode
 
 # (the result's gradient, the result, *operands) -> each operand's gradient, or None
-Derivative = Callable[..., tuple["Node | None", ...]]
+Derivative = Callable[..., tuple["OpNode | None", ...]]
 
 
 class Kind(enum.Enum):
@@ -50,15 +50,15 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition != 0, a, b)
 
 
-def _sign(a: Node) -> Node:
+def _sign(a: OpNode) -> OpNode:
     return a.full(0).apply("less", a) - a.apply("less", 0)
 
 
-def _select(condition: Node, g: Node) -> tuple[Node, Node]:
+def _select(condition: OpNode, g: OpNode) -> tuple[OpNode, OpNode]:
     return condition.apply("where", g, 0), condition.apply("where", 0, g)
 
 
-def _to_smaller(g: Node, a: Node, b: Node) -> tuple[Node, Node]:
+def _to_smaller(g: OpNode, a: OpNode, b: OpNode) -> tuple[OpNode, OpNode]:
     """All of `g` to the smaller operand, and half to each at a tie, as in PyTorch."""
     share = a.apply("equal", b).apply("where", g * 0.5, g)
     return _select(b.apply("less", a), share)[1], _select(a.apply("less", b), share)[1]

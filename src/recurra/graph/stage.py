@@ -1,7 +1,7 @@
 """Staging: which work leaves the time loop, and in what order a step's work is done.
 
 Products and row sums need whole rows of their operands, so they cut a step into stages. The
-element-wise work between them is fused into maps, each value in the first map that needs it.
+element-wise work between them is fused into loops, each value in the first loop that needs it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.nodes import OpNode, dependents, ordered
 from recurra.graph.operations import Cost, Kind, Op
 from recurra.graph.step import Gradient, Step
 
@@ -28,27 +28,27 @@ class Level(NamedTuple):
 
 
 @dataclass(eq=False)
-class Map:
-    """Element-wise work of one width, and the row sums of it."""
+class FusedLoop:
+    """Element-wise operations of one width, and their row sums, computed in one loop."""
 
     width: int
-    reads: list[Node] = field(default_factory=list)  # from memory
-    nodes: list[Node] = field(default_factory=list)  # computed, operands first
-    results: list[Node] = field(default_factory=list)  # new states and saves that it delivers
+    reads: list[OpNode] = field(default_factory=list)  # from memory
+    nodes: list[OpNode] = field(default_factory=list)  # computed, operands first
+    results: list[OpNode] = field(default_factory=list)  # new states and saves that it delivers
 
 
 @dataclass(eq=False)
 class Products:
     """Products of the same operands and width: one matrix product."""
 
-    nodes: list[Node]
+    nodes: list[OpNode]
 
     @property
-    def reads(self) -> tuple[Node, ...]:
+    def reads(self) -> tuple[OpNode, ...]:
         return self.nodes[0].args
 
 
-Stage = Map | Products
+Stage = FusedLoop | Products
 
 
 class Staged(NamedTuple):
@@ -59,18 +59,18 @@ class Staged(NamedTuple):
 def stage(step: Step) -> Staged:
     step = _with_copies(step)
     ready = _levels(step)
-    plans = _planned_maps(step, ready)
-    products: dict[tuple[Level, object], list[Node]] = defaultdict(list)
+    plans = _planned_loops(step, ready)
+    products: dict[tuple[Level, object], list[OpNode]] = defaultdict(list)
     for node in step.nodes:
         if node.op is Op.PRODUCT:
             products[ready[node], _family(node)].append(node)
 
     carried = {carry.new for carry in step.carries}
     results = carried | {save.value for save in step.saves}
-    owner: dict[Node, tuple[Section, Map]] = {}
+    owner: dict[OpNode, tuple[Section, FusedLoop]] = {}
     stages: list[tuple[tuple[Level, int], Stage]] = []
     for (level, width), roots in sorted(plans.items(), key=lambda item: item[0]):
-        current = Map(width)
+        current = FusedLoop(width)
         for root in roots:
             section, earlier = owner.get(root, (None, current))
             if earlier is current or (root in carried and section != Section.LOOP):
@@ -85,19 +85,22 @@ def stage(step: Step) -> Staged:
 
     sections: dict[Section, list[Stage]] = {section: [] for section in Section}
     for (level, _), one in sorted(stages, key=lambda item: item[0]):
-        if one.nodes or (isinstance(one, Map) and one.results):
+        if one.nodes or (isinstance(one, FusedLoop) and one.results):
             sections[level.section].append(one)
     return Staged(step, sections)
 
 
-def _family(product: Node) -> object:
+def _family(product: OpNode) -> object:
     return product.args, product.width, product.attr.transposed, product.attr.bias is None
 
 
 def _extend(
-    current: Map, root: Node, owner: dict[Node, tuple[Section, Map]], section: Section
+    current: FusedLoop,
+    root: OpNode,
+    owner: dict[OpNode, tuple[Section, FusedLoop]],
+    section: Section,
 ) -> None:
-    """Adds to a map what it takes to have `root`."""
+    """Adds `root` to a fused loop, with the nodes and the reads that it needs."""
     have = {*current.reads, *current.nodes}
     stack = [root]
     while stack:
@@ -119,11 +122,11 @@ def _extend(
         have.add(node)
 
 
-def _levels(step: Step) -> dict[Node, Level]:
-    """The first map that can use each value. Products run ahead of the maps of their level."""
+def _levels(step: Step) -> dict[OpNode, Level]:
+    """The first level at which each value is ready. In a level, products run first."""
     recurrent = dependents(step.nodes, lambda node: node.op is Op.STATE)
     feeds_state = set(ordered(carry.new for carry in step.carries))
-    ready: dict[Node, Level] = {}
+    ready: dict[OpNode, Level] = {}
     for node in step.nodes:
         level = max((ready[a] for a in node.args), default=Level(Section.BEFORE, 0))
         if node.op is Op.STATE:
@@ -137,15 +140,15 @@ def _levels(step: Step) -> dict[Node, Level]:
 
 
 def _with_copies(step: Step) -> Step:
-    """Products, gradients and outputs read whole rows from memory, side by side and per step."""
+    """Inserts a copy where a product, gradient or output needs a contiguous row in memory."""
     ready = _levels(step)
     family = Counter(_family(node) for node in step.nodes if node.op is Op.PRODUCT)
-    new: dict[Node, Node] = {}
+    new: dict[OpNode, OpNode] = {}
 
-    def copy(node: Node) -> Node:
-        return Node(Op.COPY, node.width, (new[node],))
+    def copy(node: OpNode) -> OpNode:
+        return OpNode(Op.COPY, node.width, (new[node],))
 
-    def whole(node: Node, in_loop: bool = False) -> Node:
+    def whole(node: OpNode, in_loop: bool = False) -> OpNode:
         lies_whole = (
             node.op.is_elementwise
             or node.op in (Op.INPUT, Op.NOISE, Op.SAVED, Op.SUM)
@@ -163,9 +166,9 @@ def _with_copies(step: Step) -> Step:
         else:
             later = not in_loop or node.op is Op.BROADCAST  # it may be computed after the loop
             args = [copy(a) if a.op is Op.STATE and later else new[a] for a in node.args]
-        new[node] = Node(node.op, node.width, tuple(args), node.attr)
+        new[node] = OpNode(node.op, node.width, tuple(args), node.attr)
 
-    def result(node: Node) -> Node:
+    def result(node: OpNode) -> OpNode:
         return copy(node) if node.op is Op.SUM or node.op.cost is Cost.FREE else new[node]
 
     return replace(
@@ -177,11 +180,11 @@ def _with_copies(step: Step) -> Step:
     )
 
 
-def _planned_maps(step: Step, ready: dict[Node, Level]) -> dict[tuple[Level, int], list[Node]]:
-    """The values that the map of each level and width must produce."""
-    plans: dict[tuple[Level, int], list[Node]] = defaultdict(list)
-    # Values that any map up to the end of a section may produce: (earliest, section, value)
-    flexible: list[tuple[Level, Section, Node]] = []
+def _planned_loops(step: Step, ready: dict[OpNode, Level]) -> dict[tuple[Level, int], list[OpNode]]:
+    """The values that the fused loop of each level and width must produce."""
+    plans: dict[tuple[Level, int], list[OpNode]] = defaultdict(list)
+    # Values that any fused loop up to the end of a section may produce: (earliest, section, value)
+    flexible: list[tuple[Level, Section, OpNode]] = []
     for node in step.nodes:
         section, depth = ready[node]
         if node.op is Op.SUM:

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from recurra.base.caching import cached_property
 from recurra.base.limits import MAX_NODES, MAX_OPERANDS
 from recurra.graph.nodes import (
-    Block,
     Columns,
-    Node,
+    OpNode,
     Product,
+    WeightBlock,
     apply,
     constant,
     ordered,
@@ -33,23 +33,23 @@ Y = "y"
 
 class Output(NamedTuple):
     target: Columns
-    value: Node
+    value: OpNode
 
 
 class Save(NamedTuple):
     slot: int
-    value: Node
+    value: OpNode
 
 
 class Gradient(NamedTuple):
     """Adds `outer(left, right)`, or just `left` for a vector, summed over all rows and steps."""
 
-    target: Block
-    left: Node
-    right: Node | None = None
+    target: WeightBlock
+    left: OpNode
+    right: OpNode | None = None
 
     @property
-    def factors(self) -> tuple[Node, ...]:
+    def factors(self) -> tuple[OpNode, ...]:
         return (self.left,) if self.right is None else (self.left, self.right)
 
 
@@ -64,7 +64,7 @@ class Step:
     tape: tuple[int, ...] = ()  # the width of every slot, whichever step fills it
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[OpNode]:
         """Every node, operands first."""
         roots = [carry.new for carry in self.carries]
         roots += [value for _, value in (*self.outputs, *self.saves)]
@@ -87,7 +87,7 @@ class Step:
     def verify(self) -> None:
         """Raises ValueError if a pass has built something that no code generator may be given."""
         leaves = {carry.leaf for carry in self.carries}
-        leaves |= {Node(Op.SAVED, width, attr=slot) for slot, width in enumerate(self.tape)}
+        leaves |= {OpNode(Op.SAVED, width, attr=slot) for slot, width in enumerate(self.tape)}
         leaves |= {node for node in self.nodes if node.op in (Op.INPUT, Op.NOISE)}
         verify(self.nodes, Scope({p.name: p.shape for p in self.parameters}, leaves, lowered=True))
 
@@ -99,7 +99,7 @@ def history_port(state: str) -> str:
 def lower(trace: Trace, history: bool = False) -> Step:
     """With `history`, every state's new value is an output too."""
     nodes = ordered([*trace.roots, *(carry.leaf for carry in trace.carries)])
-    blocks: dict[Node, dict[int, Node]] = {}  # each value's blocks, by first column
+    blocks: dict[OpNode, dict[int, OpNode]] = {}  # each value's blocks, by first column
     all_cuts = _cuts(nodes, trace.carries)
     for node, cuts in all_cuts.items():
         if node.op is Op.PRODUCT:  # a product for each pair of pieces
@@ -131,7 +131,7 @@ def _check_count(count: int) -> None:
         raise TraceError(f"the cell has over {MAX_NODES} operations once its values are split")
 
 
-def _cuts(nodes: list[Node], carries: tuple[Carry, ...]) -> dict[Node, set[int]]:
+def _cuts(nodes: list[OpNode], carries: tuple[Carry, ...]) -> dict[OpNode, set[int]]:
     """The columns at which each value is cut, its two ends among them."""
     # (part, whole, shift): column c of the part lines up with column c + shift of the whole
     links = [(carry.leaf, carry.new, 0) for carry in carries]
@@ -155,14 +155,14 @@ def _cuts(nodes: list[Node], carries: tuple[Carry, ...]) -> dict[Node, set[int]]
     return cuts
 
 
-def _block(node: Node, start: int, width: int, blocks: dict[Node, dict[int, Node]]) -> Node:
+def _block(node: OpNode, start: int, width: int, blocks: dict[OpNode, dict[int, OpNode]]) -> OpNode:
     """Columns `start` to `start + width` of a value, from the blocks of its operands."""
     operands = [blocks[a] for a in node.args]
     match node.op:
         case Op.CONSTANT:
             return constant(node.attr, width)
         case Op.INPUT | Op.STATE | Op.VECTOR | Op.NOISE:
-            return Node(node.op, width, attr=node.attr._replace(offset=start))
+            return OpNode(node.op, width, attr=node.attr._replace(offset=start))
         case Op.SLICE:
             return operands[0][node.attr + start]
         case Op.CONCAT:
@@ -179,11 +179,11 @@ def _block(node: Node, start: int, width: int, blocks: dict[Node, dict[int, Node
             terms = []
             for column, operand in operands[0].items():
                 bias = None if column or not node.attr.bias else Columns(node.attr.bias.name, start)
-                product = Product((Block(node.attr.blocks[0].name, start, column),), bias)
-                terms.append(Node(Op.PRODUCT, width, (operand,), product))
+                product = Product((WeightBlock(node.attr.blocks[0].name, start, column),), bias)
+                terms.append(OpNode(Op.PRODUCT, width, (operand,), product))
             return _total(terms)
     return apply(node.op, *(pieces[start] for pieces in operands))
 
 
-def _total(terms: list[Node]) -> Node:
+def _total(terms: list[OpNode]) -> OpNode:
     return functools.reduce(operator.add, terms)

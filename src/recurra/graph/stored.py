@@ -14,7 +14,7 @@ from typing import Any
 
 from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.cell import State
-from recurra.graph.nodes import Block, Columns, Node, Product, ordered, simplified
+from recurra.graph.nodes import Columns, OpNode, Product, WeightBlock, ordered, simplified
 from recurra.graph.operations import BY_NAME, Op
 from recurra.graph.trace import Parameter, RecordedCell, Recording, Setting, Trace, leaves_of
 from recurra.graph.verify import Scope, is_valid
@@ -52,7 +52,7 @@ def _encoded_step(setting: Setting, trace: Trace) -> dict[str, Any]:
     }
 
 
-def _attribute(node: Node) -> Any:
+def _attribute(node: OpNode) -> Any:
     if node.op is Op.PRODUCT:
         return [node.attr.blocks[0].name, node.attr.bias and node.attr.bias.name]
     return node.attr.name if isinstance(node.attr, Columns) else node.attr
@@ -147,8 +147,8 @@ def _parameter(entry: Any, trusted: bool) -> Parameter:
     raise ValueError(f"a parameter is malformed: {reprlib.repr(entry)}")
 
 
-def _nodes(entries: list[Any], scope: Scope, trusted: bool) -> list[Node]:
-    built: list[Node] = []
+def _nodes(entries: list[Any], scope: Scope, trusted: bool) -> list[OpNode]:
+    built: list[OpNode] = []
     columns, uses = (math.inf, math.inf) if trusted else (MAX_COLUMNS, MAX_USES)  # that are left
     for entry in entries:
         match entry:
@@ -172,14 +172,14 @@ def _nodes(entries: list[Any], scope: Scope, trusted: bool) -> list[Node]:
     return built
 
 
-def _earlier(positions: list[Any], built: list[Node]) -> tuple[Node, ...]:
+def _earlier(positions: list[Any], built: list[OpNode]) -> tuple[OpNode, ...]:
     for position in positions:
         if type(position) is not int or not 0 <= position < len(built):
             raise ValueError(f"node {reprlib.repr(position)} is used before it is defined")
     return tuple(built[position] for position in positions)
 
 
-def _node(op: Op | None, width: int, args: tuple[Node, ...], attribute: Any) -> Node | None:
+def _node(op: Op | None, width: int, args: tuple[OpNode, ...], attribute: Any) -> OpNode | None:
     """None if no trace can hold this operation, or not with this attribute."""
     attr: Any = None
     match op, attribute:
@@ -188,11 +188,11 @@ def _node(op: Op | None, width: int, args: tuple[Node, ...], attribute: Any) -> 
         case Op.INPUT | Op.STATE | Op.VECTOR, str(name):
             attr = Columns(name)
         case Op.PRODUCT, [str(matrix), None | str() as bias]:
-            attr = Product((Block(matrix),), None if bias is None else Columns(bias))
+            attr = Product((WeightBlock(matrix),), None if bias is None else Columns(bias))
         case Op.SLICE, int(start):
             attr = int(start)
         case _, None if op in (Op.SUM, Op.BROADCAST, Op.CONCAT) or (op and op.is_elementwise):
             pass
         case _:
             return None
-    return None if op is None else Node(op, width, args, attr)
+    return None if op is None else OpNode(op, width, args, attr)

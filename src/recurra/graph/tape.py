@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recurra.graph.derive import derive
-from recurra.graph.nodes import Node, substitute
+from recurra.graph.nodes import OpNode, substitute
 from recurra.graph.operations import Cost, Op
 from recurra.graph.step import Gradient, Save, Step
 
@@ -41,11 +41,11 @@ def taped(forward: Step, defer_weights: bool = False) -> Taped:
     return Taped(forward, _reading(replace(backward, tape=tape), forward.saves), weights)
 
 
-def _to_save(nodes: list[Node], needed: set[Node]) -> list[Node]:
+def _to_save(nodes: list[OpNode], needed: set[OpNode]) -> list[OpNode]:
     """A needed value is saved, unless cheap operations give it from values that already are."""
     needed = needed | {node.args[0] for node in needed if node.op is Op.BROADCAST}
-    saved: list[Node] = []
-    at_hand: set[Node] = set()
+    saved: list[OpNode] = []
+    at_hand: set[OpNode] = set()
     for node in nodes:
         if node.op.cost <= Cost.CHEAP and at_hand.issuperset(node.args):
             at_hand.add(node)
@@ -57,7 +57,7 @@ def _to_save(nodes: list[Node], needed: set[Node]) -> list[Node]:
 
 def _reading(step: Step, saves: Iterable[Save]) -> Step:
     """`step` with the saved values read from the tape."""
-    new = substitute(step.nodes, {v: Node(Op.SAVED, v.width, attr=slot) for slot, v in saves})
+    new = substitute(step.nodes, {v: OpNode(Op.SAVED, v.width, attr=slot) for slot, v in saves})
     step = replace(
         step,
         carries=tuple(carry._replace(new=new[carry.new]) for carry in step.carries),

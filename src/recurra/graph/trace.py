@@ -11,10 +11,10 @@ from recurra.base.limits import MAX_NODES, checked_size
 from recurra.graph.cell import Cell, State
 from recurra.graph.mistakes import check_signature, declarations, explained
 from recurra.graph.nodes import (
-    Block,
     Columns,
-    Node,
+    OpNode,
     Product,
+    WeightBlock,
     constant,
     dependents,
     ordered,
@@ -40,9 +40,9 @@ class Parameter(NamedTuple):
 class Carry(NamedTuple):
     """A state, or a piece of one: the leaf that reads it, and its value for the next step."""
 
-    leaf: Node
+    leaf: OpNode
     initial: float
-    new: Node
+    new: OpNode
 
 
 @dataclass(frozen=True)
@@ -50,24 +50,24 @@ class Trace:
     """One step at definite sizes, as the cell's author wrote it."""
 
     carries: tuple[Carry, ...]
-    output: Node
+    output: OpNode
     parameters: tuple[Parameter, ...]
     input_size: int
 
     @property
-    def roots(self) -> list[Node]:
+    def roots(self) -> list[OpNode]:
         return [self.output, *(carry.new for carry in self.carries)]
 
 
 class Recording(NamedTuple):
-    """What a cell's Python leaves behind."""
+    """The parameters that one run of a cell's Python declared, and the values it returned."""
 
     parameters: tuple[Parameter, ...]
-    results: tuple[Node, ...]  # the values that it returned
+    results: tuple[OpNode, ...]
 
 
 class RecordedCell(Cell):
-    """A cell with no Python. Nodes are interned, so its leaves are those of any trace."""
+    """A cell that replays recorded graphs in place of running Python."""
 
     def recording(self, setting: Setting) -> Recording:
         raise NotImplementedError
@@ -80,12 +80,15 @@ def input_port(name: str) -> str:
 
 def leaves_of(
     states: Sequence[State], inputs: Mapping[str, int], input_size: int, hidden_size: int
-) -> list[Node]:
+) -> list[OpNode]:
     """What a step is given: x, the states, then the further inputs."""
     return [
-        Node(Op.INPUT, input_size, attr=Columns(X)),
-        *(Node(Op.STATE, s.width or hidden_size, attr=Columns(s.name)) for s in states),
-        *(Node(Op.INPUT, width, attr=Columns(input_port(name))) for name, width in inputs.items()),
+        OpNode(Op.INPUT, input_size, attr=Columns(X)),
+        *(OpNode(Op.STATE, s.width or hidden_size, attr=Columns(s.name)) for s in states),
+        *(
+            OpNode(Op.INPUT, width, attr=Columns(input_port(name)))
+            for name, width in inputs.items()
+        ),
     ]
 
 
@@ -96,7 +99,7 @@ class Parameters:
     hidden_size: int
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: str, skipped: Node | None = None
+        self, input_size: int, hidden_size: int, bias: str, skipped: OpNode | None = None
     ) -> None:
         self.input_size, self.hidden_size, self._bias = input_size, hidden_size, bias
         self._skipped, self._has_skipped = skipped, False
@@ -123,10 +126,13 @@ class Parameters:
         if operand is self._skipped:
             result = self._repeated_input(name, operand, rows)
         else:
-            block, offset = Block(self._declare(f"weight_{name}", (rows, operand.width))), None
+            block, offset = (
+                WeightBlock(self._declare(f"weight_{name}", (rows, operand.width))),
+                None,
+            )
             if biased and all(flags):
                 offset, biased = Columns(self._declare(f"bias_{name}", (rows,))), False
-            result = Value(Node(Op.PRODUCT, rows, (operand,), Product((block,), offset)))
+            result = Value(OpNode(Op.PRODUCT, rows, (operand,), Product((block,), offset)))
         return result + self._gate_biases(name, flags, rows // gates) if biased else result
 
     def vector(
@@ -136,7 +142,7 @@ class Parameters:
         if initial is not None and not isinstance(initial, numbers.Real):
             raise TypeError(f"initial must be a number, got {initial!r}")
         size = self._width(name, gates, width)
-        return Value(Node(Op.VECTOR, size, attr=Columns(self._declare(name, (size,), initial))))
+        return Value(OpNode(Op.VECTOR, size, attr=Columns(self._declare(name, (size,), initial))))
 
     def bias(self, name: str, gates: int = 1, *, width: int | None = None) -> Value:
         """The vector `bias_<name>`, starting at zero; absent under `Spec(bias="none")`."""
@@ -144,21 +150,21 @@ class Parameters:
             return Value(constant(0, self._width(name, gates, width)))
         return self.vector(f"bias_{name}", gates, width=width, initial=0.0)
 
-    def _repeated_input(self, name: str, x: Node, rows: int) -> Value:
+    def _repeated_input(self, name: str, x: OpNode, rows: int) -> Value:
         if rows % x.width:
             raise ValueError(
                 f"input_mode='skip' cannot fill the {rows} rows of {name!r} "
                 f"with copies of an input of width {x.width}"
             )
         self._has_skipped = True
-        return Value(Node(Op.CONCAT, rows, (x,) * (rows // x.width)))
+        return Value(OpNode(Op.CONCAT, rows, (x,) * (rows // x.width)))
 
     def _gate_biases(self, name: str, flags: list[bool], width: int) -> Value:
         held = iter(self.vector(f"bias_{name}", sum(flags), width=width).split(sum(flags)))
         parts = tuple(next(held).node if flag else constant(0, width) for flag in flags)
-        return Value(Node(Op.CONCAT, width * len(flags), parts))
+        return Value(OpNode(Op.CONCAT, width * len(flags), parts))
 
-    def _has_bias(self, operand: Node) -> bool:
+    def _has_bias(self, operand: OpNode) -> bool:
         if self._bias in ("both", "none"):
             return self._bias == "both"
         recurrent = operand in dependents(ordered([operand]), lambda node: node.op is Op.STATE)
@@ -203,7 +209,7 @@ def trace(
     return Trace(carries, output, parameters, input_size)
 
 
-def _recording(cell: Cell, setting: Setting, leaves: list[Node], inputs: list[str]) -> Recording:
+def _recording(cell: Cell, setting: Setting, leaves: list[OpNode], inputs: list[str]) -> Recording:
     """Runs the cell's Python."""
     check_signature(cell)
     input_size, hidden_size, bias, input_mode = setting
@@ -226,7 +232,7 @@ def _recording(cell: Cell, setting: Setting, leaves: list[Node], inputs: list[st
     return Recording(parameters, values)
 
 
-def _new_states(values: Sequence[Node], leaves: list[Node]) -> list[Node]:
+def _new_states(values: Sequence[OpNode], leaves: list[OpNode]) -> list[OpNode]:
     if len(values) - len(leaves) not in (0, 1):
         raise ValueError(
             f"it returns {len(values)} values; expected its {len(leaves)} new state(s), "

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from recurra.base.limits import MAX_NODES
-from recurra.graph.nodes import Node, apply, constant
+from recurra.graph.nodes import OpNode, apply, constant
 from recurra.graph.operations import Op
 
 
-def as_node(operand: Value | float) -> Node:
+def as_node(operand: Value | float) -> OpNode:
     if isinstance(operand, Value):
         return operand.node
     if isinstance(operand, numbers.Real):
@@ -45,7 +45,7 @@ class Value:
     __slots__ = ("node",)
     __array_ufunc__ = None  # a NumPy scalar on the left defers to our operators
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: OpNode) -> None:
         self.node = node
 
     @property
@@ -59,7 +59,7 @@ class Value:
         if parts > MAX_NODES:
             raise ValueError(f"a split into {parts} parts is over {MAX_NODES} operations")
         width = self.width // parts
-        return tuple(Value(Node(Op.SLICE, width, (self.node,), k * width)) for k in range(parts))
+        return tuple(Value(OpNode(Op.SLICE, width, (self.node,), k * width)) for k in range(parts))
 
     def sum(self) -> Value:
         """The sum of each row, of width 1."""

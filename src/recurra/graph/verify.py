@@ -6,7 +6,7 @@ Code generators trust their graphs, so traces, derived steps and graphs from fil
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from recurra.graph.nodes import Block, Node
+from recurra.graph.nodes import OpNode, WeightBlock
 from recurra.graph.operations import Op
 
 
@@ -14,18 +14,18 @@ class Scope(NamedTuple):
     """What a graph may read."""
 
     shapes: Mapping[str, tuple[int, ...]]  # of the parameters
-    leaves: Container[Node]  # inputs, states, noise and slots of the tape
+    leaves: Container[OpNode]  # inputs, states, noise and slots of the tape
     lowered: bool = False  # it may read parts of parameters, and has no slice or concat
 
 
-def verify(nodes: Iterable[Node], scope: Scope) -> None:
+def verify(nodes: Iterable[OpNode], scope: Scope) -> None:
     for node in nodes:
         if not is_valid(node, scope):
             widths = [a.width for a in node.args]
             raise ValueError(f"{node!r} is no valid operation here, on operands of widths {widths}")
 
 
-def is_valid(node: Node, scope: Scope) -> bool:
+def is_valid(node: OpNode, scope: Scope) -> bool:
     op, width, widths = node.op, node.width, [a.width for a in node.args]
     if width < 1 or (not widths if op.arity is None else len(widths) != op.arity):
         return False
@@ -55,7 +55,7 @@ def is_valid(node: Node, scope: Scope) -> bool:
     return node in scope.leaves
 
 
-def _is_block(scope: Scope, block: Block, size: tuple[int, int]) -> bool:
+def _is_block(scope: Scope, block: WeightBlock, size: tuple[int, int]) -> bool:
     return _lies_in(scope, block.name, (block.row, block.column), size)
 
 

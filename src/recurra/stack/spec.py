@@ -1,4 +1,4 @@
-"""What a stack of recurrent layers is, apart from its weights."""
+"""Spec: the description of a stack of recurrent layers, apart from its weights."""
 
 from __future__ import annotations
 
@@ -258,7 +258,7 @@ def moved_to(layer: int, name: str) -> str:
 
 
 def pass_width(spec: Spec) -> int:
-    """What one direction of one layer writes."""
+    """The output width of one direction of one layer."""
     return plain_trace(spec, 0).output.width
 
 

@@ -1,6 +1,6 @@
-"""Weights narrower than float32: which get what format, and how they are rounded and stored.
+"""Weight quantization: which matrix gets what format, and how it is rounded and stored.
 
-Only the matrices of products are narrowed. An integer matrix has a scale for each row.
+Only the matrices of products are quantized. An integer matrix has a scale for each row.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from recurra.base.limits import dtype_named
-from recurra.graph.nodes import Node
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.graph.trace import X
 from recurra.stack.schedule import Array, Pass, inference
@@ -29,7 +29,7 @@ def formats(one: Pass, weight_dtype: str | None) -> dict[str, str]:
     """
     if weight_dtype is None:
         return {}
-    raw: set[Node] = set()
+    raw: set[OpNode] = set()
     result: dict[str, str] = {}
     for node in one.step.nodes:
         if node.op is Op.PRODUCT:
@@ -46,9 +46,9 @@ def formats(one: Pass, weight_dtype: str | None) -> dict[str, str]:
 
 def stored_shapes(spec: Spec) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
     """The shape and dtype of each array that `stored` gives."""
-    narrowed, result = _all_formats(spec), {}
+    quantized, result = _all_formats(spec), {}
     for name, shape, _ in spec.parameters.values():
-        dtype = dtype_named(narrowed.get(name, spec.compute_dtype))
+        dtype = dtype_named(quantized.get(name, spec.compute_dtype))
         result[name] = shape, dtype
         if dtype.kind == "i":
             result[_scale_name(name)] = shape[:1], np.dtype(np.float32)
@@ -75,7 +75,7 @@ def check(spec: Spec, weights: Mapping[str, Array]) -> None:
 
 
 def stored(spec: Spec, weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The weights in their narrow types, with the scales of those that are integers."""
+    """The weights in their quantized types, with the scales of those that are integers."""
     check(spec, weights)
     result = dict(weights)
     for name, form in _all_formats(spec).items():

@@ -8,8 +8,8 @@ import oracles
 from emulator import Emulator, NumpyDevice
 from gradients import assert_all_close
 from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED
-from recurra.backends.cuda.geometry import PRECISIONS, Team
-from recurra.backends.cuda.plan import Plan
+from recurra.backends.cuda.geometry import PRECISIONS, BlockTeam
+from recurra.backends.cuda.plan import LoopPlan
 from recurra.backends.cuda.program import Program
 from recurra.stack import schedule
 
@@ -145,6 +145,6 @@ def force_team(monkeypatch, method, blocks, threads, rows):
     """Stands in for the planner, to reach with a small problem what only a large one would get."""
 
     def plan(problem, hardware, methods):
-        return Plan(method, Team(problem.precision, method, blocks, threads, rows), 0, {})
+        return LoopPlan(method, BlockTeam(problem.precision, method, blocks, threads, rows), 0, {})
 
     monkeypatch.setattr("recurra.backends.cuda.program._plan", plan)

@@ -23,15 +23,15 @@ KERNEL(call) {
   const auto report = [&](unsigned bits) { call.found[row++ * BLOCKS * THREADS + me] = bits; };
 
   if constexpr (PROBE == 0) {
-    report(thread + (block << 10) + (block_count() << 16) + (sweep_index() << 24));
+    report(thread + (block << 10) + (block_count() << 16) + (pass_index() << 24));
     shared[thread] = mine;
     block_barrier();
     report(shared[other_thread].word[1]);
     report(as_bits(shuffle_xor(me, 1) + 1024 * shuffle_xor(me, 16)));
     Half half;
     BFloat brain;
-    narrow(half, number);
-    narrow(brain, number);
+    round_into(half, number);
+    round_into(brain, number);
     report(half.bits);
     report(brain.bits);
     report(as_bits(widen(half)));
@@ -58,8 +58,8 @@ KERNEL(call) {
     }
     cluster_barrier();
   } else {
-    Quad* board = reinterpret_cast<Quad*>(call.scratch + 32);
-    board[me] = mine;
+    Quad* buffer = reinterpret_cast<Quad*>(call.scratch + 32);
+    buffer[me] = mine;
     block_barrier();
     if (thread == 0) {
       grid_signal(call.scratch);
@@ -67,7 +67,7 @@ KERNEL(call) {
         if (cycles() - start > 1LL << 32) trap();
     }
     block_barrier();
-    const Quad* theirs = board + other_block * THREADS + other_thread;
+    const Quad* theirs = buffer + other_block * THREADS + other_thread;
     const Quad seen = grid_load(theirs);
     for (unsigned word : seen.word) report(word);
     report(as_bits(grid_load(reinterpret_cast<const float*>(theirs) + 2)));

@@ -81,15 +81,15 @@ class Mutilated(Emulator):
         ("block", "block_barrier();  // met", ""),
         ("block", "block_barrier();  // multiplied", ""),
         ("block", "block_barrier();  // zeroed", ""),
-        ("block", "*reinterpret_cast<Quad*>(boards + at) = Quad{};", ";"),
+        ("block", "*reinterpret_cast<Quad*>(buffers + at) = Quad{};", ";"),
         ("cluster", "block_barrier();  // posted", ";"),
         ("cluster", "cluster_barrier();  // opened", ""),
         ("cluster", "return mailbox_poll(", "return true || mailbox_poll("),
-        ("cluster", "cell.swap_boards();", ""),
+        ("cluster", "cell.swap_buffers();", ""),
         ("grid", "block_barrier();  // posted", ";"),
         ("grid", "block_barrier();  // met", ""),
         ("grid", "return int(grid_poll(", "return true || int(grid_poll("),
-        ("grid", "cell.swap_boards();", ""),
+        ("grid", "cell.swap_buffers();", ""),
     ],
 )
 def test_removing_a_barrier_or_another_safeguard_is_noticed(monkeypatch, method, old, new):

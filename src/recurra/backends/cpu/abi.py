@@ -74,7 +74,7 @@ class Call(Record):
 
 
 class Pass(Record):
-    sweep = Address()
+    time_loop = Address()
     pack = Address()
     layer = Integer()
     index = Integer()

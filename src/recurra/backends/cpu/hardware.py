@@ -25,7 +25,7 @@ class Isa(NamedTuple):
     vector_bytes: int
     accumulators: int  # the registers that a product's tile may fill
     panel_widths: tuple[int, ...]  # vectors in a packed panel, best first
-    map_vectors: int  # vectors that a map interleaves, to hide the latency of gate maths
+    interleave: int  # vectors that a fused loop takes at once, to hide the latency of gate maths
     converts_half: bool = False
     byte_dot: str = ""  # its instruction for products of bytes: "pairs", "vnni" or "sdot"
     two_halves: bool = False  # the cores run each instruction as two of half the width
@@ -47,7 +47,7 @@ _AVX512 = _AVX2._replace(
     vector_bytes=64,
     accumulators=24,
     panel_widths=(4, 3, 2, 1),
-    map_vectors=4,
+    interleave=4,
 )
 _NEON = Isa(
     "neon", "aarch64", "generic", "+neon,-outline-atomics", (), 16, 20, (4, 3, 2, 1), 4, True

@@ -57,7 +57,7 @@ def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:
 
     most = 7 / 8 if joins else 1 / 2
     while (half := isa.vector_bytes // 2) >= 16 and 0 < padded(half) <= most * padded(2 * half):
-        isa = isa._replace(vector_bytes=half, map_vectors=2 * isa.map_vectors)
+        isa = isa._replace(vector_bytes=half, interleave=2 * isa.interleave)
     return isa
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware, host
-from recurra.backends.cpu.kernel.prepacking import pack_narrow
+from recurra.backends.cpu.kernel.prepacking import pack_quantized
 from recurra.backends.cpu.kernel.work_sharing import COUNTER_BYTES
 from recurra.backends.cpu.runtime import tape_header
 from recurra.backends.cpu.runtime.bound import bound
@@ -63,7 +63,7 @@ class CpuProgram:
             self._schedule.passes, tables.layouts, tables.packed_offsets, strict=True
         ):
             own = {name: weights[name + one.suffix] for name in layout.parameters}
-            pack_narrow(layout, own, packed[start:])
+            pack_quantized(layout, own, packed[start:])
         return packed
 
     def tape_size(self, extent: Extent) -> int:

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 
 from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED, Device, DeviceArray
 from recurra.backends.cuda.geometry import Precision
-from recurra.backends.cuda.places import Place, Source, tape_columns
+from recurra.backends.cuda.places import Location, Source, tape_columns
 from recurra.stack.schedule import RESET, TAPE, Pass
 
 _HEADER, _TURN = struct.Struct("=5Q2i"), struct.Struct("=q")
-_SWEEP, _ARRAY = struct.Struct("=4i"), struct.Struct("=Q2if2h")
+_PASS, _ARRAY = struct.Struct("=4i"), struct.Struct("=Q2if2h")
 _LARGEST_FLOAT = 3.4028235677973366e38  # and all above it rounds to infinity
 
 
 def argument_bytes(arrays: int) -> int:
-    return _HEADER.size + _TURN.size + 2 * (_SWEEP.size + arrays * _ARRAY.size)
+    return _HEADER.size + _TURN.size + 2 * (_PASS.size + arrays * _ARRAY.size)
 
 
 @dataclass(frozen=True)
-class Call:
+class DeviceCall:
     device: Device
     precision: Precision
     steps: int
@@ -35,11 +35,11 @@ class Call:
         return self.device.address(self.buffers[buffer]) if buffer in self.buffers else 0
 
 
-class Sweep:
+class PassArrays:
     """One pass of one call, with its scratch."""
 
     def __init__(
-        self, call: Call, one: Pass, tape_start: int, scratch: Mapping[Source, int]
+        self, call: DeviceCall, one: Pass, tape_start: int, scratch: Mapping[Source, int]
     ) -> None:
         self.call, self.one, self._tape_start = call, one, tape_start
         self._scratch = {
@@ -50,7 +50,7 @@ class Sweep:
             for source, width in scratch.items()
         }
 
-    def columns(self, place: Place, width: int, turn: int = 0) -> DeviceArray:
+    def columns(self, place: Location, width: int, turn: int = 0) -> DeviceArray:
         """A matrix for the host, of all records or of one turn's rows."""
         source, column, batch = place.source, place.column, self.call.batch
         if source.kind == "port":
@@ -65,7 +65,7 @@ class Sweep:
 
     def packed(self, sources: Sequence[Source]) -> bytes:
         one = self.one
-        head = _SWEEP.pack(one.layer, one.index, one.reverse, one.descending)
+        head = _PASS.pack(one.layer, one.index, one.reverse, one.descending)
         return head + b"".join(map(self._array, sources))
 
     def _array(self, source: Source) -> bytes:
@@ -94,18 +94,18 @@ class Sweep:
 
 
 class Arguments:
-    """Those of a launch of one or two sweeps. Only the turn changes from launch to launch."""
+    """Those of a launch of one or two passes. Only the turn changes from launch to launch."""
 
     def __init__(
-        self, sweeps: Sequence[Sweep], sources: Sequence[Source], boards: DeviceArray | None
+        self, passes: Sequence[PassArrays], sources: Sequence[Source], exchange: DeviceArray | None
     ) -> None:
-        call = sweeps[0].call
-        self._boards = boards  # or their memory could be lent again before the launch
+        call = passes[0].call
+        self._exchange = exchange  # or their memory could be lent again before the launch
         pointers = [call.address(name) for name in (LENGTHS, OFFSETS, SEED, RESET)]
-        pointers.append(0 if boards is None else call.device.address(boards))
+        pointers.append(0 if exchange is None else call.device.address(exchange))
         self._header = _HEADER.pack(*pointers, call.steps, call.batch)
-        packed = [sweep.packed(sources) for sweep in sweeps]
-        self._sweeps = packed[0] + packed[-1]
+        packed = [pass_.packed(sources) for pass_ in passes]
+        self._passes = packed[0] + packed[-1]
 
     def at(self, turn: int) -> bytes:
-        return self._header + _TURN.pack(turn) + self._sweeps
+        return self._header + _TURN.pack(turn) + self._passes

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from recurra.backends.cuda.expressions import FUNCTIONS, draw, literal
-from recurra.backends.cuda.geometry import Layout, Round
-from recurra.backends.cuda.places import Place, Source
-from recurra.graph.nodes import Node
+from recurra.backends.cuda.geometry import ExchangeLayout, Round
+from recurra.backends.cuda.places import Location, Source
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.graph.stage import Products
 from recurra.graph.trace import Carry
@@ -21,8 +21,8 @@ Lines = list[str]
 
 
 class CellWriter:
-    def __init__(self, layout: Layout, persistent: bool = False) -> None:
-        """A persistent kernel keeps vectors in registers, and leaves windows' options to others."""
+    def __init__(self, layout: ExchangeLayout, persistent: bool = False) -> None:
+        """A persistent kernel keeps vectors in registers, and never touches a special port."""
         self.arrays: list[Source] = []
         self._layout, self._persistent = layout, persistent
         self._names: dict[object, str] = {}
@@ -58,8 +58,8 @@ class CellWriter:
         self.method("restart()", restart)
         self.method("advance()", hold + advance)
 
-    def fetches(self, loads: dict[Node, Place]) -> Lines:
-        """Leaves numbers as they are in memory, so that nothing waits for them to arrive."""
+    def fetches(self, loads: dict[OpNode, Location]) -> Lines:
+        """Issues loads without converting them, so that no instruction waits for the data."""
         groups: dict[tuple[int, str], Lines] = defaultdict(list)
         lines = []
         for node, place in loads.items():
@@ -67,20 +67,20 @@ class CellWriter:
             if not self._persistent:  # there, rows that are not live keep what nothing uses
                 lines.append(f"{fetched} = {{}};")
                 if place.source.kind == "port":
-                    at = f"kept(call, sweep.arrays[{self._array(place.source)}], at)"
+                    at = f"kept(call, pass.arrays[{self._array(place.source)}], at)"
             entry = f"entry<{_type(place)}>({self._where(place, at, node)})"
             groups[node.width, f"{at}.live && holds"].append(f"{fetched}[e] = {entry};")
         return lines + _guarded(groups)
 
-    def arrivals(self, loads: dict[Node, Place]) -> Lines:
-        """Turns what was fetched into values."""
+    def arrivals(self, loads: dict[OpNode, Location]) -> Lines:
+        """Converts the fetched data to float32, and adds the biases of products."""
         lines = []
         for node, place in loads.items():
             lines.append(self._assign(node, f"widen({self._fetched(node, place)}[e])"))
             lines += [] if place.source.wide else self._add_bias(node)
         return lines
 
-    def stores(self, stores: dict[Place, Node]) -> Lines:
+    def stores(self, stores: dict[Location, OpNode]) -> Lines:
         groups: dict[tuple[int, str], Lines] = defaultdict(list)
         for place, node in stores.items():
             at, value = _position(place), f"{self._value(node)}[e]"
@@ -88,21 +88,21 @@ class CellWriter:
             if place.source.kind == "port" and not self._persistent:
                 groups[node.width, "owns"].append(f"deliver({where}, {value});")
             elif place.source.zero_padded and not self._persistent:
-                line = f"narrow(entry<Data>({where}), at.live ? {value} : 0);"
+                line = f"round_into(entry<Data>({where}), at.live ? {value} : 0);"
                 groups[node.width, "(at.live || at.padding) && owns"].append(line)
             else:
-                line = f"narrow(entry<{_type(place)}>({where}), {value});"
+                line = f"round_into(entry<{_type(place)}>({where}), {value});"
                 groups[node.width, f"{at}.live && owns"].append(line)
         return _guarded(groups)
 
-    def pads(self, stores: dict[Place, Node]) -> Lines:
+    def pads(self, stores: dict[Location, OpNode]) -> Lines:
         groups: dict[tuple[int, str], Lines] = defaultdict(list)
         for place, node in stores.items():
             if place.source.kind == "port" or place.source.zero_padded:
                 groups[node.width, "owns"].append(f"pad<Data>({self._where(place, 'at', node)});")
         return _guarded(groups)
 
-    def compute(self, nodes: Iterable[Node]) -> Lines:
+    def compute(self, nodes: Iterable[OpNode]) -> Lines:
         lines = []
         for node in nodes:
             if node.op is Op.VECTOR:
@@ -118,13 +118,13 @@ class CellWriter:
 
     def exchange(self, one: Round, meanwhile: Lines) -> Lines:
         """The round's products and sums. `meanwhile` runs while the team gathers."""
-        posts, notices, multiplies, collects = [], [], [], []
+        posts, regions, multiplies, collects = [], [], [], []
         for stage in one.products:
             name = self._product(stage)
             posts += [
                 f"{name}.post(*this, {k}, {self._value(a)});" for k, a in enumerate(stage.reads)
             ]
-            notices.append(name.upper())
+            regions.append(name.upper())
             multiplies.append(f"{name}.multiply(*this);")
             for k, node in enumerate(stage.nodes):
                 collects.append(f"{name}.collect(*this, {k}, {self._value(node)});")
@@ -133,15 +133,15 @@ class CellWriter:
             multiplies.append("block_barrier();  // multiplied")
         if one.sums:
             name = self._name(one, "S")
-            self._constants(name, self._layout.notices[one]._asdict())
-            notices.append(name)
+            self._constants(name, self._layout.regions[one]._asdict())
+            regions.append(name)
             for k, node in enumerate(one.sums):
                 posts.append(f"post_sum<{name}>({k}, {self._value(node.args[0])});")
                 collects.append(f"{self._value(node)}[0] = read_sum<{name}>({k});")
-        meeting = [f"arrive<{', '.join(notices)}>();", *meanwhile, "wait();"]
-        return posts + meeting + multiplies + collects
+        barrier = [f"arrive<{', '.join(regions)}>();", *meanwhile, "wait();"]
+        return posts + barrier + multiplies + collects
 
-    def _where(self, place: Place, at: str, node: Node) -> str:
+    def _where(self, place: Location, at: str, node: OpNode) -> str:
         return f"{self._array(place.source)}, {place.column}, {at}, unit({node.width}, e)"
 
     def _array(self, source: Source) -> int:
@@ -156,16 +156,16 @@ class CellWriter:
                 self._members.append(f"{declaration} {name};")
         return self._names[thing]
 
-    def _value(self, node: Node) -> str:
+    def _value(self, node: OpNode) -> str:
         return self._name(node, "v", f"Value<{node.width}>")
 
-    def _fetched(self, node: Node, place: Place) -> str:
+    def _fetched(self, node: OpNode, place: Location) -> str:
         return self._name((node, place), "f", f"Value<{node.width}, {_type(place)}>")
 
-    def _assign(self, node: Node, expression: str) -> str:
+    def _assign(self, node: OpNode, expression: str) -> str:
         return f"EACH({node.width}) {self._value(node)}[e] = {expression};"
 
-    def _vector(self, node: Node) -> Lines:
+    def _vector(self, node: OpNode) -> Lines:
         array = self._array(Source("weight", node.attr.name))
         line = f"load({self._value(node)}, {array}, {node.attr.offset}, Position{{0, true}});"
         if not self._persistent:
@@ -174,10 +174,10 @@ class CellWriter:
             self._preparation.append(line)
         return []
 
-    def _add_bias(self, node: Node) -> Lines:
+    def _add_bias(self, node: OpNode) -> Lines:
         if node.op is not Op.PRODUCT or not node.attr.bias:
             return []
-        bias = Node(Op.VECTOR, node.width, attr=node.attr.bias)
+        bias = OpNode(Op.VECTOR, node.width, attr=node.attr.bias)
         total = f"{self._value(node)}[e] + {self._value(bias)}[e]"
         return [*self._vector(bias), self._assign(node, total)]
 
@@ -195,7 +195,7 @@ class CellWriter:
             "transposed": first.attr.transposed,
             "partials": layout.partials[stage],
         }
-        shape |= layout.tilings[stage]._asdict() | layout.notices[stage]._asdict()
+        shape |= layout.tilings[stage]._asdict() | layout.regions[stage]._asdict()
         self._constants(name.upper(), shape)
         self._members.append(f"Product<{name.upper()}> {name};")
         self._preparation.append(f"{name}.prepare(*this, {len(self.arrays)});")
@@ -203,11 +203,11 @@ class CellWriter:
         return name
 
 
-def _type(place: Place) -> str:
+def _type(place: Location) -> str:
     return "float" if place.source.wide else "Data"
 
 
-def _position(place: Place) -> str:
+def _position(place: Location) -> str:
     return "turn" if place.source.kind == "turns" else "at"
 
 

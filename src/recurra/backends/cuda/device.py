@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from recurra.backends.cuda.hardware import Hardware
+from recurra.backends.cuda.hardware import Gpu
 
 # The host's array in device memory. It has `shape`, `reshape` and `T`, and slices are views.
 DeviceArray = Any
@@ -27,7 +27,7 @@ class Launcher(Protocol):
     """One GPU: `driver.Driver`, or a stand-in for it."""
 
     @property
-    def hardware(self) -> Hardware: ...
+    def hardware(self) -> Gpu: ...
 
     def launch(self, kernel: Kernel, grid: tuple[int, int], arguments: bytes, stream: int) -> None:
         """Queues the kernel, compiling it on first use."""

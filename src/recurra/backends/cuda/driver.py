@@ -8,7 +8,7 @@ from typing import Any
 
 from recurra.backends.cuda import compiler
 from recurra.backends.cuda.device import Kernel
-from recurra.backends.cuda.hardware import OLDEST, Hardware
+from recurra.backends.cuda.hardware import OLDEST, Gpu
 from recurra.backends.interface import CannotRun
 from recurra.base.threads import fork_safe_lock
 
@@ -86,7 +86,7 @@ class Driver:
         """Made on the first launch, as a context takes hundreds of megabytes."""
         return _checked(self._api.cuDevicePrimaryCtxRetain(self._device))
 
-    def _describe(self) -> Hardware:
+    def _describe(self) -> Gpu:
         def attribute(name: str) -> int:
             key = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_checked(self._api.cuDeviceGetAttribute(key, self._device)))
@@ -96,7 +96,7 @@ class Driver:
         cluster = 1
         if major >= 9 and attribute("CLUSTER_LAUNCH"):
             cluster = 16 if major in (9, 10) and count >= _ROOMY else _PORTABLE_CLUSTER
-        return Hardware(
+        return Gpu(
             name,
             10 * major + attribute("COMPUTE_CAPABILITY_MINOR"),
             count,

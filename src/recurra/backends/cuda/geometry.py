@@ -1,4 +1,4 @@
-"""How a kernel's threads share its work, and how it lays out its boards and shared memory."""
+"""How a kernel's threads share its work, and how it lays out its exchange buffers in memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recurra.backends.cuda.segments import Segment
-from recurra.graph.nodes import Node
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Kind, Op
 from recurra.graph.stage import Products
 
@@ -37,7 +37,7 @@ def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
 
 
-class Team(NamedTuple):
+class BlockTeam(NamedTuple):
     """The blocks that work on the same rows; see `kernels/values.cu`."""
 
     precision: Precision
@@ -51,7 +51,7 @@ class Team(NamedTuple):
         return self.threads // self.rows
 
     def run(self, width: int) -> int:
-        """The units of a value that one block has."""
+        """The columns of a value that one block owns."""
         granule = QUAD_BYTES // self.precision.bytes
         return ceiling(ceiling(width, self.blocks), granule) * granule
 
@@ -60,8 +60,8 @@ class Team(NamedTuple):
         return 1 if width == 1 else ceiling(self.run(width), self.lanes)
 
 
-class Notice(NamedTuple):
-    """A region of the board, in bytes; see `kernels/team.cu`."""
+class Region(NamedTuple):
+    """A part of the exchange buffer, in bytes; see `kernels/team.cu`."""
 
     offset: int
     stride: int
@@ -83,7 +83,7 @@ class Tiling(NamedTuple):
     def partial_bytes(self, rows: int) -> int:
         return self.slices * rows * (self.groups * self.tiles * TILE_ROWS + 4) * 4
 
-    def cycles(self, team: Team) -> float:
+    def cycles(self, team: BlockTeam) -> float:
         """An estimate, from the units' published rates and latencies."""
         warps, fragments = self.slices * self.groups, self.tiles * self.slabs
         if team.precision.tensor_cores:
@@ -99,9 +99,9 @@ class Tiling(NamedTuple):
 class Round:
     """Element-wise work, and the exchange that follows it, if any."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[OpNode] = field(default_factory=list)
     products: list[Products] = field(default_factory=list)
-    sums: list[Node] = field(default_factory=list)
+    sums: list[OpNode] = field(default_factory=list)
 
 
 def rounds(segment: Segment) -> list[Round]:
@@ -122,12 +122,12 @@ def rounds(segment: Segment) -> list[Round]:
     return result
 
 
-class Layout:
-    """The boards come first in shared memory (a grid's are global), then the partial sums."""
+class ExchangeLayout:
+    """Shared memory: two exchange buffers (a grid's are global), then the partial sums."""
 
-    def __init__(self, team: Team, all_rounds: list[Round]) -> None:
-        self.team, self.board_bytes = team, 0
-        self.notices: dict[Products | Round, Notice] = {}
+    def __init__(self, team: BlockTeam, all_rounds: list[Round]) -> None:
+        self.team, self.buffer_bytes = team, 0
+        self.regions: dict[Products | Round, Region] = {}
         self.tilings: dict[Products, Tiling] = {}
         self.partials: dict[Products, int] = {}
         for one in all_rounds:
@@ -140,19 +140,21 @@ class Layout:
                 size = len(one.sums) * ceiling(team.lanes, WARP) * 4
                 share = ceiling(size, QUAD_BYTES) * QUAD_BYTES
                 self._add(one, share * team.blocks, share)
-        boards = HEADER_BYTES + 2 * self.board_bytes if self.board_bytes else 0
+        exchange = HEADER_BYTES + 2 * self.buffer_bytes if self.buffer_bytes else 0
         # What each team needs of zeroed global memory, and each block of shared memory
-        self.global_bytes, self.shared_bytes = (boards, 0) if team.method == "grid" else (0, boards)
+        self.global_bytes, self.shared_bytes = (
+            (exchange, 0) if team.method == "grid" else (0, exchange)
+        )
         for stage, tiling in self.tilings.items():
             self.partials[stage] = self.shared_bytes
             self.shared_bytes += tiling.partial_bytes(team.rows)
 
     def _add(self, owner: Products | Round, stride: int, share: int) -> None:
-        self.notices[owner] = Notice(self.board_bytes, stride, share)
-        self.board_bytes += ceiling(stride * self.team.rows, SLAB_BYTES) * SLAB_BYTES
+        self.regions[owner] = Region(self.buffer_bytes, stride, share)
+        self.buffer_bytes += ceiling(stride * self.team.rows, SLAB_BYTES) * SLAB_BYTES
 
 
-def _tiling(team: Team, stage: Products, share: int) -> Tiling:
+def _tiling(team: BlockTeam, stage: Products, share: int) -> Tiling:
     """The quickest of those that waste few registers."""
     width, warps = stage.nodes[0].width, team.threads // WARP
     tiles = ceiling(len(stage.nodes) * (1 if width == 1 else team.run(width)), TILE_ROWS)
@@ -165,7 +167,7 @@ def _tiling(team: Team, stage: Products, share: int) -> Tiling:
     return min((o for o in options if o.registers <= enough), key=lambda o: o.cycles(team))
 
 
-def map_team(precision: Precision, segments: list[Segment], held: int) -> Team:
+def elementwise_team(precision: Precision, segments: list[Segment], held: int) -> BlockTeam:
     """For work without products: each thread takes `held` units, unless sums need whole rows."""
     nodes = [node for segment in segments for node in (*segment.loads, *segment.nodes)]
     width = max((node.width for node in nodes), default=1)
@@ -173,4 +175,4 @@ def map_team(precision: Precision, segments: list[Segment], held: int) -> Team:
     threads = 256 if has_sums and width > 128 * held else 128
     lanes = min(max(power_of_two(ceiling(width, held)), min(power_of_two(width), WARP)), threads)
     blocks = 1 if has_sums else ceiling(width, lanes * held)
-    return Team(precision, "block", blocks, threads, threads // lanes)
+    return BlockTeam(precision, "block", blocks, threads, threads // lanes)

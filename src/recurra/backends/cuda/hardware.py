@@ -7,7 +7,7 @@ MAX_REGISTERS = 255  # for each thread
 MAX_ARGUMENT_BYTES = 32764
 
 
-class Hardware(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     capability: int  # 90 for sm_90
     multiprocessors: int
@@ -16,5 +16,5 @@ class Hardware(NamedTuple):
     cooperative: bool = True
 
 
-A100 = Hardware("A100", 80, 108, 163 << 10, 1)
-H100 = Hardware("H100", 90, 132, 227 << 10, 16)
+A100 = Gpu("A100", 80, 108, 163 << 10, 1)
+H100 = Gpu("H100", 90, 132, 227 << 10, 16)

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 from recurra.backends.cuda import source
-from recurra.backends.cuda.arguments import Arguments, Call, Sweep
+from recurra.backends.cuda.arguments import Arguments, DeviceCall, PassArrays
 from recurra.backends.cuda.device import DeviceArray
-from recurra.backends.cuda.geometry import Precision, Team
-from recurra.backends.cuda.plan import sweeps_at_once, team_count
+from recurra.backends.cuda.geometry import BlockTeam, Precision
+from recurra.backends.cuda.plan import passes_at_once, team_count
 from recurra.backends.cuda.products import HostProduct, Piece
-from recurra.backends.cuda.segments import Ports, Segment, Segmented
+from recurra.backends.cuda.segments import Segment, Segmented, SpecialPorts
 from recurra.backends.cuda.source import Routine
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
@@ -20,15 +20,20 @@ Action = Callable[[int], None]  # takes the turn
 
 
 @functools.lru_cache(maxsize=256)
-def segmented(step: Step, ports: Ports, persistent: bool) -> Segmented:
+def segmented(step: Step, ports: SpecialPorts, persistent: bool) -> Segmented:
     return Segmented(step, ports, persistent)
 
 
-class Layer:
+class LayerKernels:
     """The kernels of a step. Without a `team`, the loop is stepwise."""
 
     def __init__(
-        self, step: Step, ports: Ports, precision: Precision, team: Team | None, batch: int
+        self,
+        step: Step,
+        ports: SpecialPorts,
+        precision: Precision,
+        team: BlockTeam | None,
+        batch: int,
     ) -> None:
         self._team, self._work = team, segmented(step, ports, team is not None)
         loop, carries = self._work.loop, self._work.step.carries
@@ -43,64 +48,64 @@ class Layer:
         elif carries:
             self.routines[loop[0]] = source.stepwise(loop[0], loop[-1], carries, precision)
 
-    def run(self, call: Call, sweeps: Sequence[Sweep]) -> None:
+    def run(self, call: DeviceCall, passes: Sequence[PassArrays]) -> None:
         for segment in self._work.segments:
             if segment.section != Section.LOOP and call.records:
-                for action in self._actions(segment, sweeps, call.steps * call.batch):
+                for action in self._actions(segment, passes, call.steps * call.batch):
                     action(0)
             elif segment is self._work.loop[0] and segment in self.routines:
-                self._run_loop(call, sweeps)
-        for sweep in sweeps if call.records else ():
+                self._run_loop(call, passes)
+        for pass_ in passes if call.records else ():
             for piece in self._work.gradients:
-                _add_gradient(sweep, piece)
+                _add_gradient(pass_, piece)
 
-    def _run_loop(self, call: Call, sweeps: Sequence[Sweep]) -> None:
+    def _run_loop(self, call: DeviceCall, passes: Sequence[PassArrays]) -> None:
         head, *others = self._work.loop
         if self._team:
-            for launch in self._actions(head, sweeps, call.batch):
+            for launch in self._actions(head, passes, call.batch):
                 launch(0)
             return
         actions = [
-            a for one in (head, *others[:-1]) for a in self._actions(one, sweeps, call.batch)
+            a for one in (head, *others[:-1]) for a in self._actions(one, passes, call.batch)
         ]
         for turn in range(call.steps):
             for action in actions:
                 action(turn)
-        for launch in _launches(self.routines[head], sweeps, call.batch):
+        for launch in _launches(self.routines[head], passes, call.batch):
             launch(call.steps)
 
-    def _actions(self, segment: Segment, sweeps: Sequence[Sweep], rows: int) -> list[Action]:
+    def _actions(self, segment: Segment, passes: Sequence[PassArrays], rows: int) -> list[Action]:
         actions = (
-            _launches(self.routines[segment], sweeps, rows) if segment in self.routines else []
+            _launches(self.routines[segment], passes, rows) if segment in self.routines else []
         )
         if product := segment.then:
             turns = 2 if segment.section == Section.LOOP else 1
             actions += [
-                _product(s, product, piece, turns) for s in sweeps for piece in product.pieces
+                _product(s, product, piece, turns) for s in passes for piece in product.pieces
             ]
         return actions
 
 
-def _launches(routine: Routine, sweeps: Sequence[Sweep], rows: int) -> list[Action]:
+def _launches(routine: Routine, passes: Sequence[PassArrays], rows: int) -> list[Action]:
     """Both directions at once, unless they do not fit or one adds to what the other writes."""
-    team, hardware = routine.layout.team, sweeps[0].call.device.launcher.hardware
+    team, hardware = routine.layout.team, passes[0].call.device.launcher.hardware
     ports = {array.name for array in routine.arrays if array.kind == "port"}
-    ports &= {target.name for target, _ in sweeps[0].one.step.outputs}
-    adds = any(sweep.one.windows[port].add for sweep in sweeps for port in ports)
-    if adds or sweeps_at_once(team, hardware, len(sweeps)) == 1:
-        return [_launch(routine, [sweep], rows) for sweep in sweeps]
-    return [_launch(routine, sweeps, rows)]
+    ports &= {target.name for target, _ in passes[0].one.step.outputs}
+    adds = any(pass_.one.windows[port].add for pass_ in passes for port in ports)
+    if adds or passes_at_once(team, hardware, len(passes)) == 1:
+        return [_launch(routine, [pass_], rows) for pass_ in passes]
+    return [_launch(routine, passes, rows)]
 
 
-def _launch(routine: Routine, sweeps: Sequence[Sweep], rows: int) -> Action:
-    device, layout = sweeps[0].call.device, routine.layout
+def _launch(routine: Routine, passes: Sequence[PassArrays], rows: int) -> Action:
+    device, layout = passes[0].call.device, routine.layout
     launcher, stream = device.launcher, device.stream()
-    teams = team_count(layout.team, launcher.hardware, rows, len(sweeps))
-    boards = None
+    teams = team_count(layout.team, launcher.hardware, rows, len(passes))
+    exchange = None
     if layout.global_bytes:
-        boards = device.zeros((teams * len(sweeps) * layout.global_bytes // 4,), "float32")
-    arguments = Arguments(sweeps, routine.arrays, boards)
-    grid = teams * layout.team.blocks, len(sweeps)
+        exchange = device.zeros((teams * len(passes) * layout.global_bytes // 4,), "float32")
+    arguments = Arguments(passes, routine.arrays, exchange)
+    grid = teams * layout.team.blocks, len(passes)
     return lambda turn: launcher.launch(routine.kernel, grid, arguments.at(turn), stream)
 
 
@@ -113,25 +118,25 @@ def _block(weight: DeviceArray, piece: Piece) -> DeviceArray:
     return weight[row : row + piece.height, column : column + piece.width]
 
 
-def _product(sweep: Sweep, product: HostProduct, piece: Piece, turns: int) -> Action:
+def _product(pass_: PassArrays, product: HostProduct, piece: Piece, turns: int) -> Action:
     assert piece.by_column
-    matrix = _block(sweep.call.weights[piece.block.name + sweep.one.suffix], piece)
+    matrix = _block(pass_.call.weights[piece.block.name + pass_.one.suffix], piece)
     operands = []
     for turn in range(turns):
-        by_row = sweep.columns(piece.by_row, piece.height, turn)
-        by_column = sweep.columns(piece.by_column, piece.width, turn)
+        by_row = pass_.columns(piece.by_row, piece.height, turn)
+        by_column = pass_.columns(piece.by_column, piece.width, turn)
         transposed = product.transposed
         operands.append(
             (by_column, by_row, matrix) if transposed else (by_row, by_column, matrix.T)
         )
-    return lambda turn: sweep.call.device.multiply(*operands[turn % turns], piece.add)
+    return lambda turn: pass_.call.device.multiply(*operands[turn % turns], piece.add)
 
 
-def _add_gradient(sweep: Sweep, piece: Piece) -> None:
-    device = sweep.call.device
-    target = _block(sweep.call.gradients[piece.block.name + sweep.one.suffix], piece)
-    left = sweep.columns(piece.by_row, piece.height)
+def _add_gradient(pass_: PassArrays, piece: Piece) -> None:
+    device = pass_.call.device
+    target = _block(pass_.call.gradients[piece.block.name + pass_.one.suffix], piece)
+    left = pass_.columns(piece.by_row, piece.height)
     if piece.by_column is None:
         device.add_column_sums(target, left)
     else:
-        device.multiply(target, left.T, sweep.columns(piece.by_column, piece.width), True)
+        device.multiply(target, left.T, pass_.columns(piece.by_column, piece.width), True)

@@ -27,7 +27,7 @@ class Source(NamedTuple):
     zero_padded: bool = False  # sums over all of its rows must not see the padding
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     source: Source
     column: int = 0
 
@@ -41,5 +41,5 @@ def tape_columns(step: Step) -> list[int]:
     return list(itertools.accumulate(map(aligned, step.tape), initial=0))
 
 
-def on_tape(step: Step, slot: int) -> Place:
-    return Place(Source("tape", wide=True), tape_columns(step)[slot])
+def on_tape(step: Step, slot: int) -> Location:
+    return Location(Source("tape", wide=True), tape_columns(step)[slot])

@@ -1,4 +1,4 @@
-"""Which way a layer's time loop runs: a pure function of the problem and the hardware.
+"""Chooses the method for a layer's time loop, as a pure function of the problem and the GPU.
 
 Times are estimates in cycles, from published rates and latencies. None has been measured.
 """
@@ -9,8 +9,16 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from recurra.backends.cuda.geometry import Layout, Precision, Round, Team, ceiling, map_team, rounds
-from recurra.backends.cuda.hardware import MAX_REGISTERS, Hardware
+from recurra.backends.cuda.geometry import (
+    BlockTeam,
+    ExchangeLayout,
+    Precision,
+    Round,
+    ceiling,
+    elementwise_team,
+    rounds,
+)
+from recurra.backends.cuda.hardware import MAX_REGISTERS, Gpu
 from recurra.backends.cuda.segments import Segment
 from recurra.graph.operations import Cost, Op
 
@@ -18,21 +26,21 @@ PERSISTENT = ("block", "cluster", "grid")
 METHODS = ("stepwise", *PERSISTENT)
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _THREADS = (128, 256)
-_MEETING_CYCLES = {"block": 80, "cluster": 450, "grid": 2200}
+_BARRIER_CYCLES = {"block": 80, "cluster": 450, "grid": 2200}
 _LAUNCH_CYCLES = 10_000
 _FIXED_REGISTERS = 56  # positions, addresses and what is in flight
 
 
-class Problem(NamedTuple):
+class LoopProblem(NamedTuple):
     loop: Segment  # as a persistent kernel would run it
     precision: Precision
     batch: int
     directions: int
 
 
-class Plan(NamedTuple):
+class LoopPlan(NamedTuple):
     method: str
-    team: Team | None  # of a persistent kernel
+    team: BlockTeam | None  # of a persistent kernel
     cycles: float  # for one step of the whole batch
     refusals: Mapping[str, str]  # for each other method, why not
 
@@ -44,16 +52,16 @@ class Plan(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    team: Team
+    team: BlockTeam
     registers: int
     shared_bytes: int
     cycles: float
 
 
-def plan(problem: Problem, hardware: Hardware, methods: tuple[str, ...] = METHODS) -> Plan | str:
+def plan(problem: LoopProblem, hardware: Gpu, methods: tuple[str, ...] = METHODS) -> LoopPlan | str:
     """The quickest of `methods` that fits, or else why none does."""
     found = {method: _best(problem, hardware, method) for method in METHODS}
-    plans = [one for method in methods if isinstance(one := found[method], Plan)]
+    plans = [one for method in methods if isinstance(one := found[method], LoopPlan)]
     if not plans:
         return "; ".join(f"{method}: {found[method]}" for method in methods)
     best = min(plans, key=lambda one: one.cycles)
@@ -68,21 +76,21 @@ def plan(problem: Problem, hardware: Hardware, methods: tuple[str, ...] = METHOD
     return best._replace(refusals=refusals)
 
 
-def sweeps_at_once(team: Team, hardware: Hardware, directions: int) -> int:
+def passes_at_once(team: BlockTeam, hardware: Gpu, directions: int) -> int:
     """A grid's blocks wait for each other, so each needs a multiprocessor of its own."""
     fit = team.method != "grid" or team.blocks * directions <= hardware.multiprocessors
     return directions if fit else 1
 
 
-def team_count(team: Team, hardware: Hardware, batch: int, sweeps: int) -> int:
+def team_count(team: BlockTeam, hardware: Gpu, batch: int, passes: int) -> int:
     """The teams to launch for each direction. They take the batch's tiles in turn."""
     room = hardware.multiprocessors * (1 if team.method == "grid" else 32)
-    return max(1, min(ceiling(batch, team.rows), room // (team.blocks * sweeps)))
+    return max(1, min(ceiling(batch, team.rows), room // (team.blocks * passes)))
 
 
-def _best(problem: Problem, hardware: Hardware, method: str) -> Plan | str:
+def _best(problem: LoopProblem, hardware: Gpu, method: str) -> LoopPlan | str:
     if method == "stepwise":
-        return Plan(method, None, _stepwise_cycles(problem, hardware), {})
+        return LoopPlan(method, None, _stepwise_cycles(problem, hardware), {})
     work = rounds(problem.loop)
     if method == "cluster" and hardware.cluster_blocks < 2:
         return f"clusters need sm_90, and this is sm_{hardware.capability}"
@@ -103,14 +111,14 @@ def _best(problem: Problem, hardware: Hardware, method: str) -> Plan | str:
         size = min(trial.shared_bytes for trial in light)
         return f"it needs {size} bytes of shared memory, of {hardware.shared_bytes}"
     best = min(fitting, key=lambda trial: trial.cycles)
-    return Plan(method, best.team, best.cycles, {})
+    return LoopPlan(method, best.team, best.cycles, {})
 
 
-def teams(problem: Problem, hardware: Hardware, method: str) -> Iterator[Team]:
+def teams(problem: LoopProblem, hardware: Gpu, method: str) -> Iterator[BlockTeam]:
     """The shapes that are worth a try, whether or not they fit."""
     loop = problem.loop
     if method == "block" and len(rounds(loop)) == 1:
-        yield map_team(problem.precision, [loop], held=1)
+        yield elementwise_team(problem.precision, [loop], held=1)
         return
     most = {"block": 1, "cluster": hardware.cluster_blocks, "grid": hardware.multiprocessors}[
         method
@@ -121,15 +129,15 @@ def teams(problem: Problem, hardware: Hardware, method: str) -> Iterator[Team]:
         counts |= {n for run in (8, 16, 32) if 2 <= (n := ceiling(width, run)) <= most}
     heights = [rows for rows in _ROWS if rows < 2 * max(problem.batch, 1)]
     for blocks, threads, rows in itertools.product(sorted(counts), _THREADS, heights):
-        yield Team(problem.precision, method, blocks, threads, rows)
+        yield BlockTeam(problem.precision, method, blocks, threads, rows)
 
 
-def _try(problem: Problem, hardware: Hardware, team: Team, work: list[Round]) -> _Trial:
-    layout, loop = Layout(team, work), problem.loop
+def _try(problem: LoopProblem, hardware: Gpu, team: BlockTeam, work: list[Round]) -> _Trial:
+    layout, loop = ExchangeLayout(team, work), problem.loop
     cycles = sum(tiling.cycles(team) for tiling in layout.tilings.values())
-    cycles += (len(work) - 1) * (_MEETING_CYCLES[team.method] + 4 * team.blocks)
+    cycles += (len(work) - 1) * (_BARRIER_CYCLES[team.method] + 4 * team.blocks)
     if team.method == "cluster":
-        shares = sum(notice.share for notice in layout.notices.values())
+        shares = sum(region.share for region in layout.regions.values())
         cycles += shares * team.rows * (team.blocks - 1) / 24
     instructions = sum(
         team.held(n.width) * (1 if n.op.cost is Cost.CHEAP else 8) for n in loop.nodes
@@ -143,7 +151,7 @@ def _try(problem: Problem, hardware: Hardware, team: Team, work: list[Round]) ->
     return _Trial(team, _registers(layout, loop), layout.shared_bytes, cycles * waves)
 
 
-def _registers(layout: Layout, loop: Segment) -> int:
+def _registers(layout: ExchangeLayout, loop: Segment) -> int:
     """An upper estimate: the tests hold it against the compiler's count."""
     team, tilings = layout.team, layout.tilings.values()
     lasting = [
@@ -162,7 +170,7 @@ def _registers(layout: Layout, loop: Segment) -> int:
     )
 
 
-def _stepwise_cycles(problem: Problem, hardware: Hardware) -> float:
+def _stepwise_cycles(problem: LoopProblem, hardware: Gpu) -> float:
     products, precision = problem.loop.products, problem.precision
     weights = sum(n.width * a.width for stage in products for n in stage.nodes for a in n.args)
     rate = 2048 / precision.bytes if precision.tensor_cores else 96  # multiply-adds, each cycle

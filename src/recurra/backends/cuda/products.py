@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from recurra.backends.cuda.places import Place, Source
-from recurra.graph.nodes import Block, Node
+from recurra.backends.cuda.places import Location, Source
+from recurra.graph.nodes import OpNode, WeightBlock
 from recurra.graph.stage import Products
 from recurra.graph.step import Gradient
 
@@ -13,11 +13,11 @@ from recurra.graph.step import Gradient
 class Piece(NamedTuple):
     """A block of a weight, and the values that line up with its rows and with its columns."""
 
-    block: Block
+    block: WeightBlock
     height: int
     width: int
-    by_row: Place
-    by_column: Place | None  # None: the weight is a vector
+    by_row: Location
+    by_column: Location | None  # None: the weight is a vector
     add: bool = False
 
 
@@ -28,11 +28,11 @@ class HostProduct(NamedTuple):
     transposed: bool
 
 
-def host_product(stage: Products, operands: Place, results: Source) -> HostProduct:
+def host_product(stage: Products, operands: Location, results: Source) -> HostProduct:
     """The operands lie side by side, and so will the results."""
     transposed, pieces = stage.nodes[0].attr.transposed, []
     for k, node in enumerate(stage.nodes):
-        result, operand = Place(results, k * node.width), operands
+        result, operand = Location(results, k * node.width), operands
         for j, (block, value) in enumerate(zip(node.attr.blocks, node.args, strict=True)):
             if transposed:
                 pieces.append(Piece(block, value.width, node.width, operand, result, j > 0))
@@ -43,10 +43,12 @@ def host_product(stage: Products, operands: Place, results: Source) -> HostProdu
 
 
 def gradient_pieces(
-    gradients: Iterable[Gradient], side_by_side: Callable[[Sequence[Node]], Place]
+    gradients: Iterable[Gradient], side_by_side: Callable[[Sequence[OpNode]], Location]
 ) -> list[Piece]:
     """One piece for each run of adjacent blocks of a weight that share their right factor."""
-    runs: dict[tuple[str, int, Node | None], list[tuple[Block, list[Node]]]] = defaultdict(list)
+    runs: dict[tuple[str, int, OpNode | None], list[tuple[WeightBlock, list[OpNode]]]] = (
+        defaultdict(list)
+    )
     for block, left, right in sorted(gradients, key=lambda gradient: gradient.target):
         known = runs[block.name, block.column, right]
         if known and known[-1][0].row + sum(v.width for v in known[-1][1]) == block.row:
@@ -62,8 +64,8 @@ def gradient_pieces(
     return pieces
 
 
-def _after(place: Place, width: int) -> Place:
-    return Place(place.source, place.column + width)
+def _after(place: Location, width: int) -> Location:
+    return Location(place.source, place.column + width)
 
 
 def _merged(pieces: list[Piece]) -> list[Piece]:

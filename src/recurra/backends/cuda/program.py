@@ -8,14 +8,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from recurra.backends.cuda.arguments import Call, Sweep, argument_bytes
+from recurra.backends.cuda.arguments import DeviceCall, PassArrays, argument_bytes
 from recurra.backends.cuda.device import OFFSETS, Device, DeviceArray, Kernel
-from recurra.backends.cuda.geometry import PRECISIONS, Precision, Team, power_of_two
-from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, OLDEST, Hardware
-from recurra.backends.cuda.layer import Layer, segmented
+from recurra.backends.cuda.geometry import PRECISIONS, BlockTeam, Precision, power_of_two
+from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, OLDEST, Gpu
+from recurra.backends.cuda.layer import LayerKernels, segmented
 from recurra.backends.cuda.places import tape_columns
-from recurra.backends.cuda.plan import METHODS, PERSISTENT, Plan, Problem, plan
-from recurra.backends.cuda.segments import Ports
+from recurra.backends.cuda.plan import METHODS, PERSISTENT, LoopPlan, LoopProblem, plan
+from recurra.backends.cuda.segments import SpecialPorts
 from recurra.backends.interface import ALGORITHMS, CannotRun, Choice
 from recurra.base.limits import checked_choice
 from recurra.graph.operations import Op
@@ -38,7 +38,7 @@ class _Group(NamedTuple):
 
     passes: tuple[Pass, ...]
     step: Step
-    ports: Ports
+    ports: SpecialPorts
 
 
 class Program:
@@ -49,7 +49,7 @@ class Program:
     """
 
     def __init__(
-        self, schedule: Schedule, precision: str, hardware: Hardware, algorithm: str = "auto"
+        self, schedule: Schedule, precision: str, hardware: Gpu, algorithm: str = "auto"
     ) -> None:
         checked_choice("precision", precision, tuple(PRECISIONS))
         checked_choice("algorithm", algorithm, (*ALGORITHMS, *METHODS))
@@ -74,7 +74,7 @@ class Program:
             return str(error)
         return None
 
-    def plans(self, batch: int) -> tuple[Plan, ...]:
+    def plans(self, batch: int) -> tuple[LoopPlan, ...]:
         """One for each layer, or for each direction where they differ."""
         return tuple(chosen for chosen, _ in self._layers(batch))
 
@@ -117,28 +117,30 @@ class Program:
         for name, width in self._schedule.spares.items():
             if name not in arrays:
                 arrays[name] = device.empty((records, width), self._precision.dtype)
-        call = Call(
+        call = DeviceCall(
             device, self._precision, steps, batch, records, arrays, weights, gradients or {}
         )
         for group, (_, layer) in zip(self._groups, layers, strict=True):
             starts = self._tape_start
-            layer.run(call, [Sweep(call, one, starts[one], layer.scratch) for one in group.passes])
+            layer.run(
+                call, [PassArrays(call, one, starts[one], layer.scratch) for one in group.passes]
+            )
 
     @property
     def _is_dynamic(self) -> bool:
         return self._algorithm == "persistent_dynamic"
 
-    def _layers(self, batch: int) -> list[tuple[Plan, Layer]]:
+    def _layers(self, batch: int) -> list[tuple[LoopPlan, LayerKernels]]:
         return self._prepared(max(batch, 1) if self._is_dynamic else power_of_two(batch))
 
-    def _prepare(self, batch: int) -> list[tuple[Plan, Layer]]:
+    def _prepare(self, batch: int) -> list[tuple[LoopPlan, LayerKernels]]:
         if self._schedule.dtype != "float32":
             raise CannotRun(f"the CUDA kernels compute in float32, not {self._schedule.dtype}")
         if (capability := self._hardware.capability) < OLDEST:
             raise CannotRun(f"the CUDA kernels need sm_{OLDEST} or later, got sm_{capability}")
         layers = []
         for passes, step, ports in self._groups:
-            problem = Problem(
+            problem = LoopProblem(
                 segmented(step, ports, True).loop[0], self._precision, batch, len(passes)
             )
             methods = _ALLOWED[self._algorithm if step.carries else "standard"]  # or it has no loop
@@ -156,8 +158,10 @@ _plan = functools.lru_cache(maxsize=1024)(plan)
 
 
 @functools.lru_cache(maxsize=256)
-def _layer(step: Step, ports: Ports, precision: Precision, team: Team | None, batch: int) -> Layer:
-    layer = Layer(step, ports, precision, team, batch)
+def _layer(
+    step: Step, ports: SpecialPorts, precision: Precision, team: BlockTeam | None, batch: int
+) -> LayerKernels:
+    layer = LayerKernels(step, ports, precision, team, batch)
     arrays = max((len(routine.arrays) for routine in layer.routines.values()), default=0)
     if argument_bytes(arrays) > MAX_ARGUMENT_BYTES:
         raise CannotRun(f"a kernel of this cell needs {arrays} arrays, more than a launch can name")
@@ -172,4 +176,4 @@ def _group(passes: Sequence[Pass]) -> _Group:
     targets = {window.buffer for port, window in windows if port in written}
     windowed = (port for port, w in windows if w.keep or (w.add and port in written))
     overwritten = (port for port, w in windows if port in read and w.buffer in targets)
-    return _Group(tuple(passes), step, Ports(frozenset(windowed), frozenset(overwritten)))
+    return _Group(tuple(passes), step, SpecialPorts(frozenset(windowed), frozenset(overwritten)))

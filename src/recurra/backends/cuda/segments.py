@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recurra.backends.cuda.places import Place, Source, aligned, on_tape
+from recurra.backends.cuda.places import Location, Source, aligned, on_tape
 from recurra.backends.cuda.products import HostProduct, gradient_pieces, host_product
-from recurra.graph.nodes import Node, ordered
+from recurra.graph.nodes import OpNode, ordered
 from recurra.graph.operations import Cost, Op
-from recurra.graph.stage import Map, Products, Section, stage
+from recurra.graph.stage import FusedLoop, Products, Section, stage
 from recurra.graph.step import Step
 
 
-class Ports(NamedTuple):
-    """The ports whose windows need care. The time loop touches none of them."""
+class SpecialPorts(NamedTuple):
+    """The ports that the time loop must not access directly, because of their windows."""
 
     windowed: frozenset[str] = frozenset()  # added to, or holding only the last steps
     overwritten: frozenset[str] = frozenset()  # read from a buffer that the layer also writes
@@ -28,25 +28,25 @@ class Ports(NamedTuple):
 @dataclass(eq=False)
 class Segment:
     section: Section
-    loads: dict[Node, Place] = field(default_factory=dict)  # a product still lacks its bias
-    nodes: list[Node] = field(default_factory=list)  # computed, operands first
-    stores: dict[Place, Node] = field(default_factory=dict)
+    loads: dict[OpNode, Location] = field(default_factory=dict)  # a product still lacks its bias
+    nodes: list[OpNode] = field(default_factory=list)  # computed, operands first
+    stores: dict[Location, OpNode] = field(default_factory=dict)
     products: list[Products] = field(default_factory=list)  # done by the kernel itself
     then: HostProduct | None = None
 
 
 class Segmented:
-    """`scratch` holds the width of each array that the layer needs for itself."""
+    """A step as a list of segments. `scratch` has the width of each temporary array."""
 
-    def __init__(self, step: Step, ports: Ports, persistent: bool) -> None:
+    def __init__(self, step: Step, ports: SpecialPorts, persistent: bool) -> None:
         self.step, sections = stage(step)
         self.segments: list[Segment] = []
         self.scratch: dict[Source, int] = {}
         self._ports = ports
-        self._home: dict[Node, Segment] = {}  # the segment that has a value first
-        self._results: dict[Node, Place] = {}  # of the host's products
-        self._bundles: dict[tuple[tuple[Node, ...], bool], Source] = {}
-        self._crossings: dict[tuple[Node, bool], Place] = {}
+        self._home: dict[OpNode, Segment] = {}  # the segment that has a value first
+        self._results: dict[OpNode, Location] = {}  # of the host's products
+        self._bundles: dict[tuple[tuple[OpNode, ...], bool], Source] = {}
+        self._crossings: dict[tuple[OpNode, bool], Location] = {}
 
         for section, stages in sections.items():
             self._add_section(section, stages, persistent and section == Section.LOOP)
@@ -57,7 +57,7 @@ class Segmented:
             self._resolve(segment)
 
     def _add_section(
-        self, section: Section, stages: Sequence[Map | Products], persistent: bool
+        self, section: Section, stages: Sequence[FusedLoop | Products], persistent: bool
     ) -> None:
         self.segments.append(Segment(section))
         if section == Section.LOOP:
@@ -83,13 +83,13 @@ class Segmented:
         width = one.nodes[0].width
         results = Source("turns" if per_turn else "records", f"product {len(self.scratch)}")
         self.scratch[results] = aligned(width * len(one.nodes))
-        self._results |= {node: Place(results, k * width) for k, node in enumerate(one.nodes)}
+        self._results |= {node: Location(results, k * width) for k, node in enumerate(one.nodes)}
         return host_product(one, place, results)
 
-    def _factors(self, values: Sequence[Node]) -> Place:
+    def _factors(self, values: Sequence[OpNode]) -> Location:
         return self._side_by_side(tuple(map(_plain, values)), False)
 
-    def _side_by_side(self, values: tuple[Node, ...], per_turn: bool) -> Place:
+    def _side_by_side(self, values: tuple[OpNode, ...], per_turn: bool) -> Location:
         """An array of the data type for the host to read."""
         if (values, per_turn) not in self._bundles:
             name = f"operands {len(self.scratch)}"
@@ -99,12 +99,12 @@ class Segmented:
                 segment = self._first_with(value)
                 if per_turn and segment.section != Section.LOOP:
                     segment = self.segments[-1]
-                segment.stores[Place(source, column)] = value
+                segment.stores[Location(source, column)] = value
                 column += value.width
             self.scratch[source] = aligned(column)
-        return Place(self._bundles[values, per_turn])
+        return Location(self._bundles[values, per_turn])
 
-    def _first_with(self, value: Node) -> Segment:
+    def _first_with(self, value: OpNode) -> Segment:
         return self._home.get(
             value.args[0] if value.op is Op.BROADCAST else value, self.segments[0]
         )
@@ -116,7 +116,7 @@ class Segmented:
             segment = self._first_with(_plain(value))
             if segment.section != Section.LOOP or port in self._ports.windowed:
                 segment = self.segments[-1]
-            segment.stores[Place(Source("port", port), offset)] = _plain(value)
+            segment.stores[Location(Source("port", port), offset)] = _plain(value)
 
     def _resolve(self, segment: Segment) -> None:
         roots = list(segment.stores.values())
@@ -129,11 +129,11 @@ class Segmented:
             if node in outside and node not in segment.loads:
                 segment.loads[node] = self._place(node, segment)
 
-    def _is_loaded(self, node: Node, segment: Segment) -> bool:
+    def _is_loaded(self, node: OpNode, segment: Segment) -> bool:
         in_memory = node.op in (Op.INPUT, Op.SAVED) or node in self._results
         return in_memory or self._home.get(node, segment) is not segment
 
-    def _place(self, node: Node, reader: Segment) -> Place:
+    def _place(self, node: OpNode, reader: Segment) -> Location:
         in_loop = reader.section == Section.LOOP
         if node.op is Op.SAVED:
             return on_tape(self.step, node.attr)
@@ -147,18 +147,18 @@ class Segmented:
         per_turn = in_loop and writer.section == Section.LOOP
         if (node, per_turn) not in self._crossings:
             source = Source("turns" if per_turn else "records", "values", wide=True)
-            place = self._crossings[node, per_turn] = Place(source, self.scratch.get(source, 0))
+            place = self._crossings[node, per_turn] = Location(source, self.scratch.get(source, 0))
             self.scratch[source] = place.column + aligned(node.width)
             writer.stores[place] = node
         return self._crossings[node, per_turn]
 
 
-def _plain(value: Node) -> Node:
+def _plain(value: OpNode) -> OpNode:
     """Staging's copies put values into memory, which here is the business of a store."""
     while value.op is Op.COPY:
         value = value.args[0]
     return value
 
 
-def _port(node: Node) -> Place:
-    return Place(Source("port", node.attr.name), node.attr.offset)
+def _port(node: OpNode) -> Location:
+    return Location(Source("port", node.attr.name), node.attr.offset)

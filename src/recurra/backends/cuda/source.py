@@ -9,10 +9,17 @@ from typing import NamedTuple
 
 from recurra.backends.cuda.cell import CellWriter, Lines
 from recurra.backends.cuda.device import Kernel
-from recurra.backends.cuda.geometry import Layout, Precision, Round, Team, map_team, rounds
-from recurra.backends.cuda.places import Place, Source
+from recurra.backends.cuda.geometry import (
+    BlockTeam,
+    ExchangeLayout,
+    Precision,
+    Round,
+    elementwise_team,
+    rounds,
+)
+from recurra.backends.cuda.places import Location, Source
 from recurra.backends.cuda.segments import Segment
-from recurra.graph.nodes import Node
+from recurra.graph.nodes import OpNode
 from recurra.graph.stage import Section
 from recurra.graph.trace import Carry
 
@@ -20,10 +27,10 @@ _POSITIONS = "(const Position& at, const Position& turn)"
 
 
 class Routine(NamedTuple):
-    """A kernel, and what its launches must give it."""
+    """A kernel, with the memory layout and the arrays that a launch of it needs."""
 
     kernel: Kernel
-    layout: Layout
+    layout: ExchangeLayout
     arrays: tuple[Source, ...]
 
 
@@ -35,7 +42,7 @@ def handwritten(name: str) -> str:
 def records(segment: Segment, precision: Precision) -> Routine:
     """A segment that is hoisted out of the loop, or that lies between two products of a step."""
     one_step, work = segment.section == Section.LOOP, rounds(segment)
-    layout = Layout(map_team(precision, [segment], held=1 if one_step else 4), work)
+    layout = ExchangeLayout(elementwise_team(precision, [segment], held=1 if one_step else 4), work)
     cell = CellWriter(layout)
     cell.method("run" + _POSITIONS, _straight(cell, segment, work))
     return _routine("records", cell, layout, one_step=one_step)
@@ -45,7 +52,9 @@ def stepwise(
     head: Segment, tail: Segment, carries: Sequence[Carry], precision: Precision
 ) -> Routine:
     head_work, tail_work = rounds(head), rounds(tail)
-    layout = Layout(map_team(precision, [head, tail], held=1), head_work + tail_work)
+    layout = ExchangeLayout(
+        elementwise_team(precision, [head, tail], held=1), head_work + tail_work
+    )
     cell = CellWriter(layout)
     cell.state_methods(carries)
     cell.method("head" + _POSITIONS, _straight(cell, head, head_work))
@@ -53,14 +62,14 @@ def stepwise(
     return _routine("stepwise", cell, layout)
 
 
-def persistent(loop: Segment, carries: Sequence[Carry], team: Team, batch: int = 0) -> Routine:
-    """With a `batch`, the kernel serves that one only."""
+def persistent(loop: Segment, carries: Sequence[Carry], team: BlockTeam, batch: int = 0) -> Routine:
+    """The whole time loop as one kernel. With a `batch`, it is specialised for that size."""
     *exchanging, last = work = rounds(loop)
-    layout = Layout(team, work)
+    layout = ExchangeLayout(team, work)
     cell = CellWriter(layout, persistent=True)
     cell.state_methods(carries)
     cell.method("fetch(const Position& at)", cell.fetches(loop.loads))
-    # A value is stored at the first meeting after it is made, which may be in the next step.
+    # A value is stored at the first barrier after it is made, which may be in the next step.
     lines, made, stores = cell.arrivals(loop.loads), set(loop.loads), dict(loop.stores)
     meanwhile = ["fetch(clock.next);", "clock.look_ahead();", "store_late(clock.previous);"]
     for one in exchanging:
@@ -79,7 +88,7 @@ def persistent(loop: Segment, carries: Sequence[Carry], team: Team, batch: int =
 def _straight(cell: CellWriter, segment: Segment, work: list[Round]) -> Lines:
     """Loads come late and stores early, as a row with sums may be very wide for one block."""
     lines, loads, stores = [], dict(segment.loads), dict(segment.stores)
-    made: set[Node] = set()
+    made: set[OpNode] = set()
     for one in work:
         used = {a for node in (*one.nodes, *one.sums) for a in node.args}
         due = {node: loads.pop(node) for node in list(loads) if node in used or one is work[-1]}
@@ -91,13 +100,13 @@ def _straight(cell: CellWriter, segment: Segment, work: list[Round]) -> Lines:
     return lines
 
 
-def _take(stores: dict[Place, Node], made: set[Node]) -> dict[Place, Node]:
+def _take(stores: dict[Location, OpNode], made: set[OpNode]) -> dict[Location, OpNode]:
     """Removes and returns the stores whose values are there."""
     return {place: stores.pop(place) for place in list(stores) if stores[place] in made}
 
 
 def _routine(
-    skeleton: str, cell: CellWriter, layout: Layout, batch: int = 0, one_step: bool = False
+    skeleton: str, cell: CellWriter, layout: ExchangeLayout, batch: int = 0, one_step: bool = False
 ) -> Routine:
     team, precision = layout.team, layout.team.precision
     is_cluster, is_grid = team.method == "cluster", team.method == "grid"
@@ -107,7 +116,7 @@ def _routine(
         "ROWS": team.rows,
         "BATCH": batch,
         "ARRAYS": len(cell.arrays),
-        "BOARD_BYTES": layout.board_bytes,
+        "BUFFER_BYTES": layout.buffer_bytes,
         "SHARED_BYTES": layout.shared_bytes,
         "CLUSTER": is_cluster,
         "GRID": is_grid,

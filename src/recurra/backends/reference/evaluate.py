@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from recurra.graph.nodes import Columns, Node
+from recurra.graph.nodes import Columns, OpNode
 from recurra.graph.operations import Op
 from recurra.graph.step import Step
 from recurra.stack.schedule import Array
@@ -15,14 +15,14 @@ def columns(array: Array, offset: int, width: int) -> Array:
 
 
 def evaluate(
-    step: Step, weights: Mapping[str, Array], rows: int, dtype: str, read: Callable[[Node], Array]
-) -> dict[Node, Array]:
+    step: Step, weights: Mapping[str, Array], rows: int, dtype: str, read: Callable[[OpNode], Array]
+) -> dict[OpNode, Array]:
     """`read` gives the leaves that differ from row to row."""
 
     def vector(where: Columns, width: int) -> Array:
         return columns(weights[where.name], where.offset, width)
 
-    values: dict[Node, Array] = {}
+    values: dict[OpNode, Array] = {}
     for node in step.nodes:
         args = [values[a] for a in node.args]
         if node.op.is_elementwise:

@@ -12,7 +12,7 @@ from recurra.backends.reference.evaluate import columns, evaluate
 from recurra.base.memory import allocate
 from recurra.base.threads import Threads
 from recurra.graph import noise
-from recurra.graph.nodes import Node
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.stack.schedule import (
     RESET,
@@ -147,7 +147,7 @@ class _Sweep:
             for leaf, initial, _ in self.one.step.carries:
                 self.state[leaf][rows[self._at(RESET, t)[rows, 0]]] = initial
 
-    def _read(self, t: int, rows: Array, node: Node) -> Array:
+    def _read(self, t: int, rows: Array, node: OpNode) -> Array:
         if node.op is Op.STATE:
             return self.state[node][rows]
         if node.op is Op.SAVED:
@@ -167,7 +167,7 @@ class _Sweep:
         units = np.arange(node.width, dtype=np.uint32) + node.attr.offset
         return np.asarray(noise.random_integer(key, units) / 2**noise.RANDOM_BITS)
 
-    def _write(self, t: int, rows: Array, values: dict[Node, Array]) -> None:
+    def _write(self, t: int, rows: Array, values: dict[OpNode, Array]) -> None:
         for (port, offset), value in self.one.step.outputs:
             window = self.one.windows[port]
             target = columns(self.arrays[window.buffer], window.offset + offset, value.width)

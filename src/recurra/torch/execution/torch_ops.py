@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recurra.graph import noise
-from recurra.graph.nodes import Node, dependents, ordered
+from recurra.graph.nodes import OpNode, dependents, ordered
 from recurra.graph.operations import Op
 from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
@@ -53,8 +53,8 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
             own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
             source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
             timed = live, timing, layer, one.index, one.reverse
-            sweep = _Sweep(trace, own, inputs | {X: source}, *timed)
-            (y, *history), final = sweep.run([state[one.index] for state in states], stack.history)
+            loop = _TorchLoop(trace, own, inputs | {X: source}, *timed)
+            (y, *history), final = loop.run([state[one.index] for state in states], stack.history)
             outputs.append(outputs.pop() + y if one.windows[Y].add else y)
             finals.append(final)
             histories.append(history)
@@ -103,7 +103,7 @@ def _select(live: Tensor | None, value: Tensor) -> Tensor:
 
 
 @dataclass
-class _Sweep:
+class _TorchLoop:
     """One direction of one layer."""
 
     trace: Trace
@@ -157,8 +157,8 @@ class _Sweep:
         return [torch.where(flags, carry.initial, value) for carry, value in pairs]
 
     def _evaluate(
-        self, nodes: list[Node], values: dict[Node, Tensor], live: Tensor | None
-    ) -> dict[Node, Tensor]:
+        self, nodes: list[OpNode], values: dict[OpNode, Tensor], live: Tensor | None
+    ) -> dict[OpNode, Tensor]:
         """Padded rows are cut off around every parameter, so that their NaNs reach no gradient."""
         x = self.inputs[X]
         leading = x.shape[:2]  # leaves are always hoisted
@@ -187,7 +187,7 @@ class _Sweep:
             values[node] = value
         return values
 
-    def _noise(self, node: Node) -> Tensor:
+    def _noise(self, node: OpNode) -> Tensor:
         """The very draws that the kernels make."""
         x, seed = self.inputs[X], self.timing.seed
         assert seed is not None

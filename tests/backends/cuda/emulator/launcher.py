@@ -9,12 +9,12 @@ import subprocess
 import threading
 from pathlib import Path
 
-from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, Hardware
+from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, Gpu
 from recurra.jit import cache
 
 HERE = Path(__file__).parent
 # So few multiprocessors that small problems already make teams take several tiles in turn.
-SMALL = Hardware("emulated", 90, 6, 227 << 10, 4)
+SMALL = Gpu("emulated", 90, 6, 227 << 10, 4)
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", f"-I{HERE}"]
 _KERNEL_FLAGS = ['-DRECURRA_SHIM="shim.h"', "-nostdlib", "-fno-exceptions", "-fno-gnu-unique"]
 _HEADERS = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))

@@ -1,6 +1,6 @@
 // What a kernel that is built for the host may ask of the emulated GPU.
 
-struct Context { int thread, block, blocks, sweep; char* shared; };
+struct Context { int thread, block, blocks, pass; char* shared; };
 struct Lane { unsigned word[6]; };
 
 extern "C" {

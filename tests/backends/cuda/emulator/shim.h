@@ -16,7 +16,7 @@ extern "C" float fabsf(float), sqrtf(float), expf(float), expm1f(float), logf(fl
 inline int thread_index() { return context.thread; }
 inline int block_index() { return context.block; }
 inline int block_count() { return context.blocks; }
-inline int sweep_index() { return context.sweep; }
+inline int pass_index() { return context.pass; }
 inline char* shared_memory() { return context.shared; }
 inline void trap() { machine_fail("the kernel trapped"); }
 inline void block_barrier() { machine_block_barrier(); }
@@ -49,15 +49,15 @@ inline float shuffle_xor(float value, int mask) {
   return as_float(machine_warp_exchange({{as_bits(value)}})[(context.thread ^ mask) % 32].word[0]);
 }
 
-inline float widen(Half narrow) {
-  const int exponent = narrow.bits >> 10 & 31, fraction = narrow.bits & 1023;
+inline float widen(Half number) {
+  const int exponent = number.bits >> 10 & 31, fraction = number.bits & 1023;
   const int wide_exponent = exponent == 31 ? 255 : exponent + 112;
   const float size =
       exponent ? as_float(wide_exponent << 23 | fraction << 13) : fraction * 0x1p-24f;
-  return narrow.bits >> 15 ? -size : size;
+  return number.bits >> 15 ? -size : size;
 }
 
-inline void narrow(Half& to, float value) {
+inline void round_into(Half& to, float value) {
   const unsigned sign = as_bits(value) >> 31 << 15, size = as_bits(fabsf(value));
   if (value != value) to.bits = 0x7FFF;
   else if (fabsf(value) >= 65520) to.bits = sign | 0x7C00;
@@ -65,7 +65,7 @@ inline void narrow(Half& to, float value) {
   else to.bits = sign | (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
 }
 
-inline void narrow(BFloat& to, float value) {
+inline void round_into(BFloat& to, float value) {
   const unsigned bits = as_bits(value);
   to.bits = value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }

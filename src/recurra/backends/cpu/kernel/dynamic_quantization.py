@@ -1,4 +1,4 @@
-"""Code that turns a row of a product's operand into integers and one scale."""
+"""Emits dynamic quantization: a row of a product's operand becomes integers and one scale."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bit
 _SMALLEST = 1e-30  # a row whose values are all far below this counts as zero
 
 
-def quantise(source: Pointer, width: int, lanes: int, target: Pointer, unsigned: bool) -> Value:
+def quantize_row(source: Pointer, width: int, lanes: int, target: Pointer, unsigned: bool) -> Value:
     """Gives the scale: NaN for a row that is not finite, which makes all of its products NaN."""
 
     def each(emit: Callable[[Value, Value | int], None]) -> None:

@@ -1,4 +1,4 @@
-"""Code for a map: element-wise work, and row sums, over a range of records."""
+"""Emits a fused loop: element-wise operations and row sums, over a range of records."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,23 +7,23 @@ from recurra.backends.cpu.kernel.frame import Frame, Index
 from recurra.backends.cpu.kernel.layout import Place
 from recurra.backends.cpu.kernel.vector_math import FUNCTIONS
 from recurra.graph.operations import Op
-from recurra.graph.stage import Map
+from recurra.graph.stage import FusedLoop
 from recurra.jit.flow import Variable, loop
 from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
 
 
-def splits_rows(stage: Map) -> bool:
-    """A sum is never divided among threads, since its bits would depend on their number."""
+def splits_rows(stage: FusedLoop) -> bool:
+    """Whether threads divide its rows: a sum cut by columns would round by thread count."""
     return stage.width == 1 or any(node.op is Op.SUM for node in stage.nodes)
 
 
-def emit_map(stage: Map, frame: Frame) -> None:
-    """Several vectors go through the map together, to hide the latency of its operations.
+def emit_fused_loop(stage: FusedLoop, frame: Frame) -> None:
+    """Several vectors go through the loop together, to hide the latency of its operations.
 
     They are neighbours in a row, so that stores fill whole cache lines, or, if rows are too
     short for that, the same vector of neighbouring rows.
     """
-    layout, together = frame.layout, frame.layout.isa.map_vectors
+    layout, together = frame.layout, frame.layout.isa.interleave
     rows: tuple[Index, Index] = (0, frame.rows)
     vectors: tuple[Index, Index] = (0, layout.vectors(stage.width))
     if splits_rows(stage):
@@ -47,7 +47,11 @@ def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
 
 
 def _rows(
-    stage: Map, frame: Frame, rows: Sequence[Index], vectors: tuple[Index, Index], together: int
+    stage: FusedLoop,
+    frame: Frame,
+    rows: Sequence[Index],
+    vectors: tuple[Index, Index],
+    together: int,
 ) -> None:
     layout, lanes = frame.layout, frame.layout.lanes
     zero = const(layout.element.times(lanes), 0)

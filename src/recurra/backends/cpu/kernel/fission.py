@@ -1,19 +1,19 @@
-"""Cuts a map where one slow function waits for another.
+"""Loop fission: splits a fused loop between dependent transcendentals, to overlap their latencies.
 
 A core overlaps only the few dozen instructions that it sees at once. A loop whose chain is
 `tanh(sigmoid(x) * y)` fills that window with waiting ones; two loops of one function each do not.
 """
 
-from recurra.graph.nodes import Node, ordered
+from recurra.graph.nodes import OpNode, ordered
 from recurra.graph.operations import Cost, Op
-from recurra.graph.stage import Map, Stage
+from recurra.graph.stage import FusedLoop, Stage
 
 _LONG_CHAIN = 8  # longer ones are halved first, so that cutting takes time near linear
 
 
 def cut(stage: Stage) -> list[Stage]:
-    """The stage itself, or maps that do its work one after another."""
-    if not isinstance(stage, Map) or any(node.op is Op.SUM for node in stage.nodes):
+    """The stage itself, or loops that do its work one after another."""
+    if not isinstance(stage, FusedLoop) or any(node.op is Op.SUM for node in stage.nodes):
         return [stage]
     slow = {n for n in stage.nodes if n.op.cost is Cost.SLOW}
     depth = dict.fromkeys(stage.reads, 0)  # the slow functions in a value's longest chain
@@ -32,10 +32,10 @@ def cut(stage: Stage) -> list[Stage]:
     return [*cut(first), *cut(_part(stage, rest, results))]
 
 
-def _part(stage: Map, own: set[Node], results: list[Node]) -> Map:
+def _part(stage: FusedLoop, own: set[OpNode], results: list[OpNode]) -> FusedLoop:
     used = {*own, *results, *(a for node in own for a in node.args)}
     nodes = [n for n in stage.nodes if n in own or (n in used and n.op.cost is Cost.FREE)]
     used |= {a for node in nodes for a in node.args}
     used.difference_update(nodes)
     reads = [n for n in (*stage.reads, *stage.nodes) if n in used]
-    return Map(stage.width, reads, nodes, results)
+    return FusedLoop(stage.width, reads, nodes, results)

@@ -1,4 +1,4 @@
-"""What the code of one operation sees: the records it works on, and its share of the work."""
+"""The addressing context of emitted code: base pointers, row count, and this thread's share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.jit.flow import loop, when
 from recurra.jit.ir import Pointer, Value, at_most, const
 
@@ -16,7 +16,7 @@ WHOLE = 1 << 32  # shares are fractions of this
 
 @dataclass(frozen=True)
 class Frame:
-    layout: Layout
+    layout: KernelLayout
     bases: dict[str, Pointer]  # the first record of each space
     rows: Value  # records to work on
     share: tuple[Value, Value] | None  # None: this kernel never splits units

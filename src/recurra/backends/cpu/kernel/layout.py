@@ -23,11 +23,10 @@ from recurra.backends.cpu import plan
 from recurra.backends.cpu.abi import GROUP_ROWS, LINE
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel.fission import cut
-from recurra.backends.cpu.kernel.panels import Panels, matrix_bytes, shaped
-from recurra.backends.cpu.kernel.weight_formats import FORMATS
-from recurra.graph.nodes import Node
+from recurra.backends.cpu.kernel.weight_formats import FORMATS, Panels, matrix_bytes, shaped
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
-from recurra.graph.stage import Map, Products, Section, stage
+from recurra.graph.stage import FusedLoop, Products, Section, stage
 from recurra.graph.step import Step
 from recurra.stack import weight_dtypes
 from recurra.stack.schedule import Pass, Schedule, final_port, initial_port
@@ -42,10 +41,10 @@ class Place(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """What else a kernel is compiled for. Only the first two change how weights are packed."""
+    """A kernel's compile-time options. Only the first two change how weights are packed."""
 
     in_place: bool = False  # products read the caller's weights where they lie
-    formats: tuple[tuple[str, str], ...] = ()  # of the matrices that are narrow, by name
+    formats: tuple[tuple[str, str], ...] = ()  # of the quantized matrices, by name
     kept: tuple[str, ...] = ()  # the ports whose windows keep only the last steps
     splits: bool | None = None  # threads can divide its units; None: if it is large enough
     rows: int = GROUP_ROWS  # the most in a group
@@ -57,7 +56,7 @@ class Variant(NamedTuple):
         return cls(formats=formats, kept=tuple(p for p, w in one.windows.items() if w.keep))
 
 
-class Layout:
+class KernelLayout:
     def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
         self.step, self.sections = stage(step)
         for section, stages in self.sections.items():
@@ -70,8 +69,8 @@ class Layout:
         self.isa = plan.fitted(hardware.isa, rows, not step.gradients and not self.in_place)
         self._register_lanes = hardware.isa.vector_bytes // self.itemsize
         self.lanes = self.isa.vector_bytes // self.itemsize
-        self.home: dict[Node, Place] = {}
-        self.stores: dict[tuple[Map, Node], list[Place]] = defaultdict(list)
+        self.home: dict[OpNode, Place] = {}
+        self.stores: dict[tuple[FusedLoop, OpNode], list[Place]] = defaultdict(list)
         self.panels: dict[Products, Panels] = {}
         self._sizes = dict.fromkeys(SPACES, 0)
         self._place_values()
@@ -134,7 +133,7 @@ class Layout:
             slot: range(width, stop - slot.offset)
             for slot, width, stop in zip(slots, step.tape, edges[1:], strict=True)
         }
-        results: dict[Node, list[Place]] = defaultdict(list)
+        results: dict[OpNode, list[Place]] = defaultdict(list)
         for slot, value in step.saves:
             results[value].append(slots[slot])
         saved = {value: places[0] for value, places in results.items()}
@@ -142,7 +141,7 @@ class Layout:
             self.home[leaf] = self._reserve("old", self.vectors(leaf.width))
             results[new].append(self.home[leaf]._replace(space="new"))
 
-        readers: dict[Node, set[Section]] = defaultdict(set)
+        readers: dict[OpNode, set[Section]] = defaultdict(set)
         for section, stages in self.sections.items():
             for node in (node for one in stages for node in one.reads):
                 readers[node].add(section)
@@ -152,11 +151,11 @@ class Layout:
         products = [node for node in step.nodes if node.op is Op.PRODUCT]
         side_by_side = {a for node in products if len(node.args) > 1 for a in node.args}
 
-        def space(nodes: list[Node], section: Section) -> str:
+        def space(nodes: list[OpNode], section: Section) -> str:
             users = {section}.union(*(readers[node] for node in nodes))
             return "step" if users == {Section.LOOP} and not side_by_side & {*nodes} else "chunk"
 
-        def give_home(node: Node, section: Section) -> Place:
+        def give_home(node: OpNode, section: Section) -> Place:
             if node not in self.home:
                 fits = node in saved and node not in side_by_side
                 self.home[node] = (
@@ -186,7 +185,9 @@ class Layout:
                     in_loop = section == Section.LOOP  # only there is a state to write
                     self.stores[one, node] += (p for p in places if in_loop or p.space != "new")
 
-    def _place_products(self, one: Products, space: str, results: dict[Node, list[Place]]) -> None:
+    def _place_products(
+        self, one: Products, space: str, results: dict[OpNode, list[Place]]
+    ) -> None:
         first, gates = one.nodes[0], len(one.nodes)
         vectors = self.vectors(first.width) * gates
         formats = dict(self.variant.formats)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from recurra.backends.cpu import plan
 from recurra.backends.cpu.abi import LINE
-from recurra.backends.cpu.kernel.dynamic_quantization import quantise
+from recurra.backends.cpu.kernel.dynamic_quantization import quantize_row
 from recurra.backends.cpu.kernel.frame import Frame, Index
-from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.backends.cpu.kernel.microkernel import UNROLL, Tile
-from recurra.backends.cpu.kernel.panels import Panels
+from recurra.backends.cpu.kernel.weight_formats import Panels
 from recurra.graph.stage import Products
 from recurra.jit.flow import cases, either, loop, table, when
 from recurra.jit.ir import Pointer, Type, Value, at_most, const, fma, select, stack
@@ -30,7 +30,8 @@ class _Operand(NamedTuple):
 def emit_products(
     stage: Products, frame: Frame, backwards: Value, descending: Value | None
 ) -> None:
-    """Going through the panels `backwards` on every other step finds the last ones in cache.
+    """Emits the product. Going through the panels `backwards` on every other step reuses
+    those that are still in cache.
 
     `descending` is given inside the time loop, and tells where the next step's tape lies.
     """
@@ -57,7 +58,7 @@ def emit_products(
         part = replace(frame, bases=bases, rows=rows)
         with loop(0, rows) as row:
             target = Pointer(operand.rows + row * stride, form.integer)
-            scale = quantise(
+            scale = quantize_row(
                 part.at(home, row), depth, layout.lanes, target, form.unsigned(layout.level)
             )
             operand.scales[row] = scale  # type: ignore[index]
@@ -100,7 +101,7 @@ def _tiles(
                 _tile(stage, frame, operand, row, height, panel, 1, ahead)
 
 
-def _registers(layout: Layout, panels: Panels, height: int) -> int:
+def _registers(layout: KernelLayout, panels: Panels, height: int) -> int:
     """For each row of a panel. One row of float16 waits for the widening, which cores that run
     an instruction in two halves do sooner if they are given the halves."""
     whole = panels.joined * layout.lanes == 16

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
-from recurra.backends.cpu.kernel.layout import Layout, Place
+from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.graph.nodes import Columns
 from recurra.graph.operations import Op
 from recurra.graph.stage import Products
@@ -20,7 +20,9 @@ class BlockAddress(Record):
     stride = Integer()  # elements
 
 
-def block_addresses(layout: Layout, stage: Products, start: Pointer, gate: Index) -> BlockAddress:
+def block_addresses(
+    layout: KernelLayout, stage: Products, start: Pointer, gate: Index
+) -> BlockAddress:
     panels = layout.panels[stage]
     return BlockAddress(start + (gate + panels.number * panels.depth) * layout.lanes)
 
@@ -47,7 +49,7 @@ def emit_pack(frame: Frame, call: abi.Call, one: abi.Pass) -> None:
             for vector, valid in vector_loop(node.width, lanes, *frame.own_vectors(node.width)):
                 value = (source + vector * lanes).load(valid).padded(lanes)
                 frame.at(layout.home[node], 0, vector).store(value)
-    for stage in () if layout.variant.formats else layout.panels:  # see `narrowing`
+    for stage in () if layout.variant.formats else layout.panels:  # see `prepacking`
         _pack_product(frame, stage, weights)
 
 

@@ -1,18 +1,18 @@
-"""Packs narrow matrices as `Panels` describes. It is done once, so NumPy is fast enough."""
+"""Packs quantized matrices into `Panels`. It is done once, so NumPy is fast enough."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from recurra.backends.cpu.kernel.dynamic_quantization import WEIGHT_LENGTH
-from recurra.backends.cpu.kernel.layout import Layout
+from recurra.backends.cpu.kernel.layout import KernelLayout
 from recurra.base.limits import dtype_named
 from recurra.graph.stage import Products
 from recurra.stack import weight_dtypes
 from recurra.stack.schedule import Array
 
 
-def pack_narrow(layout: Layout, weights: Mapping[str, Array], packed: Array) -> None:
+def pack_quantized(layout: KernelLayout, weights: Mapping[str, Array], packed: Array) -> None:
     """`weights` are one pass's, by their names within the step, and `packed` its bytes."""
     for stage, panels in layout.panels.items() if layout.variant.formats else ():
         size = panels.depth * panels.width * layout.isa.vector_bytes
@@ -23,7 +23,7 @@ def pack_narrow(layout: Layout, weights: Mapping[str, Array], packed: Array) -> 
         target[:, : content.shape[1]] = content
 
 
-def _parts(layout: Layout, stage: Products, weights: Mapping[str, Array]) -> list[Array]:
+def _parts(layout: KernelLayout, stage: Products, weights: Mapping[str, Array]) -> list[Array]:
     """Arrays `[gate, unit, term]`, in the order in which a panel holds them."""
     first, form = stage.nodes[0], layout.panels[stage].format
     units, depth, parts = first.width, first.args[0].width, []
@@ -51,7 +51,7 @@ def _parts(layout: Layout, stage: Products, weights: Mapping[str, Array]) -> lis
     return [*parts, np.pad(matrix, [(0, 0), (0, 0), (0, -depth % form.columns)]).view(np.int32)]
 
 
-def _in_panels(layout: Layout, stage: Products, part: Array) -> Array:
+def _in_panels(layout: KernelLayout, stage: Products, part: Array) -> Array:
     """`[gate, unit, term]` as the bytes of `[panel][term][vector][lane]`."""
     panels, lanes, (gates, units, terms) = layout.panels[stage], layout.lanes, part.shape
     vectors = np.pad(part, [(0, 0), (0, -units % lanes), (0, 0)]).reshape(gates, -1, lanes, terms)

@@ -10,29 +10,29 @@ from typing import NamedTuple
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
 from recurra.backends.cpu.kernel.frame import WHOLE, Frame
-from recurra.backends.cpu.kernel.layout import Layout
-from recurra.backends.cpu.kernel.operations import Operation, Operations, phases
+from recurra.backends.cpu.kernel.layout import KernelLayout
 from recurra.backends.cpu.kernel.packing import emit_pack
+from recurra.backends.cpu.kernel.phases import Operation, Operations, phases
 from recurra.backends.cpu.kernel.work_sharing import claimed
 from recurra.jit.flow import Module, Variable, loop, when, while_
 from recurra.jit.ir import I64, PTR, Pointer, Value, at_least, at_most, const, select, stack
 
-ENTRIES = ("sweep", "pack")
+ENTRIES = ("time_loop", "pack")
 
 
-def generate(layout: Layout) -> Module:
+def generate(layout: KernelLayout) -> Module:
     module = Module()
 
     def pack(call: Value, one: Value, packed: Value, start: Value, stop: Value) -> None:
         bases = {"packed": Pointer(packed, layout.element)}
         emit_pack(Frame(layout, bases, const(I64, 1), (start, stop)), abi.Call(call), abi.Pass(one))
 
-    def sweep(call: Value, one: Value, group: Value, team: Value) -> None:
-        context = transfer.Context(abi.Call(call), abi.Pass(one), abi.Group(group))
-        Sweep(module, layout, context, abi.Team(team)).emit()
+    def time_loop(call: Value, one: Value, group: Value, team: Value) -> None:
+        context = transfer.LoopArguments(abi.Call(call), abi.Pass(one), abi.Group(group))
+        TimeLoop(module, layout, context, abi.Team(team)).emit()
 
     module.define([PTR, PTR, PTR, I64, I64], pack, export="pack")
-    module.define([PTR] * 4, sweep, export="sweep")
+    module.define([PTR] * 4, time_loop, export="time_loop")
     return module
 
 
@@ -42,9 +42,10 @@ class _Task(NamedTuple):
     condition: Value | None = None
 
 
-class Sweep:
-    """Every thread of a team runs all of this code, and does the shares that it claims.
+class TimeLoop:
+    """Emits the time loop of one group of rows.
 
+    Every thread of a team runs all of this code, and does the shares that it claims.
     So the control flow may depend only on what no thread writes: the call's sizes, its lengths
     and its resets. `steps`, if given, promises one row that ascends through exactly that many.
     """
@@ -52,8 +53,8 @@ class Sweep:
     def __init__(
         self,
         module: Module,
-        layout: Layout,
-        context: transfer.Context,
+        layout: KernelLayout,
+        context: transfer.LoopArguments,
         team: abi.Team,
         steps: int = 0,
     ) -> None:
@@ -171,7 +172,7 @@ class Sweep:
 
     def _cross_boundary(self, step: Value, frame: Frame, now: Value) -> None:
         """Resets the rows that have a boundary between this step and the one before it."""
-        view = transfer.View(self.context.call, abi.Fixed.RESET)
+        view = transfer.ArrayView(self.context.call, abi.Fixed.RESET)
         with when(view.present & now & (step.differs(0) | self.context.one.reverse.equals(0))):
             flags, rows = view.at_step(step), self.context.group.rows
 

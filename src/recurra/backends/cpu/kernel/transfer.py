@@ -1,4 +1,4 @@
-"""Code that moves values between the caller's arrays, of any strides, and the kernel's records."""
+"""Emits the gathers and scatters between the caller's strided arrays and the kernel's records."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.layout import Place
 from recurra.graph import noise
-from recurra.graph.nodes import Columns, Node
+from recurra.graph.nodes import Columns, OpNode
 from recurra.graph.operations import Op
 from recurra.graph.step import Output
 from recurra.jit.flow import Variable, either, loop, when
@@ -31,8 +31,8 @@ from recurra.stack.schedule import final_port, initial_port
 
 
 @dataclass(frozen=True)
-class Context:
-    """The arguments of a sweep."""
+class LoopArguments:
+    """The arguments of a kernel's time loop."""
 
     call: abi.Call
     one: abi.Pass
@@ -60,7 +60,7 @@ class Chunk:
         return const(I64, 1) if self.counts is None else self.counts[step - self.start]
 
 
-class View:
+class ArrayView:
     """Some columns of one of the call's arrays."""
 
     def __init__(self, call: abi.Call, slot: Index, column: Index = 0) -> None:
@@ -78,18 +78,18 @@ class View:
         return self.data + distance.value
 
 
-class Mover:
-    """Moves this thread's columns of one value."""
+class ColumnCopier:
+    """Copies this thread's columns of one value from or to a caller's array."""
 
-    def __init__(self, frame: Frame, context: Context, where: Columns, width: int) -> None:
+    def __init__(self, frame: Frame, context: LoopArguments, where: Columns, width: int) -> None:
         self.frame, self.context, self.width = frame, context, width
         self.port = abi.Port.at(context.one.ports, frame.layout.ports.index(where.name))
-        self.view = View(context.call, self.port.slot, self.port.offset + where.offset)
+        self.view = ArrayView(context.call, self.port.slot, self.port.offset + where.offset)
         self.rows, self.own = context.group.rows, frame.own_vectors(width)
         self.kept = where.name in frame.layout.variant.kept
 
     def located(self, rows: Pointer, step: Value, position: Value) -> Iterator[Pointer | None]:
-        """Writes code for where a row's step lies, and for None if the array may not keep it."""
+        """Emits a branch for each case: a step's address, or None where `output_len` drops it."""
         if not self.kept:
             yield rows
             return
@@ -131,23 +131,23 @@ def _steps(chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
         record.add(count)
 
 
-def gather(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
+def gather(node: OpNode, frame: Frame, context: LoopArguments, chunk: Chunk) -> None:
     if node.op is Op.NOISE:
         _draw(node, frame, context, chunk)
         return
-    mover, home = Mover(frame, context, node.attr, node.width), frame.layout.home[node]
+    copier, home = ColumnCopier(frame, context, node.attr, node.width), frame.layout.home[node]
     for step, record, count in _steps(chunk):
-        rows = mover.view.at_step(step)
+        rows = copier.view.at_step(step)
         with loop(0, count) as position:
-            for source in mover.located(rows, step, position):
+            for source in copier.located(rows, step, position):
                 if source is None:
                     _fill(frame, home, record + position, node.width, 0)
                 else:
-                    mover.read(source, position, frame.at(home, record + position))
-            frame.clear_padding([home], [record + position], mover.own)
+                    copier.read(source, position, frame.at(home, record + position))
+            frame.clear_padding([home], [record + position], copier.own)
 
 
-def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
+def _draw(node: OpNode, frame: Frame, context: LoopArguments, chunk: Chunk) -> None:
     layout, one = frame.layout, context.one
 
     def low(value: Value) -> Any:
@@ -166,36 +166,36 @@ def _draw(node: Node, frame: Frame, context: Context, chunk: Chunk) -> None:
                 frame.at(layout.home[node], record + position, vector).store(uniform)
 
 
-def scatter(output: Output, frame: Frame, context: Context, chunk: Chunk) -> None:
-    mover = Mover(frame, context, output.target, output.value.width)
+def scatter(output: Output, frame: Frame, context: LoopArguments, chunk: Chunk) -> None:
+    copier = ColumnCopier(frame, context, output.target, output.value.width)
     home = frame.layout.home[output.value]
-    adds = mover.port.add.differs(0)
+    adds = copier.port.add.differs(0)
     for step, record, count in _steps(chunk):
-        rows = mover.view.at_step(step)
+        rows = copier.view.at_step(step)
         with loop(0, count) as position:
-            for target in mover.located(rows, step, position):
+            for target in copier.located(rows, step, position):
                 if target is not None:
                     for add in either(adds):
-                        mover.write(target, position, frame.at(home, record + position), add)
+                        copier.write(target, position, frame.at(home, record + position), add)
 
 
-def pad(output: Output, frame: Frame, context: Context) -> None:
+def pad(output: Output, frame: Frame, context: LoopArguments) -> None:
     """Fills the steps past each row's length, within the call's range."""
-    mover, group = Mover(frame, context, output.target, output.value.width), context.group
+    copier, group = ColumnCopier(frame, context, output.target, output.value.width), context.group
     count, lengths = context.group.count, context.group.lengths
-    padded = mover.port.pad.differs(0) & mover.view.offsets.equals(0)
-    stop = at_most(group.stop, mover.port.keep) if mover.kept else group.stop
+    padded = copier.port.pad.differs(0) & copier.view.offsets.equals(0)
+    stop = at_most(group.stop, copier.port.keep) if copier.kept else group.stop
     with when(padded), loop(at_least(lengths[count - 1], group.start), stop) as step:
-        fill = mover.port.fill.convert("bitcast", F64)
+        fill = copier.port.fill.convert("bitcast", F64)
         if frame.layout.element != F64:
             fill = fill.convert("fptrunc", frame.layout.element)
-        rows = mover.view.at_step(step)
+        rows = copier.view.at_step(step)
         with loop(context.live(step), count) as position:
-            for address, _, valid in mover.pieces(rows, position):
+            for address, _, valid in copier.pieces(rows, position):
                 address.store(fill.splat(valid) if valid else fill)
 
 
-def fill_state(leaf: Node, initial: float, frame: Frame, position: Value) -> None:
+def fill_state(leaf: OpNode, initial: float, frame: Frame, position: Value) -> None:
     """Both buffers get a state that is set, as a row may sit out an odd number of steps."""
     home = frame.layout.home[leaf]
     for place in (home, home._replace(space="new")):
@@ -208,30 +208,32 @@ def _fill(frame: Frame, place: Place, record: Value, width: int, number: float) 
         frame.at(place, record, vector).store(value)
 
 
-def _state_mover(leaf: Node, port: str, frame: Frame, context: Context) -> tuple[Mover, Pointer]:
-    mover = Mover(frame, context, Columns(port, leaf.attr.offset), leaf.width)
-    return mover, mover.view.data + context.one.index * mover.view.step_stride
+def _state_copier(
+    leaf: OpNode, port: str, frame: Frame, context: LoopArguments
+) -> tuple[ColumnCopier, Pointer]:
+    copier = ColumnCopier(frame, context, Columns(port, leaf.attr.offset), leaf.width)
+    return copier, copier.view.data + context.one.index * copier.view.step_stride
 
 
-def load_state(leaf: Node, initial: float, frame: Frame, context: Context) -> None:
-    mover, rows = _state_mover(leaf, initial_port(leaf.attr.name), frame, context)
+def load_state(leaf: OpNode, initial: float, frame: Frame, context: LoopArguments) -> None:
+    copier, rows = _state_copier(leaf, initial_port(leaf.attr.name), frame, context)
     home = frame.layout.home[leaf]
     with loop(0, context.group.count) as position:
-        for present in either(mover.view.present):
+        for present in either(copier.view.present):
             if present:
                 both = (frame.at(p, position) for p in (home, home._replace(space="new")))
-                mover.read(rows, position, *both)
+                copier.read(rows, position, *both)
             else:
                 fill_state(leaf, initial, frame, position)
 
 
-def store_state(leaf: Node, frame: Frame, context: Context) -> None:
+def store_state(leaf: OpNode, frame: Frame, context: LoopArguments) -> None:
     """Step `t` reads the buffer of `t`'s parity, or, descending, writes it."""
-    mover, rows = _state_mover(leaf, final_port(leaf.attr.name), frame, context)
+    copier, rows = _state_copier(leaf, final_port(leaf.attr.name), frame, context)
     group, home = context.group, frame.layout.home[leaf]
-    with when(mover.view.present), loop(0, group.count) as position:
+    with when(copier.view.present), loop(0, group.count) as position:
         end = at_most(group.lengths[position], group.stop)
         edge = select(context.one.descending.differs(0), group.start, end)
         even, odd = (frame.at(p, position) for p in (home, home._replace(space="new")))
         source = Pointer(select((edge & 1).equals(0), even, odd), frame.layout.element)
-        mover.write(rows, position, source)
+        copier.write(rows, position, source)

@@ -19,7 +19,7 @@ _LN2_HIGH, _LN2_LOW = (
 )  # the first has few bits, so n * it is exact
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     integer: Type
     fraction_bits: int
     bias: int
@@ -31,12 +31,12 @@ class Format(NamedTuple):
 
 
 # float32: a minimax fit of P / Q to tanh(r / 2), with a relative error of 1e-9.
-_SINGLE = Format(I32, 23, 127, 7, 5, (10.00215141, 1.0), (5.001075703, 0.08324409312))
+_SINGLE = FloatFormat(I32, 23, 127, 7, 5, (10.00215141, 1.0), (5.001075703, 0.08324409312))
 # float64: the Padé approximant of order 6.
-_DOUBLE = Format(I64, 52, 1023, 13, 11, (665280, 75600, 840, 1), (332640, 10080, 42))
+_DOUBLE = FloatFormat(I64, 52, 1023, 13, 11, (665280, 75600, 840, 1), (332640, 10080, 42))
 
 
-def _format(x: Value) -> Format:
+def _format(x: Value) -> FloatFormat:
     return _SINGLE if x.type.bits == 32 else _DOUBLE
 
 

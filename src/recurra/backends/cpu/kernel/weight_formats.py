@@ -1,4 +1,4 @@
-"""The formats of packed weights, and the instructions that multiply with each.
+"""Packed weights: their formats, the instructions that multiply with each, and their panels.
 
 A product is a sum of terms. In each, one lane of a vector holds one weight, or a 32-bit word of
 integer weights for neighbouring columns. Integer sums are exact, and alike on every target.
@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from recurra.backends.cpu import plan
 from recurra.backends.cpu.hardware import Isa
+from recurra.graph.stage import Products
 from recurra.jit.ir import (
     F16,
     F32,
@@ -31,7 +33,7 @@ _BYTE_PAIRS = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.
 _SHORT_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 
-class Format(NamedTuple):
+class WeightFormat(NamedTuple):
     name: str
     lane: Type  # what one lane of a term holds
     integer: Type | None = None  # what weights and operands are, if not floats
@@ -83,14 +85,57 @@ class Format(NamedTuple):
 FORMATS = {  # widest first
     form.name: form
     for form in (
-        Format("float64", F64),
-        Format("float32", F32),
-        Format("float16", I16),
-        Format("bfloat16", I16),
-        Format("int16", I32, I16),
-        Format("int8", I32, I8),
+        WeightFormat("float64", F64),
+        WeightFormat("float32", F32),
+        WeightFormat("float16", I16),
+        WeightFormat("bfloat16", I16),
+        WeightFormat("int16", I32, I16),
+        WeightFormat("int8", I32, I8),
     )
 }
+
+
+class Panels(NamedTuple):
+    """A matrix product's packed weights: `[panel][bias, then each operand column][width]` vectors.
+
+    Column vector `u * gates + g` is vector `u` of the product `g`, in the result as well. So a
+    range of units is one range of panels, and a gate of three vectors wastes no half panel.
+    Weights that are read in place leave only the biases here, and each block's address.
+    Integer weights have their scales after the bias, and bytes then the sum that an unsigned
+    operand starts from.
+    """
+
+    offset: int
+    width: int  # vectors
+    number: int
+    depth: int  # whole vectors
+    format: WeightFormat
+    joined: int  # the vectors in one of a tile's registers
+
+    @property
+    def registers(self) -> int:
+        return self.width // self.joined
+
+    @property
+    def paired(self) -> bool:
+        """Whether two registers' weights take turns in memory, which halves the work to widen."""
+        return self.format.name == "bfloat16" and self.registers % 2 == 0
+
+
+def shaped(stage: Products, vectors: int, form: WeightFormat, isa: Isa, most_joined: int) -> Panels:
+    """The panels of `vectors` columns, at offset 0."""
+    first = stage.nodes[0]
+    joined = min(most_joined, 1 << (vectors - 1).bit_length())
+    width = plan.panel_width(-(-vectors // joined), isa) * joined
+    terms = sum(form.terms(operand.width) for operand in first.args)
+    per_vector = 2 if form.lane.bits == 16 else 1
+    depth = (first.attr.bias is not None) + form.header + -(-terms // per_vector)
+    return Panels(0, width, -(-vectors // width), depth, form, joined)
+
+
+def matrix_bytes(stage: Products, form: WeightFormat) -> int:
+    terms = sum(node.width * form.terms(a.width) for node in stage.nodes for a in node.args)
+    return terms * form.lane.bits // 8
 
 
 def _widened_half(halves: Value) -> Value:
@@ -103,7 +148,7 @@ def _widened_half(halves: Value) -> Value:
 
 
 def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
-    """No sum of two products overflows 16 bits: see `narrow.as_int8`."""
+    """No sum of two products overflows 16 bits: see `weight_dtypes.as_int8`."""
     size, shorts = 4 * total.type.lanes, I16.times(2 * total.type.lanes)
     if level.byte_dot == "vnni":
         return intrinsic(total.type, f"x86.avx512.vpdpbusd.{8 * size}", total, operand, weights)

@@ -8,7 +8,7 @@ import operator
 
 from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.microkernel import Tile
-from recurra.graph.nodes import Node
+from recurra.graph.nodes import OpNode
 from recurra.graph.step import Gradient
 from recurra.jit.flow import Variable, loop, when
 from recurra.jit.ir import I64, Pointer, Value, at_most, coerce, const
@@ -29,7 +29,7 @@ def _add(target: Pointer, value: Value, valid: int) -> None:
     target.store(target.load(valid) + value.part(0, valid))
 
 
-def _column_sums(value: Node, frame: Frame, target: Pointer) -> None:
+def _column_sums(value: OpNode, frame: Frame, target: Pointer) -> None:
     layout, lanes, home = frame.layout, frame.layout.lanes, frame.layout.home[value]
     whole = frame.rows - frame.rows % _SUMS
     for vector, valid in vector_loop(value.width, lanes, *frame.own_vectors(value.width)):
@@ -44,7 +44,9 @@ def _column_sums(value: Node, frame: Frame, target: Pointer) -> None:
         )
 
 
-def _outer_products(left: Node, right: Node, frame: Frame, target: Pointer, stride: int) -> None:
+def _outer_products(
+    left: OpNode, right: OpNode, frame: Frame, target: Pointer, stride: int
+) -> None:
     layout, lanes = frame.layout, frame.layout.lanes
     scalars, vectors = layout.home[left], layout.home[right]
     start, stop = (coerce(I64, edge * lanes) for edge in frame.own_vectors(left.width))

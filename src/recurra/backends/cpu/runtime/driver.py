@@ -94,4 +94,4 @@ def emit_slice(address: Value, pass_: Value, number: Value, scratch: Value, crew
                 group.rows[k], group.lengths[k] = row, lengths[row] if is_ragged else call.steps
             position.add(taped(group.lengths[k]))
         with when((index % call.turns).equals(call.turn)):
-            invoke(VOID, one.sweep, address, pass_, group.words, crew)
+            invoke(VOID, one.time_loop, address, pass_, group.words, crew)

@@ -14,8 +14,8 @@ import numpy as np
 from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import time_loop
-from recurra.backends.cpu.kernel.layout import Layout, Variant
-from recurra.graph.nodes import Node
+from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
+from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Cost, Op
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
@@ -28,7 +28,7 @@ _LEAST_WORK = 1000  # the smallest step still waits for the latency of its opera
 
 class Kernel:
     def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
-        self.layout, self._target = Layout(step, dtype, hardware, variant), hardware.target
+        self.layout, self._target = KernelLayout(step, dtype, hardware, variant), hardware.target
         self._identity = step.digest, dtype, hardware.isa, hardware.l2_bytes, variant
         self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
         self._library: Library | None = None
@@ -58,8 +58,8 @@ def tape_width(schedule: Schedule, hardware: Hardware) -> int:
     return sum(kernel.layout.strides["tape"] for kernel in kernels)
 
 
-def _work(layout: Layout, nodes: list[Node]) -> int:
-    def per_unit(node: Node) -> int:
+def _work(layout: KernelLayout, nodes: list[OpNode]) -> int:
+    def per_unit(node: OpNode) -> int:
         if node.op is Op.PRODUCT:
             return sum(operand.width for operand in node.args)
         return _CHEAP_WORK if node.op.cost is Cost.CHEAP or not node.args else _FUNCTION_WORK
@@ -67,8 +67,8 @@ def _work(layout: Layout, nodes: list[Node]) -> int:
     return sum(layout.vectors(node.width) * layout.lanes * per_unit(node) for node in nodes)
 
 
-def problem(schedule: Schedule, layouts: list[Layout]) -> plan.Problem:
-    def work(layout: Layout) -> int:
+def problem(schedule: Schedule, layouts: list[KernelLayout]) -> plan.Problem:
+    def work(layout: KernelLayout) -> int:
         outer = sum(math.prod(f.width for f in g.factors) for g in layout.step.gradients)
         return _work(layout, layout.step.nodes) + outer
 

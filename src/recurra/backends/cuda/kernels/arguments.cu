@@ -12,7 +12,7 @@ struct Array {
 };
 
 // One direction of the layer. A launch runs one or two, along y.
-struct Sweep {
+struct Pass {
   unsigned layer, index;
   int reverse, descending;
   Array arrays[ARRAYS];
@@ -23,10 +23,10 @@ struct Arguments {
   const long long* offsets;
   const unsigned* seed;
   const unsigned char* reset;
-  char* boards;  // zeroed memory, through which the blocks of a grid talk
+  char* buffers;  // zeroed memory, for the exchange buffers of a grid's teams
   int steps, batch;
   long long turn;  // stepwise: how many steps came before
-  Sweep sweeps[2];
+  Pass passes[2];
 };
 
 struct Position {
@@ -78,31 +78,31 @@ DEVICE Position in_turn(const Arguments& call, int turn, int row) {
   return {unsigned((turn & 1) * batch_of(call) + row), row < batch_of(call)};
 }
 
-DEVICE Position at_turn(const Arguments& call, const Sweep& sweep, int turn, int row) {
-  return locate(call, sweep.descending ? call.steps - 1 - turn : turn, row, length_of(call, row));
+DEVICE Position at_turn(const Arguments& call, const Pass& pass, int turn, int row) {
+  return locate(call, pass.descending ? call.steps - 1 - turn : turn, row, length_of(call, row));
 }
 
 // Not 0 if a reset lies between this step and the one before it in time.
-DEVICE int has_boundary(const Arguments& call, const Sweep& sweep, const Position& at) {
-  return call.reset && at.live && (at.step || !sweep.reverse) ? call.reset[at.record] : 0;
+DEVICE int has_boundary(const Arguments& call, const Pass& pass, const Position& at) {
+  return call.reset && at.live && (at.step || !pass.reverse) ? call.reset[at.record] : 0;
 }
 
-// One row's way through a persistent loop. What it reads from memory it reads a step early.
+// One row's position in a persistent loop. It prefetches offsets and resets a step ahead.
 struct Clock {
   const Arguments& call;
-  const Sweep& sweep;
-  const int direction = sweep.descending ? -1 : 1;
+  const Pass& pass;
+  const int direction = pass.descending ? -1 : 1;
   Position previous{}, now, next;
   int boundary, next_boundary = 0;
   unsigned first_after_next = 0;
 
-  DEVICE Clock(const Arguments& call, const Sweep& sweep, int step, int row, int length)
-      : call(call), sweep(sweep), now(locate(call, step, row, length)),
+  DEVICE Clock(const Arguments& call, const Pass& pass, int step, int row, int length)
+      : call(call), pass(pass), now(locate(call, step, row, length)),
         next(locate(call, step + direction, row, length)),
-        boundary(has_boundary(call, sweep, now)) {}
+        boundary(has_boundary(call, pass, now)) {}
 
   DEVICE void look_ahead() {
-    next_boundary = has_boundary(call, sweep, next);
+    next_boundary = has_boundary(call, pass, next);
     first_after_next = first_record(call, next.step + direction);
   }
 

@@ -1,12 +1,12 @@
 // The whole time loop. The states and the recurrent weights never leave the registers.
 //
 // `step` also asks for the next step's inputs, and writes the previous step's last results. It does
-// both between arriving at its first meeting and waiting there, when it has nothing else to do. A
+// both between arriving at its first barrier and waiting there, when it has nothing else to do. A
 // grid's arrival waits for all earlier traffic with memory, which so has a whole step to finish.
 
 KERNEL(call) {
   Cell cell(call);
-  const Sweep& sweep = cell.sweep;
+  const Pass& pass = cell.pass;
   cell.prepare();
   for (int first = cell.index * ROWS; first < batch_of(call); first += cell.count * ROWS) {
     const int row = first + cell.team_row, length = length_of(call, row);
@@ -15,17 +15,17 @@ KERNEL(call) {
       const int other = length_of(call, first + k);
       turns = other > turns ? other : turns;
     }
-    Clock clock(call, sweep, sweep.descending ? turns - 1 : 0, row, length);
+    Clock clock(call, pass, pass.descending ? turns - 1 : 0, row, length);
     cell.begin(row);
     cell.fetch(clock.now);
 
     _Pragma("unroll 1")
     for (int turn = 0; turn < turns; ++turn) {
-      if (clock.boundary && !sweep.descending) cell.restart();
+      if (clock.boundary && !pass.descending) cell.restart();
       cell.step(clock, clock.now);
       if (clock.now.live) cell.advance();
-      if (clock.boundary && sweep.descending) cell.restart();
-      cell.swap_boards();
+      if (clock.boundary && pass.descending) cell.restart();
+      cell.swap_buffers();
       clock.tick();
     }
 

@@ -2,8 +2,8 @@
 //
 // It gives RESULTS values of one WIDTH from OPERANDS values of one DEPTH. A block has the matrix
 // rows of its own units, all results stacked, in tiles of 16; the batch is on the 8-wide side. The
-// columns follow the board (by block, then operand, then unit), in slabs of 64 bytes. The warps
-// divide the slabs into SLICES and the tiles among the rest, and meet in shared memory.
+// columns follow the exchange buffer (by block, operand, then unit), in slabs of 64 bytes. Warps
+// divide the slabs into SLICES and the tiles among the rest, and add up in shared memory.
 //
 // Of a slab, lane 4 * g + q has quad q of matrix rows g and g + 8, and reads quad q of batch row g.
 // `mma` expects other columns there, but both sides are out of order alike, so the sum is the same.
@@ -26,13 +26,13 @@ struct Product : Shape {
 
   DEVICE static Data operand_of(float value) {
     Data number;
-    narrow(number, TF32 ? round_to_tf32(value) : value);
+    round_into(number, TF32 ? round_to_tf32(value) : value);
     return number;
   }
 
   DEVICE static unsigned bits_of(float number) { return as_bits(number); }
-  template <class Narrow>
-  DEVICE static unsigned bits_of(Narrow number) { return number.bits; }
+  template <class Short>
+  DEVICE static unsigned bits_of(Short number) { return number.bits; }
 
   // The first `count` of GRANULE numbers that lie `step` bytes apart, and zeros after them.
   // The first is read in any case, so that no read waits behind a branch.
@@ -64,7 +64,7 @@ struct Product : Shape {
     const int start = column / (RUN * OPERANDS) * RUN + column % RUN;
     const bool exists = result < RESULTS && unit < WIDTH && start < DEPTH;
     const int array = first_array + (exists ? result * OPERANDS + column / RUN % OPERANDS : 0);
-    const Array& block = team.sweep.arrays[array];
+    const Array& block = team.pass.arrays[array];
     const unsigned down = exists ? (TRANSPOSED ? start : unit) : 0;
     const unsigned across = exists ? (TRANSPOSED ? unit : start) : 0;
     const char* from = block.base + 1ULL * down * block.stride + across * sizeof(Data);

@@ -7,11 +7,11 @@ KERNEL(call) {
   for (unsigned first = cell.index * ROWS; first < records; first += cell.count * ROWS) {
     const unsigned record = first + cell.team_row;
     if constexpr (ONE_STEP) {
-      cell.run(at_turn(call, cell.sweep, call.turn, record), in_turn(call, call.turn, record));
+      cell.run(at_turn(call, cell.pass, call.turn, record), in_turn(call, call.turn, record));
     } else {
       const int row = record % batch;
       cell.run(locate(call, record / batch, row, length_of(call, row)), Position{});
     }
-    cell.swap_boards();
+    cell.swap_buffers();
   }
 }

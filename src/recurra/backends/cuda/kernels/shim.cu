@@ -19,7 +19,7 @@ struct Mailbox { unsigned long long state; };  // PTX's mbarrier, in shared memo
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
-DEVICE int sweep_index() { return blockIdx.y; }
+DEVICE int pass_index() { return blockIdx.y; }
 DEVICE long long cycles() { return clock64(); }
 DEVICE void trap() { __trap(); }
 
@@ -122,17 +122,17 @@ DEFINE_MMA(float, "m16n8k8", "tf32")
 DEVICE float as_float(unsigned bits) { return __uint_as_float(bits); }
 DEVICE unsigned as_bits(float value) { return __float_as_uint(value); }
 
-DEVICE float widen(Half narrow) {
+DEVICE float widen(Half number) {
   float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(narrow.bits));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(number.bits));
   return value;
 }
 
-DEVICE void narrow(Half& to, float value) {
+DEVICE void round_into(Half& to, float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
 }
 
-DEVICE void narrow(BFloat& to, float value) {
+DEVICE void round_into(BFloat& to, float value) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
 }
 

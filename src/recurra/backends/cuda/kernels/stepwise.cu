@@ -3,7 +3,7 @@
 
 KERNEL(call) {
   Cell cell(call);
-  const Sweep& sweep = cell.sweep;
+  const Pass& pass = cell.pass;
   const int turn = call.turn;
   cell.prepare();
   for (int first = cell.index * ROWS; first < batch_of(call); first += cell.count * ROWS) {
@@ -11,18 +11,18 @@ KERNEL(call) {
     if (turn == 0) {
       cell.begin(row);
     } else {
-      const Position done = at_turn(call, sweep, turn - 1, row);
+      const Position done = at_turn(call, pass, turn - 1, row);
       cell.tail(done, in_turn(call, turn - 1, row));
       if (done.live) cell.advance();
-      if (sweep.descending && has_boundary(call, sweep, done)) cell.restart();
+      if (pass.descending && has_boundary(call, pass, done)) cell.restart();
     }
     if (turn == call.steps) {
       cell.end(row);
     } else {
-      const Position now = at_turn(call, sweep, turn, row);
-      if (!sweep.descending && has_boundary(call, sweep, now)) cell.restart();
+      const Position now = at_turn(call, pass, turn, row);
+      if (!pass.descending && has_boundary(call, pass, now)) cell.restart();
       cell.head(now, in_turn(call, turn, row));
     }
-    cell.swap_boards();
+    cell.swap_buffers();
   }
 }

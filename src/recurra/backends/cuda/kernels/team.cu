@@ -1,32 +1,32 @@
-// Products and sums need whole rows, which the team puts together on a board: each thread posts its
-// units, all meet, and all read. An exchange is
+// Products and sums need whole rows, which the team puts together in an exchange buffer: each
+// thread posts its units, all pass a barrier, and all read. An exchange is
 //
-//   post ...;  arrive<Notices...>();  (unrelated work)  wait();  read ...
+//   post ...;  arrive<Regions...>();  (unrelated work)  wait();  read ...
 //
-// There are two boards, used in turn. A block that posts for the next step but one has met every
-// other since they read this step's board, so one meeting for each exchange is enough.
+// There are two buffers, used in turn. A block that posts for the next step but one has passed a
+// barrier with every other since they read this step's, so one barrier an exchange is enough.
 //
-// A `Notice` is one region of the board: from OFFSET, rows of STRIDE bytes, in which each block has
+// A `Region` is one part of the buffer: from OFFSET, rows of STRIDE bytes, in which each block has
 // SHARE bytes. What nobody posts stays zero.
 
-// Ahead of the boards lie a grid's counter, with a cache line to itself, or a cluster's mailboxes.
+// Ahead of the buffers lie a grid's counter, with a cache line to itself, or a cluster's mailboxes.
 constexpr int HEADER_BYTES = 128;
 constexpr long long PATIENCE = 1LL << 35;  // cycles: about twenty seconds
 
 struct Team : Thread {
   const int index = block_index() / BLOCKS, count = block_count() / BLOCKS;
-  char* boards;
-  int board_offset = 0;
-  unsigned meetings = 0;  // those that this block has arrived at
+  char* buffers;
+  int buffer_offset = 0;
+  unsigned barriers = 0;  // those that this block has arrived at
 
   DEVICE Team(const Arguments& call) : Thread(call) {
     if constexpr (GRID) {
-      const long long bytes = HEADER_BYTES + 2 * BOARD_BYTES;
-      boards = call.boards + (sweep_index() * count + index) * bytes + HEADER_BYTES;
-    } else if constexpr (BOARD_BYTES > 0) {
-      boards = shared_memory() + HEADER_BYTES;
-      for (int at = thread_index() * 16; at < 2 * BOARD_BYTES; at += THREADS * 16)
-        *reinterpret_cast<Quad*>(boards + at) = Quad{};
+      const long long bytes = HEADER_BYTES + 2 * BUFFER_BYTES;
+      buffers = call.buffers + (pass_index() * count + index) * bytes + HEADER_BYTES;
+    } else if constexpr (BUFFER_BYTES > 0) {
+      buffers = shared_memory() + HEADER_BYTES;
+      for (int at = thread_index() * 16; at < 2 * BUFFER_BYTES; at += THREADS * 16)
+        *reinterpret_cast<Quad*>(buffers + at) = Quad{};
       if constexpr (CLUSTER) {
         if (thread_index() < 2) mailbox_open(mailbox(thread_index()));
         cluster_barrier();  // opened
@@ -40,16 +40,16 @@ struct Team : Thread {
     if constexpr (CLUSTER) cluster_barrier();  // nothing is still on its way
   }
 
-  DEVICE void swap_boards() { board_offset = BOARD_BYTES - board_offset; }
-  DEVICE unsigned* counter() const { return reinterpret_cast<unsigned*>(boards - HEADER_BYTES); }
-  // Two take turns, since a block can send for the next meeting before this one has ended here.
-  DEVICE Mailbox* mailbox(unsigned meeting) const {
-    return reinterpret_cast<Mailbox*>(boards - HEADER_BYTES) + meeting % 2;
+  DEVICE void swap_buffers() { buffer_offset = BUFFER_BYTES - buffer_offset; }
+  DEVICE unsigned* counter() const { return reinterpret_cast<unsigned*>(buffers - HEADER_BYTES); }
+  // Two take turns, since a block can send for the next barrier before this one has ended here.
+  DEVICE Mailbox* mailbox(unsigned barrier) const {
+    return reinterpret_cast<Mailbox*>(buffers - HEADER_BYTES) + barrier % 2;
   }
 
-  template <class Notice>
+  template <class Region>
   DEVICE char* share(int row, int block) const {
-    return boards + board_offset + Notice::OFFSET + row * Notice::STRIDE + block * Notice::SHARE;
+    return buffers + buffer_offset + Region::OFFSET + row * Region::STRIDE + block * Region::SHARE;
   }
 
   template <class Number>
@@ -59,31 +59,31 @@ struct Team : Thread {
     else return *number;
   }
 
-  // In a cluster each block has its own boards, and sends its share to the others.
-  template <class Notice>
+  // In a cluster each block has its own buffers, and sends its share to the others.
+  template <class Region>
   DEVICE void send() const {
-    constexpr unsigned QUADS = Notice::SHARE / 16, ALL = (BLOCKS - 1) * ROWS * QUADS;
+    constexpr unsigned QUADS = Region::SHARE / 16, ALL = (BLOCKS - 1) * ROWS * QUADS;
     _Pragma("unroll 4")
     for (unsigned first = 0; first < ALL; first += THREADS)
       if (const unsigned k = first + thread_index(); k < ALL) {
-        char* piece = share<Notice>(k / QUADS % ROWS, rank) + k % QUADS * 16;
+        char* piece = share<Region>(k / QUADS % ROWS, rank) + k % QUADS * 16;
         const int other = (rank + 1 + k / (QUADS * ROWS)) % BLOCKS;
-        mailbox_send(mailbox(meetings), piece, other, read<Quad>(piece));
+        mailbox_send(mailbox(barriers), piece, other, read<Quad>(piece));
       }
   }
 
-  template <class... Notices>
+  template <class... Regions>
   DEVICE void arrive() {
     if constexpr (CLUSTER || GRID) block_barrier();  // posted
     if constexpr (CLUSTER) {
-      (send<Notices>(), ...);
-      constexpr int BYTES = (BLOCKS - 1) * ROWS * (Notices::SHARE + ...);
-      if (thread_index() == 0) mailbox_expect(mailbox(meetings), BYTES);
+      (send<Regions>(), ...);
+      constexpr int BYTES = (BLOCKS - 1) * ROWS * (Regions::SHARE + ...);
+      if (thread_index() == 0) mailbox_expect(mailbox(barriers), BYTES);
     }
     if constexpr (GRID) {
       if (thread_index() == 0) grid_signal(counter());
     }
-    ++meetings;
+    ++barriers;
   }
 
   // A fault must end in an error, not hang the GPU.
@@ -96,11 +96,11 @@ struct Team : Thread {
 
   DEVICE void wait() const {
     if constexpr (CLUSTER) {
-      spin_until([&] { return mailbox_poll(mailbox(meetings - 1), (meetings - 1) / 2 % 2); });
+      spin_until([&] { return mailbox_poll(mailbox(barriers - 1), (barriers - 1) / 2 % 2); });
     } else {
       if constexpr (GRID) {
         if (thread_index() == 0)
-          spin_until([&] { return int(grid_poll(counter()) - meetings * BLOCKS) >= 0; });
+          spin_until([&] { return int(grid_poll(counter()) - barriers * BLOCKS) >= 0; });
       }
       block_barrier();  // met
     }
@@ -114,21 +114,21 @@ struct Team : Thread {
     return total;
   }
 
-  template <class Notice, int WIDTH>
+  template <class Region, int WIDTH>
   DEVICE void post_sum(int slot, const Value<WIDTH>& value) const {
     float total = 0;
     EACH(WIDTH) if (holds(WIDTH, e)) total += value[e];
     total = add_across(total);
-    float* parts = reinterpret_cast<float*>(share<Notice>(team_row, rank));
+    float* parts = reinterpret_cast<float*>(share<Region>(team_row, rank));
     if (lane % SPAN == 0) parts[slot * PARTS + lane / SPAN] = total;
   }
 
   // Every thread adds in the same order, so the copies of a sum agree to the bit.
-  template <class Notice>
+  template <class Region>
   DEVICE float read_sum(int slot) const {
     float total = 0;
     for (int k = lane % SPAN; k < BLOCKS * PARTS; k += SPAN)
-      total += read<float>(share<Notice>(team_row, k / PARTS) + (slot * PARTS + k % PARTS) * 4);
+      total += read<float>(share<Region>(team_row, k / PARTS) + (slot * PARTS + k % PARTS) * 4);
     return add_across(total);
   }
 };

@@ -19,8 +19,8 @@ struct Value {
 };
 
 DEVICE float widen(float value) { return value; }
-DEVICE float widen(BFloat narrow) { return as_float(unsigned(narrow.bits) << 16); }
-DEVICE void narrow(float& to, float value) { to = value; }
+DEVICE float widen(BFloat number) { return as_float(unsigned(number.bits) << 16); }
+DEVICE void round_into(float& to, float value) { to = value; }
 
 // Unlike fminf and fmaxf, these do not drop a NaN.
 DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
@@ -28,12 +28,12 @@ DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 
 struct Thread {
   const Arguments& call;
-  const Sweep& sweep;
+  const Pass& pass;
   const int rank = block_index() % BLOCKS;  // of this block in its team
   const int team_row = thread_index() / LANES;
   const int lane = thread_index() % LANES;
 
-  DEVICE Thread(const Arguments& call) : call(call), sweep(call.sweeps[sweep_index()]) {}
+  DEVICE Thread(const Arguments& call) : call(call), pass(call.passes[pass_index()]) {}
 
   DEVICE int in_run(int width, int e) const { return width == 1 ? 0 : lane + e * LANES; }
   DEVICE int unit(int width, int e) const {
@@ -47,23 +47,23 @@ struct Thread {
 
   template <class Number>
   DEVICE Number& entry(int array, int column, const Position& at, unsigned unit) const {
-    const Array& rows = sweep.arrays[array];
+    const Array& rows = pass.arrays[array];
     char* row = rows.base + 1ULL * at.record * rows.stride;
     return (reinterpret_cast<Number*>(row) + unit)[column];
   }
 
   template <class Number>
   DEVICE void pad(int array, int column, const Position& at, unsigned unit) const {
-    const Array& rows = sweep.arrays[array];
-    if (at.padding && rows.pad) narrow(entry<Number>(array, column, at, unit), rows.fill);
+    const Array& rows = pass.arrays[array];
+    if (at.padding && rows.pad) round_into(entry<Number>(array, column, at, unit), rows.fill);
   }
 
   // Writes a number or the fill, with all of a window's options.
   DEVICE void deliver(int array, int column, const Position& at, unsigned unit, float value) const {
-    const Position there = kept(call, sweep.arrays[array], at);
+    const Position there = kept(call, pass.arrays[array], at);
     if (!there.live) return pad<Data>(array, column, there, unit);
     Data& to = entry<Data>(array, column, there, unit);
-    narrow(to, sweep.arrays[array].add ? value + widen(to) : value);
+    round_into(to, pass.arrays[array].add ? value + widen(to) : value);
   }
 
   template <int WIDTH>
@@ -75,13 +75,13 @@ struct Thread {
   // An absent state leaves the value as it is.
   template <int WIDTH>
   DEVICE void load_state(Value<WIDTH>& value, int array, int column, int row) const {
-    load(value, array, column, in_state(call, sweep.arrays[array], row));
+    load(value, array, column, in_state(call, pass.arrays[array], row));
   }
 
   template <int WIDTH>
   DEVICE void store_state(const Value<WIDTH>& value, int array, int column, int row) const {
-    const Position at = in_state(call, sweep.arrays[array], row);
+    const Position at = in_state(call, pass.arrays[array], row);
     EACH(WIDTH) if (at.live && owns(WIDTH, e))
-      narrow(entry<Data>(array, column, at, unit(WIDTH, e)), value[e]);
+      round_into(entry<Data>(array, column, at, unit(WIDTH, e)), value[e]);
   }
 };

@@ -1,4 +1,4 @@
-"""A kernel's operations, and where threads that split units must wait for each other."""
+"""Lists a kernel's work in order, and groups it into phases with barriers between them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
-from recurra.backends.cpu.kernel.elementwise import emit_map, splits_rows
+from recurra.backends.cpu.kernel.elementwise import emit_fused_loop, splits_rows
 from recurra.backends.cpu.kernel.frame import Frame
-from recurra.backends.cpu.kernel.layout import SPACES, Layout
+from recurra.backends.cpu.kernel.layout import SPACES, KernelLayout
 from recurra.backends.cpu.kernel.matmul import emit_products
 from recurra.backends.cpu.kernel.matmul_unpacked import emit_in_place
 from recurra.backends.cpu.kernel.weight_gradients import emit_gradient
-from recurra.graph.stage import Map, Section, Stage
+from recurra.graph.stage import FusedLoop, Section, Stage
 from recurra.graph.step import Gradient
 from recurra.jit.flow import Module, Variable
 from recurra.jit.ir import BOOL, VOID, Pointer, Value, call, const, select
@@ -45,7 +45,9 @@ def phases(operations: Iterable[Operation]) -> list[list[Operation]]:
 class Operations:
     """Builds a kernel's operations. Each stage is a function, with the registers to itself."""
 
-    def __init__(self, module: Module, layout: Layout, context: transfer.Context) -> None:
+    def __init__(
+        self, module: Module, layout: KernelLayout, context: transfer.LoopArguments
+    ) -> None:
         self._module, self._layout, self._context = module, layout, context
 
     def before(self, chunk: transfer.Chunk) -> list[Operation]:
@@ -62,7 +64,9 @@ class Operations:
     def _section(self, section: Section, step: Variable | None = None) -> list[Operation]:
         storing = {stage for (stage, _), places in self._layout.stores.items() if places}
         stages = self._layout.sections[section]
-        return [self._stage(s, step) for s in stages if s in storing or not isinstance(s, Map)]
+        return [
+            self._stage(s, step) for s in stages if s in storing or not isinstance(s, FusedLoop)
+        ]
 
     def after(self, chunk: transfer.Chunk) -> list[Operation]:
         step = self._layout.step
@@ -75,8 +79,8 @@ class Operations:
         return [*self._section(Section.AFTER), *scatters, *gradients]
 
     def _stage(self, stage: Stage, step: Variable | None) -> Operation:
-        if isinstance(stage, Map):
-            emit = self._apart(lambda frame: emit_map(stage, frame))
+        if isinstance(stage, FusedLoop):
+            emit = self._apart(lambda frame: emit_fused_loop(stage, frame))
             rows = "a chunk's records" if step is None else "a step's rows"
             split = rows if splits_rows(stage) else stage.width
             return Operation(emit, split, stage.nodes, stage.reads)
