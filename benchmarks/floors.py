@@ -27,7 +27,7 @@ from recurra.backends.cpu import hardware
 from recurra.backends.cpu.peak import measure_peak
 from recurra.base import memory
 from recurra.cli.benchmark.contenders import ours, plain
-from recurra.cli.benchmark.job import Job
+from recurra.cli.benchmark.job import BenchmarkJob
 from recurra.cli.benchmark.workloads import SUITES, Task
 from recurra.jit.flow import Module, Variable, loop
 from recurra.jit.ir import I32, I64, PTR, Pointer
@@ -103,10 +103,10 @@ def main():
     table = Table("suite", "shape", "µs", "bound", "times the floor")
     for suite in sys.argv[1:] or DEFAULT:
         for workload in SUITES[suite]:
-            job = Job(workload, 1)
+            job = BenchmarkJob(workload, 1)
             least = replace(workload, input_size=1, hidden_size=1, batch=1, weight_dtype=None)
             prepare = ours(workload).prepare if workload.task is Task.DROP_IN else plain.native
-            run, smallest = prepare(job), prepare(Job(replace(least, ragged=False), 1))
+            run, smallest = prepare(job), prepare(BenchmarkJob(replace(least, ragged=False), 1))
             run(), smallest()
             rounds = []
             for _ in range(5):

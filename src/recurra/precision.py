@@ -1,4 +1,4 @@
-"""What narrower weights cost and gain, measured on the caller's own data."""
+"""Measures the error, size and speed of each weight precision on the caller's own data."""
 
 import math
 import numbers
@@ -96,7 +96,9 @@ def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
             "compare needs the float32 net"
         )
     if net.spec.compute_dtype != "float32":
-        raise ValueError("narrow weights need float32 arithmetic: give the net dtype='float32'")
+        raise ValueError(
+            "reduced-precision weights need float32 arithmetic: give the net dtype='float32'"
+        )
     if isinstance(weight_dtypes, str) or not isinstance(weight_dtypes, Collection):
         raise TypeError(
             f"weight_dtypes must be a sequence, such as ['int8']; got {weight_dtypes!r}"

@@ -9,7 +9,7 @@ import recurra
 from processes import run_python
 from recurra.cli import app
 from recurra.cli.benchmark.contenders import PEERS, plain, runtimes
-from recurra.cli.benchmark.measure import OURS, PLAIN, Result, measure
+from recurra.cli.benchmark.measure import OURS, PLAIN, Measurement, measure
 from recurra.cli.benchmark.report import Report
 from recurra.cli.benchmark.workloads import GRU, LAYERNORM_LSTM, LSTM, RNN, SUITES, Task, Workload
 
@@ -123,8 +123,10 @@ def test_a_wrong_result_is_never_timed(wrong, monkeypatch):
 
 def test_ratios_are_over_the_fastest_peer():
     results = [
-        Result(SMALL, 100, {OURS: 2.0, PLAIN: 1.0, "jax": 4.0, "pytorch": 9.0}, peak=200, rate=50),
-        Result(SMALL, None, {OURS: 1.0, "jax": 10.0, "pytorch": 8.0}),
+        Measurement(
+            SMALL, 100, {OURS: 2.0, PLAIN: 1.0, "jax": 4.0, "pytorch": 9.0}, peak=200, rate=50
+        ),
+        Measurement(SMALL, None, {OURS: 1.0, "jax": 10.0, "pytorch": 8.0}),
     ]
     report = Report("suite", results).as_json()
     assert report["geometric_mean"] == pytest.approx(4)

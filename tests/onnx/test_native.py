@@ -9,7 +9,7 @@ import pytest
 from onnx_graphs import Case
 from processes import run_python
 from recurra.loading.onnx import constants, schema, wire
-from recurra.loading.onnx.graphs import Model
+from recurra.loading.onnx.graphs import OnnxModel
 from recurra.onnx.runtime import shared_object
 
 
@@ -18,11 +18,11 @@ def test_the_numbers_are_onnxs():
         return message.DESCRIPTOR.fields_by_name[name].number
 
     for message, names, numbers in [
-        (onnx.GraphProto, "node name initializer input output value_info", schema.Graph),
-        (onnx.NodeProto, "input output name op_type attribute domain", schema.Node),
-        (onnx.AttributeProto, "name f i s t g floats ints strings type", schema.Attribute),
-        (onnx.ModelProto, "ir_version graph opset_import functions", schema.Model),
-        (onnx.TensorProto, "data_type name external_data data_location", schema.Tensor),
+        (onnx.GraphProto, "node name initializer input output value_info", schema.GraphField),
+        (onnx.NodeProto, "input output name op_type attribute domain", schema.NodeField),
+        (onnx.AttributeProto, "name f i s t g floats ints strings type", schema.AttributeField),
+        (onnx.ModelProto, "ir_version graph opset_import functions", schema.ModelField),
+        (onnx.TensorProto, "data_type name external_data data_location", schema.TensorField),
     ]:
         ours = [value for key, value in vars(numbers).items() if key.isupper()]
         assert ours == [number(message, name) for name in names.split()]
@@ -33,11 +33,11 @@ def test_the_numbers_are_onnxs():
 def test_reading_and_splicing_agree_with_protobuf():
     attributes = {"a": -3, "b": [1, -(2**40)], "c": 0.5, "d": [0.25, 2.0], "e": "é", "f": ["x", ""]}
     proto = Case(attributes=attributes | {"g": 0, "h": 0.0}).model()
-    model = Model(proto.SerializeToString())
+    model = OnnxModel(proto.SerializeToString())
     (node,) = model.recurrent_nodes
     assert node.attributes == attributes | {"hidden_size": 6, "g": 0, "h": 0.0}
     proto.graph.node[0].name = "long" * 9000
-    replaced = wire.field(schema.Graph.NODE, proto.graph.node[0].SerializeToString())
+    replaced = wire.field(schema.GraphField.NODE, proto.graph.node[0].SerializeToString())
     assert (
         b"".join(wire.spliced(model.message, {node.message: replaced})) == proto.SerializeToString()
     )
@@ -49,7 +49,7 @@ def test_damaged_models_raise_only_value_errors():
         data = bytearray(whole)
         data[random.integers(200)] = random.integers(256)
         try:
-            for node in Model(bytes(data)).recurrent_nodes:
+            for node in OnnxModel(bytes(data)).recurrent_nodes:
                 assert isinstance(node.attributes, dict)
                 for name in node.inputs[1:3]:
                     constants.recipe(node.graph, name)

@@ -1,4 +1,4 @@
-"""The JIT's kernel, called so that it takes one row through a constant number of steps.
+"""The CPU kernel, specialised to one row and a constant number of steps.
 
 Every record that the kernel reads is written just ahead of it, on the stack. So LLVM folds away
 the records, and with them all the code for other batches, lengths, strides and threads.
@@ -21,7 +21,7 @@ _STACK_VALUES = 1 << 13
 
 
 def block_steps(schedule: Schedule) -> int:
-    """The steps for which a sequence reads the input weights once: a power of two.
+    """Steps per block, a power of two. A block reads the input weights once.
 
     An integer product keeps a copy of its operands on the stack, so wide ones get fewer.
     """
@@ -34,15 +34,15 @@ def block_steps(schedule: Schedule) -> int:
 
 
 class Cursor(NamedTuple):
-    """Where one of a kernel's ports has the block's first step."""
+    """A pointer into one of the kernel's inputs or outputs, at the block's first step."""
 
     address: Value
     stride: Value | int = 0  # bytes to the next step; negative for a reverse pass
     add: int = 0
 
 
-class Block:
-    """A function that runs as many steps as the layout has records."""
+class StepBlock:
+    """A generated function that runs one block of steps, as many as the layout has records."""
 
     def __init__(self, module: Module, layout: KernelLayout) -> None:
         self._module, self._layout, self.steps = module, layout, layout.variant.records

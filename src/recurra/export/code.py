@@ -1,4 +1,4 @@
-"""The functions of an exported net: they take each pass through time, in blocks of steps."""
+"""Generates an exported net's C functions, which run each pass in blocks of steps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.kernel.weight_formats import FORMATS
-from recurra.export.blocks import Block, Cursor, block_steps
+from recurra.export.blocks import Cursor, StepBlock, block_steps
 from recurra.export.interface import Interface, Scratch
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
@@ -20,15 +20,15 @@ from recurra.jit.mode import flushing_subnormals
 from recurra.stack.schedule import Pass, final_port, initial_port
 
 
-class Packed(NamedTuple):
+class EmbeddedWeights(NamedTuple):
     content: bytes
     starts: Sequence[int]  # of each pass's weights
 
 
 class Code:
-    """Scratch holds the kernels' records, one output that is not kept, and the spare buffers."""
+    """The IR module. Its scratch holds the kernels' records, an unused output and spare buffers."""
 
-    def __init__(self, interface: Interface, machine: Hardware, weights: Packed) -> None:
+    def __init__(self, interface: Interface, machine: Hardware, weights: EmbeddedWeights) -> None:
         self.module = module = Module()
         self._interface, self._target = interface, machine.target
         self._schedule = schedule = interface.schedule
@@ -39,10 +39,10 @@ class Code:
         self._most = block_steps(schedule)
 
         @functools.cache
-        def block(step: Step, variant: Variant) -> Block:
-            return Block(module, KernelLayout(step, schedule.dtype, machine, variant))
+        def block(step: Step, variant: Variant) -> StepBlock:
+            return StepBlock(module, KernelLayout(step, schedule.dtype, machine, variant))
 
-        def blocks(one: Pass) -> dict[int, Block]:
+        def blocks(one: Pass) -> dict[int, StepBlock]:
             variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)
             return {n: block(one.step, variant._replace(records=n)) for n in (self._most, 1)}
 
@@ -108,7 +108,7 @@ class Code:
         return buffers
 
     def _cursors(self, one: Pass, buffers: Mapping[str, Pointer]) -> dict[str, Cursor]:
-        """Of the ports that have a value at each step."""
+        """Cursors for the ports that have a value at each step."""
         size = self._itemsize
         return {
             port: Cursor(buffers[w.buffer] + w.offset * size, self._widths[w.buffer] * size, w.add)
@@ -131,7 +131,7 @@ class Code:
             done = stop
 
     def _run(
-        self, one: Pass, block: Block, state: Value, scratch: Value, cursors: dict[str, Cursor]
+        self, one: Pass, block: StepBlock, state: Value, scratch: Value, cursors: dict[str, Cursor]
     ) -> None:
         states: dict[str, Cursor] = {}
         interface = self._interface

@@ -1,4 +1,4 @@
-"""What an exported net shows to C. Its code and its header both follow this description."""
+"""The C interface of an exported net. The object code and the header both follow it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Item(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """In bytes."""
+    """The scratch memory that the C functions need, in bytes."""
 
     step: int
     sequence: int
@@ -38,7 +38,7 @@ def identifier(text: str) -> str:
 
 
 def _names(prefix: str, texts: Sequence[str]) -> list[str]:
-    """The prefix keeps a cell's own names apart from C's keywords and macros."""
+    """C names for a cell's own names, with a prefix that avoids C's keywords and macros."""
     names = [identifier(f"{prefix}_{text}") for text in texts]
     return names if len(set(names)) == len(names) else [f"{prefix}_{k}" for k in range(len(names))]
 
@@ -55,7 +55,7 @@ class Interface:
             raise ValueError(
                 f"cannot export dtype={spec.dtype!r} with compute_dtype={spec.compute_dtype!r}: "
                 f"exported code converts no data, so use dtype={spec.compute_dtype!r}. "
-                "weight_dtype can still narrow the weights"
+                "weight_dtype can still make the weights smaller"
             )
         self.spec, self.schedule, self.name = spec, inference(spec), name
         self.number = {"float32": "float", "float64": "double"}[spec.dtype]

@@ -1,4 +1,4 @@
-"""From a net to the three files of its C library."""
+"""Writes a net's C library: an object file, a header and an example."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from recurra.backends.cpu import hardware
 from recurra.backends.cpu.program import CpuProgram
 from recurra.base.checks import check_type
 from recurra.export import targets, text
-from recurra.export.code import Code, Packed
+from recurra.export.code import Code, EmbeddedWeights
 from recurra.export.interface import Interface
 from recurra.jit import elf
 from recurra.net.net import Net
@@ -53,8 +53,8 @@ def paths(folder: Path, name: str) -> tuple[Path, Path, Path]:
     return folder / f"{name}.o", folder / f"{name}.h", folder / f"{name}_example.c"
 
 
-def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> Packed:
-    """This machine's instructions lay the weights out for the other's level."""
+def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> EmbeddedWeights:
+    """Packs the weights for the target's instruction set, with code that runs on the host."""
     program = CpuProgram(interface.schedule, machine._replace(target=hardware.host().target))
     tables = program.tables()
     if tables.packed_bytes > _MAX_WEIGHT_BYTES:
@@ -62,7 +62,7 @@ def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> Packe
             f"the packed weights take {tables.packed_bytes / 2**20:,.1f} MiB; "
             f"the limit of an export is {_MAX_WEIGHT_BYTES >> 20} MiB"
         )
-    return Packed(program.pack(net.weights).tobytes(), tables.packed_offsets)
+    return EmbeddedWeights(program.pack(net.weights).tobytes(), tables.packed_offsets)
 
 
 def _compiled(code: Code, machine: hardware.Hardware) -> bytes:

@@ -8,7 +8,7 @@ from recurra.jit.target import Target
 
 _RV64 = "+m,+f,+d,+c,+unaligned-scalar-mem"  # without the last, each load goes byte by byte
 _RV64_VECTORS = f"{_RV64},+v,+unaligned-vector-mem"
-_BOARDS = (  # levels that the JIT does not run on, best first
+_EXPORT_ONLY_LEVELS = (  # levels that the JIT does not run on, best first
     Isa("neon-vfpv4", "armv7", "generic", "+neon,+vfp4", (), 16, 8, (2, 1), 2, True),
     Isa("neon", "armv7", "generic", "+neon", (), 16, 8, (2, 1), 2),
     Isa("rv64gcv", "riscv64", "generic-rv64", _RV64_VECTORS, (), 16, 16, (4, 3, 2, 1), 2),
@@ -29,12 +29,16 @@ _TRIPLE = re.compile(r"(\w+)(?:(?:-\w+)?-linux(?:-(\w+))?)?")
 
 
 def levels(architecture: str) -> dict[str, Isa]:
-    """Best first."""
-    return {isa.name: isa for isa in (*ISAS.values(), *_BOARDS) if isa.architecture == architecture}
+    """An architecture's instruction sets, best first."""
+    return {
+        isa.name: isa
+        for isa in (*ISAS.values(), *_EXPORT_ONLY_LEVELS)
+        if isa.architecture == architecture
+    }
 
 
 def machine(target: str | None, isa: str | None) -> Hardware:
-    """With no `target`, this machine at its own level; otherwise the target's usual one."""
+    """The hardware to compile for: the host, or `target` at `isa` or at its usual level."""
     architecture = host().isa.architecture if target is None else _architecture(target)
     offered = levels(architecture)
     if isa is None:
@@ -47,7 +51,7 @@ def machine(target: str | None, isa: str | None) -> Hardware:
 
 
 def _architecture(triple: str) -> str:
-    """The code calls no C library, so one object serves glibc and musl."""
+    """A triple's architecture. The code calls no C library, so glibc and musl are alike."""
     if not isinstance(triple, str):
         raise TypeError(f"target must be a string such as 'aarch64-linux-gnu', got {triple!r}")
     if match := _TRIPLE.fullmatch(triple):

@@ -58,7 +58,7 @@ def _loaded(path: str) -> Any:
 
 
 def _can_be_mapped(path: str) -> bool:
-    """PyTorch would map a file that has been zipped anew too, and give its compressed bytes."""
+    """Whether `mmap=True` is safe. On a re-zipped file PyTorch would map compressed bytes."""
     with open(path, "rb") as file:
         if file.read(2) != b"PK":  # from before PyTorch 1.6
             return False

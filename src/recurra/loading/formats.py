@@ -66,9 +66,9 @@ def files_of(path: str) -> set[Path]:
     """A model's file, and those beside it that hold its weights."""
     found = _identified(path)
     if found is _ONNX:
-        from recurra.loading.onnx.graphs import Model
+        from recurra.loading.onnx.graphs import OnnxModel
 
-        return {Path(path), *Model(path).external_files()}
+        return {Path(path), *OnnxModel(path).external_files()}
     return {Path(path), Path(path).with_suffix(".bin")} if found is _OPENVINO else {Path(path)}
 
 

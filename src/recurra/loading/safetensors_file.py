@@ -30,7 +30,7 @@ _DTYPES = {
 
 
 class SafetensorsFile(Mapping[str, NDArray[Any]]):
-    """The library has checked, on opening, that the declared arrays cover the file exactly."""
+    """An open file. The library has checked that the declared arrays cover it exactly."""
 
     def __init__(self, path: FilePath) -> None:
         reader: Any = safe_open  # it has no annotations

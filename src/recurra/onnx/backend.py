@@ -10,7 +10,7 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 from recurra.loading.onnx import constants
-from recurra.loading.onnx.graphs import Graph, Model, Node, Source
+from recurra.loading.onnx.graphs import OnnxGraph, OnnxModel, OnnxNode, Source
 from recurra.stack.schedule import Array
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -27,7 +27,7 @@ def is_compatible(model: onnx.ModelProto | Source, device: str = "CPU", **kwargs
 
 
 def prepare(model: onnx.ModelProto | Source, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-    """Weights that are constants are packed now, and the others in each run."""
+    """Compiles a model. Constant weights are packed now, and the others in each run."""
     _refuse_options(kwargs)
     if not supports_device(device):
         raise ValueError(f"device must be 'CPU', got {device!r}")
@@ -65,7 +65,7 @@ def run_node(
 
 
 class PreparedModel(BackendRep):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         nodes = [node for node in graph.nodes if node.is_recurrent]
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._required = [name for name in graph.inputs if name not in graph.initializers]
@@ -95,7 +95,7 @@ class PreparedModel(BackendRep):
 
 
 class _PreparedNode:
-    def __init__(self, node: Node, known: Mapping[str, Array]) -> None:
+    def __init__(self, node: OnnxNode, known: Mapping[str, Array]) -> None:
         self._operator = operator = node.operator
         self._inputs, self._outputs = node.named_inputs(), node.named_outputs()
         ports = [p.name for p in operator.inputs if p.role == "weight" and p.name in self._inputs]
@@ -116,19 +116,19 @@ class _PreparedNode:
 
 
 def _refuse_options(options: Mapping[str, Any]) -> None:
-    """ONNX's test runner passes its own tolerances along."""
+    """Refuses any option but the tolerances that ONNX's test runner passes along."""
     if unknown := [name for name in options if name not in ("rtol", "atol")]:
         raise TypeError(
             f"this back end has no option {unknown[0]!r}; see recurra.onnx.InferenceSession"
         )
 
 
-def _read(model: onnx.ModelProto | Source) -> Model:
-    return Model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+def _read(model: onnx.ModelProto | Source) -> OnnxModel:
+    return OnnxModel(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
 
 
-def _foreign_nodes(graph: Graph) -> list[Node]:
-    """Those that are neither ours, nor work on constants alone."""
+def _foreign_nodes(graph: OnnxGraph) -> list[OnnxNode]:
+    """The nodes that this back end cannot run: neither recurrent nor constant."""
     varying, foreign = {name for name in graph.inputs if graph.can_be_fed(name)}, []
     for node in graph.nodes:
         ours = node.is_recurrent and not node.domain

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import onnxruntime
 
 from recurra.base.limits import checked_choice
-from recurra.loading.onnx.graphs import Model, Node, Source
+from recurra.loading.onnx.graphs import OnnxModel, OnnxNode, Source
 from recurra.onnx.runtime import custom, external, host
 from recurra.onnx.runtime.replacement import Replacement
 from recurra.onnx.runtime.rewriting import DOMAIN, rewritten
@@ -76,14 +76,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return list(self._reports)
 
     def get_outputs(self) -> Sequence[Any]:
-        """Without the names that Recurra's nodes have to give to sizes that they do not know."""
+        """As in stock: hides the names that Recurra's nodes give to unknown sizes."""
         return [_Output.of(output) for output in super().get_outputs()]
 
     def _create_inference_session(self, providers: Any, *rest: Any, **named: Any) -> None:
         """ONNX Runtime's constructor calls this, and so does `set_providers`."""
         create = functools.partial(super()._create_inference_session, providers, *rest, **named)
         try:
-            model = Model(self._model_path or self._model_bytes)
+            model = OnnxModel(self._model_path or self._model_bytes)
             nodes = model.recurrent_nodes
         except (ValueError, OSError) as error:
             create()  # it raises an error of its own, unless the model is in its own format
@@ -97,7 +97,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         for report in self._reports:
             logger.info("%s", report)
 
-    def _take(self, create: Callable[[], None], model: Model, providers: Any) -> list[NodeReport]:
+    def _take(
+        self, create: Callable[[], None], model: OnnxModel, providers: Any
+    ) -> list[NodeReport]:
         options = self._sess_options or onnxruntime.SessionOptions()
         obstacle = host.obstacle(options, providers, model.has_external_data)
         nodes, taken, threads = model.recurrent_nodes, [], host.thread_count(options)
@@ -120,8 +122,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return [_report(node, specs.get(node), reasons[node]) for node in nodes]
 
     def _attempt(
-        self, create: Callable[[], None], model: Model, options: Any, taken: list[Replacement]
-    ) -> dict[Node, str]:
+        self, create: Callable[[], None], model: OnnxModel, options: Any, taken: list[Replacement]
+    ) -> dict[OnnxNode, str]:
         """Makes the session, or else says which nodes stood in the way."""
         given = self._model_path, self._model_bytes, self._sess_options
         try:
@@ -149,7 +151,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             self._model_path, self._model_bytes = given[:2]
 
 
-def _report(node: Node, spec: Spec | None, reason: str) -> NodeReport:
+def _report(node: OnnxNode, spec: Spec | None, reason: str) -> NodeReport:
     name = node.graph.place + node.label
     return NodeReport(name, node.op_type, spec is not None, "" if spec else reason, spec)
 

@@ -108,7 +108,7 @@ def _layer_weights(plain: Spec, spec: Spec, weights: Mapping[str, Array], k: int
 
 
 class _Graph:
-    """Its ports have the spec's data type, and its nodes the compute type."""
+    """Builds the graph. Inputs and outputs have the spec's dtype, and nodes its compute dtype."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -147,7 +147,7 @@ class _Graph:
         self.outputs.append(helper.make_tensor_value_info(name, self.data_type, shape))
 
     def time_major(self, value: str) -> str:
-        """Its own inverse. ONNX Runtime refuses nodes with `layout=1`."""
+        """Transposes batch-major data, either way: ONNX Runtime refuses `layout=1`."""
         swapped = self.spec.layout == "batch_major"
         return self.node("Transpose", [value], perm=[1, 0, 2])[0] if swapped else value
 

@@ -27,7 +27,7 @@ _KNOWN = {onnx_name(one).lower(): one for one in map(Activation, NAMES)}
 def read_activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    """Only an activation that has an alpha or a beta takes one. Names may be in any case."""
+    """Parses names, in any case. Only an activation that has an alpha or a beta takes one."""
     alpha, beta, found = iter(alphas), iter(betas), []
     for name in names:
         if (usual := _KNOWN.get(name.strip().lower())) is None:

@@ -62,7 +62,7 @@ def _parameters(name: str, version: int) -> list[Parameter]:
 
 
 def sizes_of(settings: Settings) -> dict[str, Size]:
-    """What `direction` and `hidden_size` fix, here and in OpenVINO."""
+    """The sizes D and H that `direction` and `hidden_size` fix, in ONNX and OpenVINO."""
     sizes = {"D": Size(2 if settings.get("direction") == "bidirectional" else 1, "direction")}
     if settings["hidden_size"] is not None:
         sizes["H"] = Size(checked_size("hidden_size", settings["hidden_size"]), "hidden_size")

@@ -29,7 +29,7 @@ class _Form(NamedTuple):
 
     @property
     def has_peepholes(self) -> bool:
-        """And the other options that only the first LSTMCell has."""
+        """Whether this is the first LSTMCell, the only one with peepholes and their kin."""
         return self == ("LSTM", False, 1)
 
 

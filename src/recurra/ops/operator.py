@@ -24,7 +24,7 @@ Tensors = Mapping[str, ArrayLike | None]
 
 @dataclass(frozen=True)
 class Operator:
-    """A mapping onto a Spec.
+    """Another system's recurrent operator, defined by how it maps onto a Spec.
 
     `ports(settings)` gives its tensors. `build(settings, sizes, arrays, dtype)` gives the spec and
     its weights, from the sizes by letter and the checked weight tensors by name.
@@ -55,7 +55,7 @@ class Operator:
 
 
 class Node:
-    """`node[name]` reads or sets a parameter. Whether they fit together is checked on use."""
+    """An operator with its settings. `node[name]` reads or sets one; they are checked on use."""
 
     operator: Operator
 

@@ -7,8 +7,8 @@ from typing import Any
 from recurra.ops.ports import Port, Ports
 
 
-class View:
-    """Sees a tensor's axes in another order. Axes of size 1 are dropped or added as needed."""
+class AxisView:
+    """A transposed view of a tensor. Axes of size 1 are dropped or added as needed."""
 
     def __init__(self, name: str, have: str, want: str) -> None:
         left = [axis for axis in have if axis in want]
@@ -18,7 +18,7 @@ class View:
         self._add = tuple(slice(None) if axis in left else None for axis in want)
 
     def of(self, arrays: Mapping[str, Any]) -> Any:
-        """None if the tensor is absent."""
+        """The view of this port's tensor, or None if it is absent."""
         array = arrays.get(self._name)
         return None if array is None else array[self._drop].transpose(self._turn)[self._add]
 
@@ -39,7 +39,7 @@ def _width(port: Port, ports: Ports) -> str:
 
 
 def in_place(port: Port, order: str, ports: Ports) -> bool:
-    """Kernels take any strides, but a step's two directions must make one vector."""
+    """Whether an order needs no copy: any strides do, if a step's directions are one vector."""
     one_direction = "D" in ports.sizes and ports.sizes["D"].value == 1
     if port.role != "sequence" or "D" not in order or one_direction:
         return True

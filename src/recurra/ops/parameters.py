@@ -19,7 +19,7 @@ _ACCEPTED: dict[type, Any] = {
 
 @dataclass(frozen=True)
 class Parameter:
-    """`type` is bool, int, float, str, or a tuple of one, such as `tuple[float, ...]`.
+    """An attribute. `type` is bool, int, float, str, or a tuple such as `tuple[float, ...]`.
 
     One whose default is None may be left unset. `choices`, if there are any, are all it may be.
     """

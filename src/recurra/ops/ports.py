@@ -44,7 +44,7 @@ class Port:
 
 
 class Size(NamedTuple):
-    """What a letter stands for, and the parameter or the tensor that says so."""
+    """The size of an axis letter, and the parameter or the tensor that determines it."""
 
     value: int | str
     source: str
@@ -52,7 +52,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Ports:
-    """In the operator's positional order, with the sizes that its parameters fix.
+    """An operator's inputs and outputs, in order, with the sizes that its parameters fix.
 
     With `kept`, outputs have that letter for their steps, and x must have at least as many.
     """
@@ -74,7 +74,7 @@ def named_inputs(ports: Ports, given: Any) -> dict[str, Any]:
 
 
 def solved_sizes(ports: Ports, shapes: Mapping[str, Shape]) -> dict[str, Size]:
-    """Every letter that the shapes tell. Numbers that disagree are refused."""
+    """Solves the shapes for the axis letters' sizes. Sizes that disagree are refused."""
     sizes = dict(ports.sizes)
     axes = []
     for port in ports.inputs:
@@ -100,7 +100,7 @@ def _check_kept(ports: Ports, sizes: Mapping[str, Size]) -> None:
 
 
 def checked_shape(name: str, shape: Any) -> Shape:
-    """Runtimes write -1 for a size that they do not know."""
+    """Validates a shape. -1, which runtimes write for an unknown size, is accepted."""
 
     def checked(size: Any) -> int | str | None:
         if size is None or isinstance(size, str):
@@ -125,7 +125,7 @@ def _value(axis: str, known: Mapping[str, int]) -> int:
 
 
 def _bind(axis: str, size: Size, sizes: dict[str, Size]) -> bool:
-    """Whether the axis can have that size. It tells the one letter in it that is still open."""
+    """Whether the axis can have that size. If so, it solves for its one unknown letter."""
     if len(axis) == 1 and axis.isalpha():
         return sizes.setdefault(axis, size).value == size.value
     known = {letter: one.value for letter, one in sizes.items() if isinstance(one.value, int)}

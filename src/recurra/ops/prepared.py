@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from recurra.base.checks import as_array, checked_array
 from recurra.base.memory import allocate
 from recurra.net.net import Net
-from recurra.ops.orders import View, in_place, net_order
+from recurra.ops.orders import AxisView, in_place, net_order
 from recurra.ops.ports import ROLES, Ports, named_inputs, solved_sizes
 from recurra.stack.schedule import Array
 
@@ -29,7 +29,7 @@ class Reorder(NamedTuple):
 
 
 class Prepared:
-    """Many threads may run one. `net` does the work, and `reorders` lists the copies around it."""
+    """A compiled, thread-safe node. `net` does the work; `reorders` lists the copies around it."""
 
     net: Net
     reorders: tuple[Reorder, ...]
@@ -56,16 +56,18 @@ class Prepared:
         self._constants = {name: array.copy() for name, array in fixed.items()}
         self._known: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = {}
 
-        self._reads: dict[str, list[View]] = {role: [] for role in ROLES}
-        self._writes: dict[str, list[View]] = {role: [] for role in ROLES}
+        self._reads: dict[str, list[AxisView]] = {role: [] for role in ROLES}
+        self._writes: dict[str, list[AxisView]] = {role: [] for role in ROLES}
         reorders = []
         for port in (*self._inputs.values(), *ports.outputs):
             name, own = port.name, net_order(port, ports, net.spec.layout)
             is_input, order = name in self._inputs, orders[name]
-            (self._reads if is_input else self._writes)[port.role].append(View(name, order, own))
+            (self._reads if is_input else self._writes)[port.role].append(
+                AxisView(name, order, own)
+            )
             if not in_place(port, order, ports):
-                move = ("before", order, own) if is_input else ("after", own, order)
-                reorders.append(Reorder(name, *move))
+                copy = ("before", order, own) if is_input else ("after", own, order)
+                reorders.append(Reorder(name, *copy))
         self.reorders = tuple(reorders)
         self._copies_y = any(reorder.when == "after" for reorder in reorders)
 
@@ -102,7 +104,7 @@ class Prepared:
                 array[:, lengths == 0] = 0
 
     def _state(self, given: list[Any], batch: int) -> tuple[Array, ...] | None:
-        """One that has no axis of rows is shared by all, and one that is absent is as declared."""
+        """The initial state. One with no batch axis is broadcast; an absent one has its default."""
         if all(array is None for array in given):
             return None
         spec = self.net.spec
@@ -139,6 +141,6 @@ class Prepared:
 
 
 def _vectors(sequence: Array) -> Array:
-    """With a step's directions side by side: a view, where `orders.in_place` says so."""
+    """Joins a step's directions into one vector: a view, where `orders.in_place` says so."""
     *leading, directions, width = sequence.shape
     return sequence.reshape(*leading, directions * width)

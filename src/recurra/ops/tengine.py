@@ -73,7 +73,7 @@ def _sizes(settings: Settings) -> dict[str, Size]:
 
 
 def _tensorflow_weights(name: str, settings: Settings) -> list[Port]:
-    """Each is there exactly if its flag is set."""
+    """Reads TensorFlow-style weights. Each optional one must be there exactly if flagged."""
     rows: list[tuple[str, str, str | None]]
     if name == "GRU":
         rows = [
@@ -93,7 +93,7 @@ def _tensorflow_weights(name: str, settings: Settings) -> list[Port]:
 
 
 def _mxnet_weights(name: str, settings: Settings) -> list[Port]:
-    """Either `parameters` or the arrays that it holds."""
+    """Reads MXNet-style weights: the fused `parameters` vector, or its separate arrays."""
     for flag in ("has_peephole", "has_projection"):
         if settings.get(flag):
             raise ValueError(f"{flag} needs mxnet_flag 0")

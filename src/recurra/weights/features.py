@@ -1,4 +1,4 @@
-"""The parts of a spec's maths that not every system has, and the refusal of what one lacks."""
+"""Features that not every system has, and the check that a system has those of a spec."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -8,7 +8,7 @@ from recurra.cells import AUGRU, GRU, LSTM, RNN, Activation
 from recurra.cells.activations import as_activation
 from recurra.graph.cell import Cell
 from recurra.stack.spec import Spec, traced_cells
-from recurra.weights.layout import Kind, Layout
+from recurra.weights.layout import Kind, WeightLayout
 
 FEATURES = {
     "reset_after": "GRU that resets after the recurrent product (reset='after')",
@@ -54,7 +54,7 @@ def kind_of(cell: Cell) -> Kind:
 
 
 def activations_of(cell: Any) -> dict[str, Activation]:
-    """By the option's name: gates, then candidate, then output."""
+    """A cell's activations by option name: gates, then candidate, then output."""
     names = [field.name for field in fields(cell) if field.name.endswith("activation")]
     return {name: as_activation(getattr(cell, name)) for name in names}
 
@@ -64,7 +64,7 @@ def one_input_width(spec: Spec) -> bool:
     return spec.num_layers == 1 or spec.input_size == spec.state_sizes[0]
 
 
-def require_same_maths(layout: Layout, spec: Spec) -> None:
+def require_same_maths(layout: WeightLayout, spec: Spec) -> None:
     cells = cells_of(spec)
     for one in traced_cells(spec):
         if type(one.shipped) not in (RNN, LSTM, GRU, AUGRU):

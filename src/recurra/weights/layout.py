@@ -1,4 +1,4 @@
-"""The vocabulary in which `table.py` describes another system's weights."""
+"""The types with which `table.py` describes another system's weight layout."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Part(NamedTuple):
     gates: str | None = None  # None: all of the cell's, in the system's order
 
 
-class Tensor(NamedTuple):
+class WeightTensor(NamedTuple):
     """One of a system's arrays: for each pass, its parts one below the other."""
 
     name: str
@@ -29,13 +29,13 @@ class Tensor(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class WeightLayout:
     """One system: where it keeps each weight, and the maths that it can do with them."""
 
     title: str
     lstm: str  # the order of the gates, by the letters of OWN_GATES
     gru: str
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[WeightTensor, ...]
     features: frozenset[str]  # keys of features.FEATURES
     activations: tuple[str, ...] | None = ("tanh", "relu")  # where there is a choice; None: all
     # What one array covers: a "pass", a "layer" (with an axis of directions), or the "stack"

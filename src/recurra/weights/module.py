@@ -43,7 +43,7 @@ def _cell(module: Any) -> Cell:
 
 
 def _current(module: Any, name: str) -> Any:
-    """What the next forward call would use: the attribute that a hook sets may be out of date."""
+    """The weight that the next call would use. The attribute that a hook sets may be stale."""
     for hook in module._forward_pre_hooks.values():
         if getattr(hook, "_tensor_name", None) == name:  # torch.nn.utils.prune
             return hook.apply_mask(module)

@@ -1,4 +1,4 @@
-"""Works out, for one spec, a layout's arrays and the place of each gate's block within them."""
+"""Lists a layout's arrays for one spec, and where each gate's block lies within them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from recurra.cells import AUGRU, GRU, LSTM
 from recurra.cells.classic import BIASED_GATES
 from recurra.stack.spec import Spec, suffix
 from recurra.weights.features import cells_of, kind_of, one_input_width
-from recurra.weights.layout import OWN_GATES, Layout, Part, Tensor
+from recurra.weights.layout import OWN_GATES, Part, WeightLayout, WeightTensor
 
 
 class Term(NamedTuple):
@@ -22,17 +22,17 @@ class Term(NamedTuple):
     rows: slice
 
 
-class Slot(NamedTuple):
-    """A block of a system's array, turned as our weights are. It holds the sum of its terms."""
+class GateBlock(NamedTuple):
+    """A view of one gate in a system's array, oriented as ours. It is the sum of its terms."""
 
-    owner: Pass
+    owner: LayerDirection
     stem: str
     gate: str
     view: NDArray[Any]
     terms: list[Term]
 
 
-class Pass:
+class LayerDirection:
     """One direction of one layer."""
 
     def __init__(self, spec: Spec, layer: int, direction: int) -> None:
@@ -64,10 +64,12 @@ class Pass:
         return [Term(stem + self._suffix, slice(start, start + self.height(stem)))]
 
 
-class Entry:
+class LayoutArray:
     """One array of a layout, or one stretch of its flat vector."""
 
-    def __init__(self, layout: Layout, tensor: Tensor, passes: list[Pass], name: str) -> None:
+    def __init__(
+        self, layout: WeightLayout, tensor: WeightTensor, passes: list[LayerDirection], name: str
+    ) -> None:
         self.tensor, self.passes, self.name, self._layout = tensor, passes, name, layout
         first, stems = passes[0], tensor.parts[0].stems
         self.is_matrix = stems[0].startswith("weight")
@@ -85,8 +87,8 @@ class Entry:
         self.shape = (*self._leading_axes(), *self._own_axes())
         self.size = math.prod(self.shape)
 
-    def slots(self, array: NDArray[Any]) -> Iterator[Slot]:
-        """The views are writable if the array is C-contiguous."""
+    def slots(self, array: NDArray[Any]) -> Iterator[GateBlock]:
+        """The gate blocks of an array, as views that are writable if it is C-contiguous."""
         rows, columns = len(self._blocks) * self._height, sum(self._widths.values())
         each: NDArray[Any]
         if not self.is_matrix:
@@ -100,10 +102,10 @@ class Entry:
                 block, start = whole[k * self._height : (k + 1) * self._height], 0
                 if not self.is_matrix:
                     terms = [term for stem in part.stems for term in owner.terms(stem, gate)]
-                    yield Slot(owner, part.stems[0], gate, block, terms)
+                    yield GateBlock(owner, part.stems[0], gate, block, terms)
                 for stem, width in self._widths.items():
                     view, start = block[:, start : start + width], start + width
-                    yield Slot(owner, stem, gate, view, owner.terms(stem, gate))
+                    yield GateBlock(owner, stem, gate, view, owner.terms(stem, gate))
 
     def _leading_axes(self) -> tuple[int, ...]:
         directions = self.passes[0].spec.directions
@@ -125,11 +127,11 @@ class Entry:
         return (columns, *units) if self._layout.transposed else (*units, columns)
 
 
-def entries(layout: Layout, spec: Spec) -> list[Entry]:
-    """In the system's own order, with the optional vectors that this spec does not need."""
+def entries(layout: WeightLayout, spec: Spec) -> list[LayoutArray]:
+    """A layout's arrays in the system's order, with optional vectors that the spec lacks."""
     groups = _groups(layout, spec)
     found = [
-        Entry(layout, tensor, group, _name(layout, tensor.name, group[0], groups))
+        LayoutArray(layout, tensor, group, _name(layout, tensor.name, group[0], groups))
         for group in groups
         for tensor in layout.tensors
         if group[0].kind in tensor.kinds
@@ -139,9 +141,11 @@ def entries(layout: Layout, spec: Spec) -> list[Entry]:
     return [one for one in found if one.exists or not one.is_matrix]
 
 
-def _groups(layout: Layout, spec: Spec) -> list[list[Pass]]:
+def _groups(layout: WeightLayout, spec: Spec) -> list[list[LayerDirection]]:
     """The passes that share each set of arrays."""
-    layers = [[Pass(spec, k, d) for d in range(spec.directions)] for k in range(spec.num_layers)]
+    layers = [
+        [LayerDirection(spec, k, d) for d in range(spec.directions)] for k in range(spec.num_layers)
+    ]
     passes = [one for layer in layers for one in layer]
     apart = spec.directions == 1 or spec.merge_at == "end"
     if layout.scope == "pass":
@@ -152,7 +156,9 @@ def _groups(layout: Layout, spec: Spec) -> list[list[Pass]]:
     return [passes] if layout.scope == "stack" and stacks else layers
 
 
-def _name(layout: Layout, name: str, first: Pass, groups: list[list[Pass]]) -> str:
+def _name(
+    layout: WeightLayout, name: str, first: LayerDirection, groups: list[list[LayerDirection]]
+) -> str:
     """A system that has no names for a stack's layers gets our suffixes, where they are needed."""
     if layout.names:
         return layout.names[first.direction].format(name=name, layer=first.layer)

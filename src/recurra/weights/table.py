@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from recurra.weights.layout import Kind, Layout, Part, Tensor
+from recurra.weights.layout import Kind, Part, WeightLayout, WeightTensor
 
 W, R = (Part(("weight_ih",)),), (Part(("weight_hh",)),)
 BW, BR = (Part(("bias_ih",)),), (Part(("bias_hh",)),)
@@ -30,46 +30,46 @@ def features(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-_MXNET = Layout(
+_MXNET = WeightLayout(
     title="MXNet",
     lstm="ifgo",
     gru="rzn",
     names=("l{layer}_{name}", "r{layer}_{name}"),
     tensors=(
-        Tensor("i2h_weight", W),
-        Tensor("h2h_weight", R),
-        Tensor("i2h_bias", BW, exists="always"),
-        Tensor("h2h_bias", BR, exists="always"),
-        Tensor("h2r_weight", PROJECTION),
+        WeightTensor("i2h_weight", W),
+        WeightTensor("h2h_weight", R),
+        WeightTensor("i2h_bias", BW, exists="always"),
+        WeightTensor("h2h_bias", BR, exists="always"),
+        WeightTensor("h2r_weight", PROJECTION),
     ),
     features=features("reset_after projection"),
 )
 
 LAYOUTS = {
-    "pytorch": Layout(
+    "pytorch": WeightLayout(
         title="PyTorch",
         lstm="ifgo",
         gru="rzn",
         names=("{name}_l{layer}", "{name}_l{layer}_reverse"),
         tensors=(
-            Tensor("weight_ih", W),
-            Tensor("weight_hh", R),
-            Tensor("bias_ih", BW, exists="any bias"),
-            Tensor("bias_hh", BR, exists="any bias"),
-            Tensor("weight_hr", PROJECTION),
+            WeightTensor("weight_ih", W),
+            WeightTensor("weight_hh", R),
+            WeightTensor("bias_ih", BW, exists="any bias"),
+            WeightTensor("bias_hh", BR, exists="any bias"),
+            WeightTensor("weight_hr", PROJECTION),
         ),
         features=features("reset_after projection"),
     ),
-    "onnx": Layout(
+    "onnx": WeightLayout(
         title="ONNX",
         lstm="iofg",
         gru="zrn",
         scope="layer",
         tensors=(
-            Tensor("W", W),
-            Tensor("R", R),
-            Tensor("B", BW + BR),
-            Tensor("P", peepholes("iof")),
+            WeightTensor("W", W),
+            WeightTensor("R", R),
+            WeightTensor("B", BW + BR),
+            WeightTensor("P", peepholes("iof")),
         ),
         activations=None,
         features=features(
@@ -77,35 +77,35 @@ LAYOUTS = {
             "gate_activation candidate_activation output_activation reverse_activations"
         ),
     ),
-    "cudnn": Layout(
+    "cudnn": WeightLayout(
         title="cuDNN",
         lstm="ifgo",
         gru="rzn",
         flat="weight_space",
         tensors=(
-            Tensor("W", W),
-            Tensor("R", R),
-            Tensor("projection", PROJECTION),
-            Tensor("bW", BW),
-            Tensor("bR", BR),
+            WeightTensor("W", W),
+            WeightTensor("R", R),
+            WeightTensor("projection", PROJECTION),
+            WeightTensor("bW", BW),
+            WeightTensor("bR", BR),
         ),
         features=features("reset_after projection read_cell_clip skip"),
     ),
-    "miopen": Layout(
+    "miopen": WeightLayout(
         title="MIOpen",
         lstm="ifog",
         gru="zrn",
         scope="layer",
         flat="w",
         tensors=(
-            Tensor("W", W),
-            Tensor("R", R),
-            Tensor("bW", BW, exists="any bias"),
-            Tensor("bR", BR, exists="any bias"),
+            WeightTensor("W", W),
+            WeightTensor("R", R),
+            WeightTensor("bW", BW, exists="any bias"),
+            WeightTensor("bR", BR, exists="any bias"),
         ),
         features=features("reset_after skip"),
     ),
-    "onednn": Layout(
+    "onednn": WeightLayout(
         title="oneDNN",
         lstm="ifgo",
         gru="zrn",
@@ -113,12 +113,12 @@ LAYOUTS = {
         transposed=True,
         by_gate=True,
         tensors=(
-            Tensor("weights_layer", W),
-            Tensor("weights_iter", R),
-            Tensor("weights_peephole", peepholes("ifo")),
-            Tensor("weights_projection", PROJECTION),
-            Tensor("bias", summed(), SUMMED_KINDS),
-            Tensor("bias", LBR_BIAS, ("lbr",)),
+            WeightTensor("weights_layer", W),
+            WeightTensor("weights_iter", R),
+            WeightTensor("weights_peephole", peepholes("ifo")),
+            WeightTensor("weights_projection", PROJECTION),
+            WeightTensor("bias", summed(), SUMMED_KINDS),
+            WeightTensor("bias", LBR_BIAS, ("lbr",)),
         ),
         activations=("tanh", "relu", "leaky_relu", "sigmoid"),
         features=features(
@@ -126,17 +126,17 @@ LAYOUTS = {
             "merge_at_end"
         ),
     ),
-    "openvino": Layout(
+    "openvino": WeightLayout(
         title="OpenVINO",
         lstm="figo",
         gru="zrn",
         scope="layer",
         tensors=(
-            Tensor("W", W),
-            Tensor("R", R),
-            Tensor("B", summed(), SUMMED_KINDS, "always"),
-            Tensor("B", LBR_BIAS, ("lbr",), "always"),
-            Tensor("P", peepholes("fio")),
+            WeightTensor("W", W),
+            WeightTensor("R", R),
+            WeightTensor("B", summed(), SUMMED_KINDS, "always"),
+            WeightTensor("B", LBR_BIAS, ("lbr",), "always"),
+            WeightTensor("P", peepholes("fio")),
         ),
         activations=("tanh", "relu", "sigmoid"),
         features=features(
@@ -144,16 +144,16 @@ LAYOUTS = {
             "gate_activation candidate_activation output_activation"
         ),
     ),
-    "keras": Layout(
+    "keras": WeightLayout(
         title="Keras",
         lstm="ifgo",
         gru="zrn",
         transposed=True,
         tensors=(
-            Tensor("kernel", W),
-            Tensor("recurrent_kernel", R),
-            Tensor("bias", summed(), SUMMED_KINDS),
-            Tensor("bias", BW + BR, ("lbr",), by_part=True),
+            WeightTensor("kernel", W),
+            WeightTensor("recurrent_kernel", R),
+            WeightTensor("bias", summed(), SUMMED_KINDS),
+            WeightTensor("bias", BW + BR, ("lbr",), by_part=True),
         ),
         activations=None,
         features=features(
@@ -161,20 +161,20 @@ LAYOUTS = {
             "gate_activation candidate_activation reverse_activations reverse_cell"
         ),
     ),
-    "tensorflow": Layout(
+    "tensorflow": WeightLayout(
         title="TensorFlow 1",
         lstm="igfo",
         gru="rzn",
         transposed=True,
         tensors=(
-            Tensor("kernel", joined(), ("rnn", "lstm")),
-            Tensor("bias", summed(), ("rnn", "lstm"), "always"),
-            *(Tensor(f"w_{gate}_diag", peepholes(gate)) for gate in "fio"),
-            Tensor("projection/kernel", PROJECTION),
-            Tensor("gates/kernel", joined("rz"), ("gru",)),
-            Tensor("gates/bias", summed("rz"), ("gru",), "always"),
-            Tensor("candidate/kernel", joined("n"), ("gru",)),
-            Tensor("candidate/bias", summed("n"), ("gru",), "always"),
+            WeightTensor("kernel", joined(), ("rnn", "lstm")),
+            WeightTensor("bias", summed(), ("rnn", "lstm"), "always"),
+            *(WeightTensor(f"w_{gate}_diag", peepholes(gate)) for gate in "fio"),
+            WeightTensor("projection/kernel", PROJECTION),
+            WeightTensor("gates/kernel", joined("rz"), ("gru",)),
+            WeightTensor("gates/bias", summed("rz"), ("gru",), "always"),
+            WeightTensor("candidate/kernel", joined("n"), ("gru",)),
+            WeightTensor("candidate/bias", summed("n"), ("gru",), "always"),
         ),
         activations=None,
         features=features(

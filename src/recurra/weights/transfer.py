@@ -1,4 +1,4 @@
-"""Moves weights between our arrays and a layout's."""
+"""Converts weights between Recurra's arrays and another system's layout."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +14,8 @@ from recurra.stack.spec import Spec, traced_cells
 from recurra.stack.weight_dtypes import rounded
 from recurra.stack.weights import checked_weights
 from recurra.weights.features import cells_of, require_same_maths
-from recurra.weights.layout import Layout
-from recurra.weights.slots import Entry, Pass, Slot, entries
+from recurra.weights.layout import WeightLayout
+from recurra.weights.slots import GateBlock, LayerDirection, LayoutArray, entries
 from recurra.weights.table import LAYOUTS
 
 Arrays = Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
@@ -78,8 +78,8 @@ def views(
     return {key: (matrix, bias) for key, (matrix, bias) in pieces.items()}
 
 
-def read(layout: Layout, spec: Spec, given: Arrays) -> Weights:
-    """As `imported`, for a caller that answers for the maths itself."""
+def read(layout: WeightLayout, spec: Spec, given: Arrays) -> Weights:
+    """As `imported`, without the check that the system computes the same maths."""
     wanted = entries(layout, spec)
     arrays = _checked(layout, wanted, given)
     ours = _zeros(spec)
@@ -95,19 +95,21 @@ def read(layout: Layout, spec: Spec, given: Arrays) -> Weights:
     return ours
 
 
-def _layout(spec: Spec, system: str) -> Layout:
+def _layout(spec: Spec, system: str) -> WeightLayout:
     check_type("spec", spec, Spec)
     checked_choice("system", system, SYSTEMS)
     return LAYOUTS[system]
 
 
-def _shapes(layout: Layout, wanted: list[Entry]) -> dict[str, tuple[int, ...]]:
+def _shapes(layout: WeightLayout, wanted: list[LayoutArray]) -> dict[str, tuple[int, ...]]:
     if layout.flat:
         return {layout.flat: (sum(entry.size for entry in wanted),)}
     return {entry.name: entry.shape for entry in wanted}
 
 
-def _slots(layout: Layout, wanted: list[Entry], arrays: Weights) -> Iterator[tuple[Entry, Slot]]:
+def _slots(
+    layout: WeightLayout, wanted: list[LayoutArray], arrays: Weights
+) -> Iterator[tuple[LayoutArray, GateBlock]]:
     start = 0
     for entry in wanted:
         stretch, start = slice(start, start + entry.size), start + entry.size
@@ -116,7 +118,7 @@ def _slots(layout: Layout, wanted: list[Entry], arrays: Weights) -> Iterator[tup
             yield from ((entry, slot) for slot in entry.slots(array))
 
 
-def _checked(layout: Layout, wanted: list[Entry], given: Arrays) -> Weights:
+def _checked(layout: WeightLayout, wanted: list[LayoutArray], given: Arrays) -> Weights:
     shapes = _shapes(layout, wanted)
     usual = list(_shapes(layout, [entry for entry in wanted if entry.exists]))
     if layout.flat and hasattr(given, "__array__"):
@@ -157,7 +159,7 @@ def _with_forget_bias_added(spec: Spec, plain: Spec, weights: Weights) -> Weight
     for layer in range(spec.num_layers):
         for direction, cell in enumerate(cells_of(spec)):
             if isinstance(cell, LSTM):
-                owner = Pass(plain, layer, direction)
+                owner = LayerDirection(plain, layer, direction)
                 ((name, rows),) = owner.terms("bias_ih", "f") or owner.terms("bias_hh", "f")
                 weights[name] = weights[name].copy()
                 weights[name][rows] += cell.forget_bias

@@ -15,7 +15,7 @@ from recurra.train import initial_weights
 Run = Callable[[], Sequence[Any]]
 
 
-class Job:
+class BenchmarkJob:
     def __init__(self, workload: Workload, threads: int) -> None:
         self.workload, self.spec, self.threads = workload, workload.spec, threads
         self.task, steps, batch = workload.task, workload.steps, workload.batch

@@ -9,7 +9,7 @@ import numpy as np
 from recurra.backends.cpu.peak import measure_peak
 from recurra.base.timing import SAMPLE, in_turns, median_seconds
 from recurra.cli.benchmark import contenders
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 from recurra.cli.benchmark.workloads import LSTM, Workload
 from recurra.stack.schedule import Array
 
@@ -17,12 +17,12 @@ OURS, PLAIN = "recurra", "plain"
 
 # The largest error allowed, as a share of the largest magnitude in the float64 result.
 _OUR_TOLERANCE, _PEER_TOLERANCE = 2e-5, 1e-3
-_NARROW_TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2, "int8": 5e-2}
+_WEIGHT_DTYPE_TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2, "int8": 5e-2}
 _PEAK_SPANS = 9
 
 
 @dataclass
-class Result:
+class Measurement:
     workload: Workload
     operations: int | None
     seconds: dict[str, float] = field(default_factory=dict)  # a call, by contender
@@ -46,13 +46,15 @@ class Result:
         return self.seconds[peers[0]] / self.seconds[OURS] if peers else None
 
 
-def measure(workload: Workload, peers: Collection[str], threads: int, seconds: float) -> Result:
+def measure(
+    workload: Workload, peers: Collection[str], threads: int, seconds: float
+) -> Measurement:
     """Each contender is timed for about `seconds`, in rounds that take turns with the others'."""
-    ours, job = contenders.ours(workload), Job(workload, threads)
-    result, runs = Result(workload, job.operations), {}
+    ours, job = contenders.ours(workload), BenchmarkJob(workload, threads)
+    result, runs = Measurement(workload, job.operations), {}
 
     def enter(name: str, run: Run, expected: list[Array], tolerance: float) -> None:
-        tolerance = _NARROW_TOLERANCES.get(workload.weight_dtype or "", tolerance)
+        tolerance = _WEIGHT_DTYPE_TOLERANCES.get(workload.weight_dtype or "", tolerance)
         if not (error := _error(_outcome(run), expected)) <= tolerance:
             raise RuntimeError(
                 f"{name} is wrong on {workload.shape}: its error of {error:.1e} is over {tolerance}"
@@ -62,7 +64,7 @@ def measure(workload: Workload, peers: Collection[str], threads: int, seconds: f
     expected = _expected(job)
     enter(OURS, ours.prepare(job), expected, _OUR_TOLERANCE)
     if not workload.stock:
-        plain = Job(replace(workload, cell=LSTM), threads)
+        plain = BenchmarkJob(replace(workload, cell=LSTM), threads)
         enter(PLAIN, ours.prepare(plain), _expected(plain), _OUR_TOLERANCE)
     for name in peers:
         if contenders.PEERS[name].takes(workload):
@@ -84,12 +86,12 @@ def _against_peak(run: Run, operations: int, threads: int) -> tuple[float, float
     return operations / seconds, max(before, measure_peak(tries=2)) * threads
 
 
-def _expected(job: Job) -> list[Array]:
+def _expected(job: BenchmarkJob) -> list[Array]:
     return _outcome(contenders.truth(job.workload).prepare(job))
 
 
 def _outcome(run: Run) -> list[Array]:
-    """Of the second call, which shows a stream's carried state and an optimiser's update."""
+    """The second call's result, which shows a carried state and an optimiser's update."""
     run()
     return [np.asarray(value).astype(np.float64).ravel() for value in run()]
 

@@ -7,13 +7,13 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from recurra.cli.benchmark.measure import OURS, PLAIN, Result
+from recurra.cli.benchmark.measure import OURS, PLAIN, Measurement
 
 
 @dataclass
 class Report:
     suite: str
-    results: list[Result]
+    results: list[Measurement]
 
     @property
     def ratios(self) -> list[float]:

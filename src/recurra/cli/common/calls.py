@@ -1,4 +1,4 @@
-"""The arguments by which a command gives a call's data, and the reading of those files."""
+"""The options that name a call's data files (x, state, lengths), and their reading."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""The arguments by which a command names a net in a file, and the opening of that file."""
+"""The options that choose a net in a file (--prefix, --cell, --set), and its loading."""
 
 import ast
 from pathlib import Path

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from recurra.loading.onnx import schema
-from recurra.loading.onnx.graphs import Graph, Node
+from recurra.loading.onnx.graphs import OnnxGraph, OnnxNode
 from recurra.loading.onnx.wire import Message, field
 from recurra.stack.schedule import Array
 
@@ -19,19 +19,21 @@ class NotConstant(ValueError):
 
 
 class Recipe(NamedTuple):
-    nodes: list[Node]  # in an order in which they can run
+    nodes: list[OnnxNode]  # in an order in which they can run
     initializers: list[Message]
 
 
-def recipe(graph: Graph, name: str, defaults: bool = False, known: Collection[str] = ()) -> Recipe:
+def recipe(
+    graph: OnnxGraph, name: str, defaults: bool = False, known: Collection[str] = ()
+) -> Recipe:
     """The nodes and initializers that a value comes from, as far back as the `known` values.
 
     With `defaults`, initializers that a caller may override count as constants.
     """
     result, seen = Recipe([], []), set()
-    pending: list[tuple[Graph, str] | Node] = [(graph, name)]
+    pending: list[tuple[OnnxGraph, str] | OnnxNode] = [(graph, name)]
     while pending:
-        if isinstance(item := pending.pop(), Node):
+        if isinstance(item := pending.pop(), OnnxNode):
             result.nodes.append(item)
             continue
         if item[1] in known:
@@ -54,7 +56,7 @@ def recipe(graph: Graph, name: str, defaults: bool = False, known: Collection[st
     return result
 
 
-def element_type(graph: Graph, name: str) -> int:
+def element_type(graph: OnnxGraph, name: str) -> int:
     """The ONNX type of a constant, found without computing it; 0 if it cannot be told."""
     seen = set()
     while (owner := graph.owner(name)) and (node := owner.producers.get(name)) and node not in seen:
@@ -63,11 +65,13 @@ def element_type(graph: Graph, name: str) -> int:
             return int(node.attributes.get("to", 0))
         if node.op_type in ("Constant", "ConstantOfShape"):
             value = node.attributes.get("value")
-            tensors = value.messages(schema.Attribute.TENSOR) if isinstance(value, Message) else []
-            return [1, *(tensor.integer(schema.Tensor.TYPE) for tensor in tensors)][-1]
+            tensors = (
+                value.messages(schema.AttributeField.TENSOR) if isinstance(value, Message) else []
+            )
+            return [1, *(tensor.integer(schema.TensorField.TYPE) for tensor in tensors)][-1]
         graph, name = owner, [*node.inputs, "", ""][_TYPE_GIVERS.get(node.op_type, 0)]
     tensor = owner.initializers.get(name) if owner else None
-    return tensor.integer(schema.Tensor.TYPE) if tensor else 0
+    return tensor.integer(schema.TensorField.TYPE) if tensor else 0
 
 
 def tensor_value(tensor: Message) -> Array:
@@ -79,14 +83,14 @@ def tensor_value(tensor: Message) -> Array:
         raise ValueError(f"a tensor is damaged: {error}") from error
 
 
-def value(graph: Graph, name: str, known: Mapping[str, Array] | None = None) -> Array:
+def value(graph: OnnxGraph, name: str, known: Mapping[str, Array] | None = None) -> Array:
     """A constant's value, or ValueError with the reason. `known` values replace the file's."""
     nodes, initializers = recipe(graph, name, defaults=True, known=known or ())
-    body = [field(schema.Graph.NODE, bytes(node.message)) for node in nodes]
-    body += (field(schema.Graph.INITIALIZER, bytes(tensor)) for tensor in initializers)
-    opsets = graph.model.message.messages(schema.Model.OPSET)
-    parts = [field(schema.Model.OPSET, bytes(opset)) for opset in opsets]
-    parts.append(field(schema.Model.GRAPH, b"".join(body)))
+    body = [field(schema.GraphField.NODE, bytes(node.message)) for node in nodes]
+    body += (field(schema.GraphField.INITIALIZER, bytes(tensor)) for tensor in initializers)
+    opsets = graph.model.message.messages(schema.ModelField.OPSET)
+    parts = [field(schema.ModelField.OPSET, bytes(opset)) for opset in opsets]
+    parts.append(field(schema.ModelField.GRAPH, b"".join(body)))
     from recurra.loading.onnx.folding import folded  # imports onnx
 
     try:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from recurra import ops
 from recurra.base.caching import cached_property
 from recurra.loading.onnx import quantized, schema
-from recurra.loading.onnx.schema import Attribute
+from recurra.loading.onnx.schema import AttributeField
 from recurra.loading.onnx.wire import Message, first_text
 
 RECURRENT = {("", "RNN"), ("", "GRU"), ("", "LSTM"), ("com.microsoft", quantized.OP_TYPE)}
@@ -24,14 +24,14 @@ _MAX_DEPTH = 64  # protobuf itself refuses graphs that are nested half as deep
 _FIRST_OVERRIDABLE = 4  # the IR version from which an input can stand in for an initializer
 
 
-class Model:
-    """Raises ValueError, now or as its parts are read, if the data is no model."""
+class OnnxModel:
+    """An ONNX model, parsed lazily. Damage raises ValueError, now or as a part is read."""
 
     def __init__(self, source: Source) -> None:
         self.path = None if isinstance(source, bytes) else Path(source).absolute()
         self._read(source if isinstance(source, bytes) else _mapped(Path(source)))
-        functions = self.message.messages(schema.Model.FUNCTION)
-        bodies = (Graph(self, body, schema.Function.NODE) for body in functions)
+        functions = self.message.messages(schema.ModelField.FUNCTION)
+        bodies = (OnnxGraph(self, body, schema.FunctionField.NODE) for body in functions)
         if any(node.is_recurrent for body in bodies for node in body.walk()):
             from onnx import inliner, load_from_string
 
@@ -47,26 +47,26 @@ class Model:
 
     def _read(self, data: bytes | mmap.mmap) -> None:
         self.message = Message(memoryview(data))
-        if len(graphs := self.message.messages(schema.Model.GRAPH)) != 1:
+        if len(graphs := self.message.messages(schema.ModelField.GRAPH)) != 1:
             raise ValueError(f"it is not an ONNX model: it has {len(graphs)} main graphs")
-        self.graph = Graph(self, graphs[0])
+        self.graph = OnnxGraph(self, graphs[0])
 
     @cached_property
     def opset(self) -> int | None:
         """The version of ONNX's own operators."""
-        opsets = self.message.messages(schema.Model.OPSET)
-        own = (one for one in opsets if one.text(schema.Opset.DOMAIN) in ("", "ai.onnx"))
-        return next((one.integer(schema.Opset.VERSION) for one in own), None)
+        opsets = self.message.messages(schema.ModelField.OPSET)
+        own = (one for one in opsets if one.text(schema.OpsetField.DOMAIN) in ("", "ai.onnx"))
+        return next((one.integer(schema.OpsetField.VERSION) for one in own), None)
 
     @cached_property
-    def recurrent_nodes(self) -> list[Node]:
+    def recurrent_nodes(self) -> list[OnnxNode]:
         return [node for node in self.graph.walk() if node.is_recurrent]
 
     @cached_property
     def has_external_data(self) -> bool:
-        """Within nodes it is only searched for, so the answer may be a false yes."""
+        """Whether any tensor is external. Nodes are only searched, so a yes may be false."""
         tensors = self.graph.initializers.values()
-        return any(tensor.integer(schema.Tensor.LOCATION) for tensor in tensors) or any(
+        return any(tensor.integer(schema.TensorField.LOCATION) for tensor in tensors) or any(
             _LOCATION.search(message.data, message.start, message.stop)
             for message in (node.message for node in self.graph.nodes)
         )
@@ -81,47 +81,57 @@ class Model:
         return files
 
 
-class Graph:
-    """`place` tells where it lies, as in "If_0/then_branch/"; "" for the main graph."""
+class OnnxGraph:
+    """A graph or subgraph. `place` is its path, as in "If_0/then_branch/", or "" for the main."""
 
     def __init__(
         self,
-        model: Model,
+        model: OnnxModel,
         message: Message,
-        node_field: int = schema.Graph.NODE,
-        outer: Graph | None = None,
+        node_field: int = schema.GraphField.NODE,
+        outer: OnnxGraph | None = None,
         place: str = "",
     ) -> None:
         self.model, self.message, self.outer, self.place = model, message, outer, place
         self.depth: int = outer.depth + 1 if outer else 0
         if self.depth > _MAX_DEPTH:
             raise ValueError(f"its graphs are nested more than {_MAX_DEPTH} deep")
-        self.nodes = [Node(self, node) for node in message.messages(node_field)]
+        self.nodes = [OnnxNode(self, node) for node in message.messages(node_field)]
 
     @cached_property
     def inputs(self) -> list[str]:
-        return [v.text(schema.ValueInfo.NAME) for v in self.message.messages(schema.Graph.INPUT)]
+        return [
+            v.text(schema.ValueInfoField.NAME)
+            for v in self.message.messages(schema.GraphField.INPUT)
+        ]
 
     @cached_property
     def outputs(self) -> list[str]:
-        return [v.text(schema.ValueInfo.NAME) for v in self.message.messages(schema.Graph.OUTPUT)]
+        return [
+            v.text(schema.ValueInfoField.NAME)
+            for v in self.message.messages(schema.GraphField.OUTPUT)
+        ]
 
     @cached_property
     def initializers(self) -> dict[str, Message]:
-        tensors = self.message.messages(schema.Graph.INITIALIZER)
-        return {tensor.text(schema.Tensor.NAME): tensor for tensor in tensors}
+        tensors = self.message.messages(schema.GraphField.INITIALIZER)
+        return {tensor.text(schema.TensorField.NAME): tensor for tensor in tensors}
 
     @cached_property
     def shapes(self) -> dict[str, list[int | str]]:
         """Those that the file declares. An open size is given by its name, which may be ""."""
         shapes = {}
-        for number in (schema.Graph.VALUE_INFO, schema.Graph.OUTPUT, schema.Graph.INPUT):
+        for number in (
+            schema.GraphField.VALUE_INFO,
+            schema.GraphField.OUTPUT,
+            schema.GraphField.INPUT,
+        ):
             for info in self.message.messages(number):
                 found = [info]
-                for step in schema.ValueInfo.DIMENSIONS:
+                for step in schema.ValueInfoField.DIMENSIONS:
                     found = [inner for outer in found for inner in outer.messages(step)]
                 if found:
-                    shapes[info.text(schema.ValueInfo.NAME)] = [
+                    shapes[info.text(schema.ValueInfoField.NAME)] = [
                         max(one.integer(schema.DimensionField.SIZE), 0)
                         or one.text(schema.DimensionField.NAME).strip("?")
                         for one in found
@@ -129,37 +139,37 @@ class Graph:
         return shapes
 
     @cached_property
-    def producers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, OnnxNode]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[OnnxNode]:
         for node in self.nodes:
             yield node
             for graph in node.subgraphs:
                 yield from graph.walk()
 
-    def owner(self, name: str) -> Graph | None:
+    def owner(self, name: str) -> OnnxGraph | None:
         """This graph or the nearest around it that defines a value."""
         if name in self.producers or name in self.initializers or name in self.inputs:
             return self
         return self.outer.owner(name) if self.outer else None
 
     def can_be_fed(self, name: str) -> bool:
-        version = self.model.message.integer(schema.Model.IR_VERSION)
+        version = self.model.message.integer(schema.ModelField.IR_VERSION)
         fixed = name in self.initializers and version < _FIRST_OVERRIDABLE and not self.outer
         return name in self.inputs and not fixed
 
 
-class Node:
-    """An absent optional input or output has the name ""."""
+class OnnxNode:
+    """A node of a graph. An absent optional input or output has the name ""."""
 
-    def __init__(self, graph: Graph, message: Message) -> None:
+    def __init__(self, graph: OnnxGraph, message: Message) -> None:
         self.graph, self.message = graph, message
-        self.op_type = message.text(schema.Node.OP_TYPE)
+        self.op_type = message.text(schema.NodeField.OP_TYPE)
 
     @property
     def name(self) -> str:
-        return self.message.text(schema.Node.NAME)
+        return self.message.text(schema.NodeField.NAME)
 
     @property
     def label(self) -> str:
@@ -168,7 +178,7 @@ class Node:
 
     @property
     def domain(self) -> str:
-        domain = self.message.text(schema.Node.DOMAIN)
+        domain = self.message.text(schema.NodeField.DOMAIN)
         return "" if domain == "ai.onnx" else domain
 
     @property
@@ -179,20 +189,20 @@ class Node:
 
     @property
     def inputs(self) -> list[str]:
-        return self.message.texts(schema.Node.INPUT)
+        return self.message.texts(schema.NodeField.INPUT)
 
     @property
     def outputs(self) -> list[str]:
-        return self.message.texts(schema.Node.OUTPUT)
+        return self.message.texts(schema.NodeField.OUTPUT)
 
     @cached_property
     def _attributes(self) -> list[Message]:
-        return self.message.messages(schema.Node.ATTRIBUTE)
+        return self.message.messages(schema.NodeField.ATTRIBUTE)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """Numbers, strings and lists of them; anything else is left as its `Message`."""
-        return {a.text(Attribute.NAME): _value(a) for a in self._attributes}
+        return {a.text(AttributeField.NAME): _value(a) for a in self._attributes}
 
     @cached_property
     def operator(self) -> ops.Node:
@@ -201,7 +211,7 @@ class Node:
         return ops.find("", op_type, self.graph.model.opset or None).node(**self.attributes)
 
     def named_inputs(self) -> dict[str, str]:
-        """Those that a recurrent node has, by the operator's names for them."""
+        """A recurrent node's inputs, by the operator's names for them."""
         further = quantized.INPUTS if self.op_type == quantized.OP_TYPE else ()
         named = _named("inputs", self.operator.inputs, self.inputs, further)
         if missing := [port for port in ("X", "W", "R", *further) if port not in named]:
@@ -212,13 +222,13 @@ class Node:
         return _named("outputs", self.operator.outputs, self.outputs)
 
     @cached_property
-    def subgraphs(self) -> list[Graph]:
+    def subgraphs(self) -> list[OnnxGraph]:
         outer = self.graph
         return [
-            Graph(outer.model, body, outer=outer, place=f"{outer.place}{self.label}/{name}/")
+            OnnxGraph(outer.model, body, outer=outer, place=f"{outer.place}{self.label}/{name}/")
             for attribute in (self._attributes if self.op_type in CONTROL_FLOW else ())
-            for body in attribute.messages(Attribute.GRAPH)
-            for name in [attribute.text(Attribute.NAME)]
+            for body in attribute.messages(AttributeField.GRAPH)
+            for name in [attribute.text(AttributeField.NAME)]
         ]
 
 
@@ -231,18 +241,18 @@ def _named(
 
 
 def _value(attribute: Message) -> Any:
-    match number := attribute.integer(Attribute.TYPE) + 1:
-        case Attribute.FLOAT:
+    match number := attribute.integer(AttributeField.TYPE) + 1:
+        case AttributeField.FLOAT:
             return [0.0, *attribute.floats(number)][-1]
-        case Attribute.INTEGER:
+        case AttributeField.INTEGER:
             return attribute.integer(number)
-        case Attribute.TEXT:
+        case AttributeField.TEXT:
             return attribute.text(number)
-        case Attribute.FLOATS:
+        case AttributeField.FLOATS:
             return attribute.floats(number)
-        case Attribute.INTEGERS:
+        case AttributeField.INTEGERS:
             return attribute.integers(number)
-        case Attribute.TEXTS:
+        case AttributeField.TEXTS:
             return attribute.texts(number)
     return attribute
 

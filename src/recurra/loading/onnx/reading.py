@@ -10,7 +10,7 @@ import numpy as np
 from recurra.base.checks import Weights
 from recurra.loading.dataflow import Dataflow, Edge, RecurrentNode, Vertex
 from recurra.loading.onnx import constants, schema
-from recurra.loading.onnx.graphs import Graph, Model, Node
+from recurra.loading.onnx.graphs import OnnxGraph, OnnxModel, OnnxNode
 from recurra.loading.onnx.wire import Message
 from recurra.stack.schedule import Array
 from recurra.stack.spec import Spec
@@ -27,13 +27,13 @@ _FORMER_ATTRIBUTES = {  # which later opsets turned into inputs, in this order
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Dataflow]:
-    yield _Reader(Model(path)).dataflow
+    yield _Reader(OnnxModel(path)).dataflow
 
 
 class _Reader:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OnnxModel) -> None:
         self.dataflow = Dataflow()
-        self._edges: dict[tuple[Graph, str], Edge] = {}
+        self._edges: dict[tuple[OnnxGraph, str], Edge] = {}
         main = model.graph
         for name in main.inputs:
             self._edge(main, name).is_input = name not in main.initializers
@@ -46,14 +46,14 @@ class _Reader:
             if node.is_recurrent:
                 self.dataflow.recurrent.append(_recurrent(node, vertex))
 
-    def _edge(self, graph: Graph, name: str) -> Edge:
+    def _edge(self, graph: OnnxGraph, name: str) -> Edge:
         graph = graph.owner(name) or graph
         if not name or (graph, name) not in self._edges:
             constant = cache(partial(_constant, graph, name))
             self._edges[graph, name] = Edge(constant, graph.shapes.get(name))
         return self._edges[graph, name]
 
-    def _vertex(self, node: Node) -> Vertex:
+    def _vertex(self, node: OnnxNode) -> Vertex:
         kind = "" if node.domain else node.op_type
         inputs = [self._edge(node.graph, name) if name else None for name in node.inputs]
         outputs = [self._edge(node.graph, name) for name in node.outputs or [""]]
@@ -68,7 +68,7 @@ class _Reader:
             attributes["dtype"] = schema.DTYPES.get(to, "") if isinstance(to, int) else ""
         return Vertex(kind, node.op_type, inputs, outputs, attributes)
 
-    def _connect(self, node: Node, vertex: Vertex, body: Graph) -> None:
+    def _connect(self, node: OnnxNode, vertex: Vertex, body: OnnxGraph) -> None:
         """Links the values that an If, Loop or Scan hands to its body, and takes from it."""
         inputs = [self._edge(body, name) for name in body.inputs]
         results = [self._edge(body, name) for name in body.outputs]
@@ -84,7 +84,7 @@ class _Reader:
             edge.copies.append(result)
 
 
-def _recurrent(node: Node, vertex: Vertex) -> RecurrentNode:
+def _recurrent(node: OnnxNode, vertex: Vertex) -> RecurrentNode:
     is_batch_major, hidden_size = node.attributes.get("layout"), node.attributes.get("hidden_size")
     return RecurrentNode(
         name=node.graph.place + node.label,
@@ -101,7 +101,7 @@ def _recurrent(node: Node, vertex: Vertex) -> RecurrentNode:
     )
 
 
-def _described(node: Node) -> tuple[Spec, Weights]:
+def _described(node: OnnxNode) -> tuple[Spec, Weights]:
     if node.domain:
         raise ValueError(
             f"it is a {node.op_type}; load the model from before it was quantised, "
@@ -121,13 +121,13 @@ def _literal(value: Any) -> Edge:
     return Edge(lambda: np.array(value) if isinstance(value, list) else None)
 
 
-def _fill(node: Node) -> Array | None:
+def _fill(node: OnnxNode) -> Array | None:
     if not isinstance(value := node.attributes.get("value"), Message):
         return np.zeros(1, np.float32)
-    return next(map(constants.tensor_value, value.messages(schema.Attribute.TENSOR)), None)
+    return next(map(constants.tensor_value, value.messages(schema.AttributeField.TENSOR)), None)
 
 
-def _constant(graph: Graph, name: str) -> Array | None:
+def _constant(graph: OnnxGraph, name: str) -> Array | None:
     try:
         return constants.value(graph, name)
     except constants.NotConstant:

@@ -1,40 +1,40 @@
 """The numbers that onnx.proto gives to the fields and types that are used here."""
 
 
-class Model:
+class ModelField:
     IR_VERSION, GRAPH, OPSET, FUNCTION = 1, 7, 8, 25
 
 
-class Opset:
+class OpsetField:
     DOMAIN, VERSION = 1, 2
 
 
-class Function:
+class FunctionField:
     NODE = 7
 
 
-class Graph:
+class GraphField:
     NODE, NAME, INITIALIZER, INPUT, OUTPUT, VALUE_INFO = 1, 2, 5, 11, 12, 13
 
 
-class Node:
+class NodeField:
     INPUT, OUTPUT, NAME, OP_TYPE, ATTRIBUTE, DOMAIN = 1, 2, 3, 4, 5, 7
 
 
-class Attribute:
+class AttributeField:
     NAME, FLOAT, INTEGER, TEXT, TENSOR, GRAPH, FLOATS, INTEGERS, TEXTS = range(1, 10)
     TYPE = 20  # its values are one less than the numbers of the fields above
 
 
-class Tensor:
+class TensorField:
     TYPE, NAME, EXTERNAL_DATA, LOCATION = 2, 8, 13, 14
 
 
-class Entry:
+class EntryField:
     KEY, VALUE = 1, 2
 
 
-class ValueInfo:
+class ValueInfoField:
     NAME = 1
     DIMENSIONS = (2, 1, 2, 1)  # the path type.tensor_type.shape.dim
 

@@ -17,7 +17,7 @@ Piece = bytes | memoryview
 
 
 class Message:
-    """A span of `data`. Its field's key and length lie from `begin` to `start`."""
+    """A protobuf message, as a span of `data`. Its key and length lie from `begin` to `start`."""
 
     __slots__ = ("_fields", "begin", "data", "number", "parent", "start", "stop")
 
@@ -46,7 +46,7 @@ class Message:
         return ["", *self.texts(number)][-1]
 
     def integers(self, number: int) -> list[int]:
-        """Signed, and packed or not."""
+        """The signed integers of a repeated field, packed or not."""
         found = []
         for _, position, stop in self._spans(number):
             while position < stop:

@@ -11,8 +11,8 @@ INVALID_ARGUMENT, RUNTIME_EXCEPTION = 2, 6  # error codes
 REQUIRED, VARIADIC = 0, 2  # kinds of inputs and outputs
 
 
-class Function(enum.IntEnum):
-    """Places in `OrtApi`. Every argument takes a word, and all but `Release...` give a status."""
+class ApiFunction(enum.IntEnum):
+    """Indices into `OrtApi`. Arguments are one word each; all but `Release...` give a status."""
 
     CreateStatus = 0
     GetErrorMessage = 2
@@ -85,38 +85,38 @@ class Api:
         self.address: int = prototype(1)(ctypes.c_size_t.from_address(base).value)(VERSION)
         self._table = ctypes.cast(self.address, ctypes.POINTER(ctypes.c_size_t))
 
-    def raw(self, function: Function, *arguments: Any) -> Any:
+    def raw(self, function: ApiFunction, *arguments: Any) -> Any:
         return prototype(len(arguments))(self._table[function])(*arguments)
 
-    def call(self, function: Function, *arguments: Any) -> None:
+    def call(self, function: ApiFunction, *arguments: Any) -> None:
         if status := self.raw(function, *arguments):
-            message = ctypes.string_at(self.raw(Function.GetErrorMessage, status))
-            self.raw(Function.ReleaseStatus, status)
+            message = ctypes.string_at(self.raw(ApiFunction.GetErrorMessage, status))
+            self.raw(ApiFunction.ReleaseStatus, status)
             raise RuntimeError(f"{function.name}: {message.decode(errors='replace')}")
 
-    def get(self, function: Function, *arguments: Any) -> int:
-        """For a function whose last argument is the place of its result."""
+    def get(self, function: ApiFunction, *arguments: Any) -> int:
+        """Calls a function whose last argument points to its result, and returns that."""
         self.call(function, *arguments, ctypes.byref(result := ctypes.c_size_t()))
         return result.value
 
     def dimensions(self, info: int) -> list[int]:
-        sizes = (ctypes.c_int64 * self.get(Function.GetDimensionsCount, info))()
-        self.call(Function.GetDimensions, info, sizes, len(sizes))
+        sizes = (ctypes.c_int64 * self.get(ApiFunction.GetDimensionsCount, info))()
+        self.call(ApiFunction.GetDimensions, info, sizes, len(sizes))
         return list(sizes)
 
     def shape(self, info: int) -> list[int | str]:
         """A size that is not known is given by its name, which may be empty."""
         names = (ctypes.c_char_p * len(sizes := self.dimensions(info)))()
-        self.call(Function.GetSymbolicDimensions, info, names, len(sizes))
+        self.call(ApiFunction.GetSymbolicDimensions, info, names, len(sizes))
         pairs = zip(sizes, names, strict=True)
         return [size if size >= 0 else os.fsdecode(name or b"") for size, name in pairs]
 
     def new_info(self, element_type: int, shape: Sequence[int | str]) -> int:
-        """The caller releases it."""
-        info, rank = self.get(Function.CreateTensorTypeAndShapeInfo), len(shape)
+        """A new `OrtTensorTypeAndShapeInfo`, which the caller releases."""
+        info, rank = self.get(ApiFunction.CreateTensorTypeAndShapeInfo), len(shape)
         sizes = [-1 if isinstance(size, str) else size for size in shape]
         names = [os.fsencode(size) if isinstance(size, str) else b"" for size in shape]
-        self.call(Function.SetTensorElementType, info, element_type)
-        self.call(Function.SetDimensions, info, (ctypes.c_int64 * rank)(*sizes), rank)
-        self.call(Function.SetSymbolicDimensions, info, (ctypes.c_char_p * rank)(*names), rank)
+        self.call(ApiFunction.SetTensorElementType, info, element_type)
+        self.call(ApiFunction.SetDimensions, info, (ctypes.c_int64 * rank)(*sizes), rank)
+        self.call(ApiFunction.SetSymbolicDimensions, info, (ctypes.c_char_p * rank)(*names), rank)
         return info

@@ -1,6 +1,6 @@
 """The native function that ONNX Runtime calls for a node: it checks the inputs and runs a job.
 
-It is the same code for every node. What differs is in a `Kernel`.
+It is the same code for every node. What differs is in a `NodeKernel`.
 """
 
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ from recurra.jit.ir import call as invoke
 from recurra.jit.library import Library
 from recurra.jit.record import Address, Integer, Record
 from recurra.loading.onnx.schema import ELEMENT_TYPES
-from recurra.onnx.runtime.capi import Function
-from recurra.onnx.runtime.context import ANY, Context, c_string
+from recurra.onnx.runtime.capi import ApiFunction
+from recurra.onnx.runtime.context import ANY, KernelContext, c_string
 
 
-class Kernel(Record):
+class NodeKernel(Record):
     api = Address(PTR)
     run_job = Address()
     format = Address()  # snprintf
@@ -45,7 +45,7 @@ class Kernel(Record):
     states = Address()
 
 
-class State(Record):
+class StateSlots(Record):
     input = Integer()  # 0 if absent
     initial_slot = Integer()
     final_slot = Integer()
@@ -71,12 +71,12 @@ class _Run(Job):
 
 def _emit_spread(address: Value, task: Value, count: Value, call: Value) -> None:
     run = _Run(address)
-    invoke(PTR, run.api[Function.KernelContext_ParallelFor], run.context, task, count, 0, call)
+    invoke(PTR, run.api[ApiFunction.KernelContext_ParallelFor], run.context, task, count, 0, call)
 
 
 def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
-    kernel, run = Kernel(address), _Run.local()
-    node = Context(kernel.api, kernel.format, context)
+    kernel, run = NodeKernel(address), _Run.local()
+    node = KernelContext(kernel.api, kernel.format, context)
     swapped = kernel.batch_major.differs(0)
     directions, width = kernel.directions, kernel.hidden_size
 
@@ -103,7 +103,7 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
 
     state_sizes = [*leading(directions, batch), width]
     with loop(0, kernel.state_count) as k:
-        state = State.at(kernel.states, k)
+        state = StateSlots.at(kernel.states, k)
         with when(state.input.differs(0)):
             name = select(k.equals(0), c_string("initial_h"), c_string("initial_c"))
             initial, _ = node.input(state.input, name, kernel.element_type, state_sizes)
@@ -128,8 +128,8 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
     return const(PTR, 0)
 
 
-def _lengths(kernel: Kernel, node: Context, steps: Value, batch: Value) -> Pointer:
-    """Absent unless a row is shorter than `steps`."""
+def _lengths(kernel: NodeKernel, node: KernelContext, steps: Value, batch: Value) -> Pointer:
+    """Checks and gives the rows' lengths; null unless a row is shorter than `steps`."""
     index, result = kernel.lengths_input, Variable(const(PTR, 0))
     with when(index.differs(0)):
         data, _ = node.input(index, c_string("sequence_lens"), ELEMENT_TYPES["int32"], [batch])
@@ -142,14 +142,14 @@ def _lengths(kernel: Kernel, node: Context, steps: Value, batch: Value) -> Point
     return Pointer(result.value, I32)
 
 
-def _finish_empty_rows(kernel: Kernel, run: Job) -> None:
+def _finish_empty_rows(kernel: NodeKernel, run: Job) -> None:
     """As in ONNX Runtime, a length of 0 gives a state of zeros. With none, it passes through."""
     with loop(0, run.batch) as row:
         length = Variable(0)
         with when(run.lengths.differs(0)):
             length.set(run.lengths[row].convert("sext", I64))
         with when(length.value.equals(0)), loop(0, kernel.state_count) as k:
-            state = State.at(kernel.states, k)
+            state = StateSlots.at(kernel.states, k)
             initial = abi.Slot.at(run.slots, state.initial_slot)
             final = abi.Slot.at(run.slots, state.final_slot)
             passes = state.input.differs(0) & kernel.lengths_input.equals(0)

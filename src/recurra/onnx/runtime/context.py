@@ -18,14 +18,14 @@ from recurra.jit.ir import (
 )
 from recurra.jit.ir import call as invoke
 from recurra.onnx.runtime import capi
-from recurra.onnx.runtime.capi import Function
+from recurra.onnx.runtime.capi import ApiFunction
 
 ANY = -1  # as an expected size
 _MESSAGE_BYTES = 256
 
 
-class Context:
-    """The node that is running. What fails here returns its status from the function."""
+class KernelContext:
+    """Emits calls on an `OrtKernelContext`. A failure returns its status from the function."""
 
     def __init__(self, api: Pointer, format: Value, context: Value) -> None:
         self.api, self.format, self.context = api, format, context
@@ -34,15 +34,15 @@ class Context:
     def input(
         self, index: Value | int, name: Value, type: Value | int, expected: Sequence[Value | int]
     ) -> tuple[Pointer, list[Value]]:
-        """The data and the sizes."""
-        value = self._get(Function.KernelContext_GetInput, self.context, index)
+        """An input's data and sizes, once its type and shape are checked."""
+        value = self._get(ApiFunction.KernelContext_GetInput, self.context, index)
         self.refuse(value.equals(0), "%s is missing", name)
-        info = self._get(Function.GetTensorTypeAndShape, value)
+        info = self._get(ApiFunction.GetTensorTypeAndShape, value)
         found, rank, sizes = stack(I32, 1), stack(I64, 1), stack(I64, len(expected))
-        self._call(Function.GetTensorElementType, info, found)
-        self._call(Function.GetDimensionsCount, info, rank)
-        self._call(Function.GetDimensions, info, sizes, len(expected))
-        invoke(VOID, self.api[Function.ReleaseTensorTypeAndShapeInfo], info)
+        self._call(ApiFunction.GetTensorElementType, info, found)
+        self._call(ApiFunction.GetDimensionsCount, info, rank)
+        self._call(ApiFunction.GetDimensions, info, sizes, len(expected))
+        invoke(VOID, self.api[ApiFunction.ReleaseTensorTypeAndShapeInfo], info)
         actual = found[0].convert("zext", I64)
         self.refuse(actual.differs(type), "%s has ONNX type %ld; expected %ld", name, actual, type)
         problem = "%s has %ld axes; expected %ld"
@@ -51,30 +51,32 @@ class Context:
             if size is not ANY:
                 problem = "%s has size %ld along axis %ld; expected %ld"
                 self.refuse(sizes[axis].differs(size), problem, name, sizes[axis], axis, size)
-        data = self._get(Function.GetTensorMutableData, value)
+        data = self._get(ApiFunction.GetTensorMutableData, value)
         return data, [sizes[axis] for axis in range(len(expected))]
 
     def output(self, index: Value | int, sizes: Sequence[Value]) -> Pointer:
         shape = stack(I64, len(sizes))
         for axis, size in enumerate(sizes):
             shape[axis] = size
-        value = self._get(Function.KernelContext_GetOutput, self.context, index, shape, len(sizes))
-        return self._get(Function.GetTensorMutableData, value)
+        value = self._get(
+            ApiFunction.KernelContext_GetOutput, self.context, index, shape, len(sizes)
+        )
+        return self._get(ApiFunction.GetTensorMutableData, value)
 
     def refuse(self, condition: Value, template: str, *values: Value | int) -> None:
         with when(condition):
             arguments = [self.message, _MESSAGE_BYTES, c_string(template), *values]
             listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
             instruction(I32, f"call i32 (ptr, i64, ptr, ...) {self.format.name}({listed})")
-            create = self.api[Function.CreateStatus]
+            create = self.api[ApiFunction.CreateStatus]
             statement(f"ret {invoke(PTR, create, const(I32, capi.INVALID_ARGUMENT), self.message)}")
 
-    def _call(self, function: Function, *arguments: Value | int) -> None:
+    def _call(self, function: ApiFunction, *arguments: Value | int) -> None:
         status = invoke(PTR, self.api[function], *arguments)
         with when(status.differs(0)):
             statement(f"ret {status}")
 
-    def _get(self, function: Function, *arguments: Value | int) -> Pointer:
+    def _get(self, function: ApiFunction, *arguments: Value | int) -> Pointer:
         self._call(function, *arguments, result := stack(PTR, 1))
         return Pointer(result[0])
 

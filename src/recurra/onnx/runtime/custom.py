@@ -19,7 +19,7 @@ from recurra.base.limits import dtype_named
 from recurra.base.threads import fork_safe_lock
 from recurra.loading.onnx.schema import DTYPES, ELEMENT_TYPES
 from recurra.onnx.runtime import capi, compute, shared_object
-from recurra.onnx.runtime.capi import Function
+from recurra.onnx.runtime.capi import ApiFunction
 from recurra.onnx.runtime.replacement import Replacement
 from recurra.onnx.runtime.rewriting import DOMAIN, OPERATORS, TICKET
 from recurra.stack.schedule import Array
@@ -31,7 +31,7 @@ _pending: dict[int, Replacement] = {}  # by ticket
 
 @contextmanager
 def expecting(options: Any, replacements: Sequence[Replacement]) -> Iterator[None]:
-    """While a session is made with these `SessionOptions`, and the replacements' nodes."""
+    """Registers our operators in the options, and the replacements while a session is made."""
     with _lock:
         if options not in (operators := _operators()).options:
             options.register_custom_ops_library(operators.path)
@@ -46,7 +46,7 @@ def expecting(options: Any, replacements: Sequence[Replacement]) -> Iterator[Non
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """A handler that raised as a callback began, as Ctrl-C's does, would leave its result junk."""
+    """Postpones signal handlers: one that raised in a C callback would leave its result junk."""
     arrived: list[Callable[[], object]] = []
 
     def note(handler: Callable[..., object], *arguments: Any) -> None:
@@ -76,7 +76,7 @@ class _Operators:
                 return function(*words)
             except Exception as error:  # it cannot pass through ONNX Runtime
                 message = f"in Recurra: {error!r}".encode(errors="replace")
-                return self._api.raw(Function.CreateStatus, capi.RUNTIME_EXCEPTION, message)
+                return self._api.raw(ApiFunction.CreateStatus, capi.RUNTIME_EXCEPTION, message)
 
         self._kept.append(callback := capi.prototype(arguments)(guarded))
         return address_of(callback)
@@ -84,14 +84,14 @@ class _Operators:
     def _register(self, options: int, base: int) -> Any:
         if not self._domain:
             self._api = capi.Api(base)
-            domain = self._api.get(Function.CreateCustomOpDomain, DOMAIN.encode())
+            domain = self._api.get(ApiFunction.CreateCustomOpDomain, DOMAIN.encode())
             for dtype, name in OPERATORS.items():
-                self._api.call(Function.CustomOpDomain_Add, domain, self._operator(name, dtype))
+                self._api.call(ApiFunction.CustomOpDomain_Add, domain, self._operator(name, dtype))
             self._domain = domain
-        return self._api.raw(Function.AddCustomOpDomain, options, self._domain)
+        return self._api.raw(ApiFunction.AddCustomOpDomain, options, self._domain)
 
     def _operator(self, name: str, dtype: str) -> int:
-        """It takes X and then any tensors, and gives one or more of X's type."""
+        """Defines a custom operator that takes X and any tensors, and gives tensors of X's type."""
         text, type = ctypes.create_string_buffer(name.encode()), ELEMENT_TYPES[dtype]
         answers = {
             "GetName": ctypes.addressof(text),
@@ -124,20 +124,20 @@ class _Operators:
         return ctypes.addressof(operator)
 
     def _infer_shapes(self, _: int, context: int) -> None:
-        """Without shapes, ONNX Runtime would optimise the nodes downstream less well."""
+        """Gives ONNX Runtime the output shapes, so that it optimises the nodes downstream."""
         api, ticket = self._api, ctypes.c_int64()
-        attribute = api.get(Function.ShapeInferContext_GetAttribute, context, TICKET.encode())
-        api.get(Function.ReadOpAttr, attribute, _INTEGER_ATTRIBUTE, ctypes.byref(ticket), 8)
+        attribute = api.get(ApiFunction.ShapeInferContext_GetAttribute, context, TICKET.encode())
+        api.get(ApiFunction.ReadOpAttr, attribute, _INTEGER_ATTRIBUTE, ctypes.byref(ticket), 8)
         if not (replacement := _pending.get(ticket.value)):
             return
-        x = api.shape(api.get(Function.ShapeInferContext_GetInputTypeShape, context, 0))
+        x = api.shape(api.get(ApiFunction.ShapeInferContext_GetInputTypeShape, context, 0))
         for index, shape in enumerate(replacement.output_shapes(x)):
             info = api.new_info(ELEMENT_TYPES[replacement.compute_dtype], shape)
-            api.call(Function.ShapeInferContext_SetOutputTypeShape, context, index, info)
-            api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
+            api.call(ApiFunction.ShapeInferContext_SetOutputTypeShape, context, index, info)
+            api.raw(ApiFunction.ReleaseTensorTypeAndShapeInfo, info)
 
     def _create_kernel(self, _: int, __: int, info: int, result: int) -> None:
-        ticket = self._api.get(Function.KernelInfoGetAttribute_int64, info, TICKET.encode())
+        ticket = self._api.get(ApiFunction.KernelInfoGetAttribute_int64, info, TICKET.encode())
         replacement, constant = _pending[ticket], functools.partial(self._constant, info)
         try:
             kernel = replacement.kernel(constant, self._api.address)
@@ -149,16 +149,16 @@ class _Operators:
     def _constant(self, kernel_info: int, index: int) -> Array | None:
         """A view of an input, if ONNX Runtime has its value already."""
         api, known = self._api, ctypes.c_int()
-        getter = Function.KernelInfoGetConstantInput_tensor
+        getter = ApiFunction.KernelInfoGetConstantInput_tensor
         value = api.get(getter, kernel_info, index, ctypes.byref(known))
         if not known.value:
             return None
-        info = api.get(Function.GetTensorTypeAndShape, value)
-        shape, type = api.dimensions(info), api.get(Function.GetTensorElementType, info)
-        api.raw(Function.ReleaseTensorTypeAndShapeInfo, info)
+        info = api.get(ApiFunction.GetTensorTypeAndShape, value)
+        shape, type = api.dimensions(info), api.get(ApiFunction.GetTensorElementType, info)
+        api.raw(ApiFunction.ReleaseTensorTypeAndShapeInfo, info)
         if type not in DTYPES:
             raise TypeError(f"a weight has the ONNX type {type}")
-        dtype, data = dtype_named(DTYPES[type]), api.get(Function.GetTensorMutableData, value)
+        dtype, data = dtype_named(DTYPES[type]), api.get(ApiFunction.GetTensorMutableData, value)
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(data)
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 

@@ -1,4 +1,4 @@
-"""External data, which ONNX Runtime would look for beside the rewritten model."""
+"""Points ONNX Runtime to a model's external data, as the rewritten model has no folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from recurra.base.threads import fork_safe_lock
-from recurra.loading.onnx.graphs import Model
-from recurra.loading.onnx.schema import Entry, Tensor
+from recurra.loading.onnx.graphs import OnnxModel
+from recurra.loading.onnx.schema import EntryField, TensorField
 from recurra.loading.onnx.wire import Message, field
 
 _FOLDER = "session.model_external_initializers_file_folder_path"
@@ -15,7 +15,7 @@ _lock = fork_safe_lock()  # two threads may share their options
 
 
 @contextmanager
-def located(model: Model, options: Any, borrowed: bool) -> Iterator[dict[Message, bytes]]:
+def located(model: OnnxModel, options: Any, borrowed: bool) -> Iterator[dict[Message, bytes]]:
     """Names the data's folder in the options for a while, and gives the changes that this needs."""
     with _lock:
         if not model.path or _named_folder(options):
@@ -37,17 +37,17 @@ def _named_folder(options: Any) -> str:
         return ""
 
 
-def _relocated(model: Model, path: Path) -> tuple[Path, dict[Message, bytes]]:
-    """Model caches link to both model and data. The data may then lie beside the real model."""
+def _relocated(model: OnnxModel, path: Path) -> tuple[Path, dict[Message, bytes]]:
+    """Finds the data when model and data are both symbolic links, as in model caches."""
     real, changes = path.resolve().parent, {}
     for tensor in model.graph.initializers.values() if path.is_symlink() else ():
-        for entry in tensor.messages(Tensor.EXTERNAL_DATA):
-            if entry.text(Entry.KEY) == "location":
-                target = (path.parent / entry.text(Entry.VALUE)).resolve()
+        for entry in tensor.messages(TensorField.EXTERNAL_DATA):
+            if entry.text(EntryField.KEY) == "location":
+                target = (path.parent / entry.text(EntryField.VALUE)).resolve()
                 if not target.is_relative_to(real):
                     return path.parent, {}
-                location = field(Entry.VALUE, str(target.relative_to(real)))
+                location = field(EntryField.VALUE, str(target.relative_to(real)))
                 changes[entry] = field(
-                    Tensor.EXTERNAL_DATA, field(Entry.KEY, "location") + location
+                    TensorField.EXTERNAL_DATA, field(EntryField.KEY, "location") + location
                 )
     return real if changes else path.parent, changes

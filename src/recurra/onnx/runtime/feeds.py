@@ -1,4 +1,4 @@
-"""Input for a model on trial, from the shapes and values given to `recurra inspect`."""
+"""Makes a model's input from the shapes and values given to `recurra inspect`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a session's surroundings allow: the platform, its providers and its threads."""
+"""Checks the platform and a session's providers, and finds its thread count."""
 
 import functools
 import platform
@@ -41,7 +41,7 @@ def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False
 
 
 def thread_count(options: Any) -> int:
-    """By default ONNX Runtime has a thread for each physical core."""
+    """The session's intra-op threads; by default one for each physical core."""
     return int(min(max(options.intra_op_num_threads, 0) or _cores(), MAX_THREADS))
 
 

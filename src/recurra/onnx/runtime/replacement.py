@@ -18,7 +18,7 @@ from recurra.base.checks import HALVES
 from recurra.graph.step import Y
 from recurra.graph.trace import X
 from recurra.loading.onnx import constants, quantized, schema
-from recurra.loading.onnx.graphs import Node
+from recurra.loading.onnx.graphs import OnnxNode
 from recurra.onnx.runtime import compute, rewriting
 from recurra.onnx.runtime.rewriting import OPERATORS, STATES
 from recurra.stack import schedule, weight_dtypes
@@ -34,7 +34,9 @@ _tickets = itertools.count(1)
 class Replacement:
     """Raises ValueError or TypeError, with the reason, for a node that must stay as it is."""
 
-    def __init__(self, node: Node, threads: int, weight_dtype: str | None, options: Any) -> None:
+    def __init__(
+        self, node: OnnxNode, threads: int, weight_dtype: str | None, options: Any
+    ) -> None:
         """`options` are the caller's own `SessionOptions`, or None."""
         self.node, self._threads, self._weight_dtype = node, threads, weight_dtype
         self.ticket = next(_tickets)  # by which the node that stands in finds its way back here
@@ -68,7 +70,7 @@ class Replacement:
         return rewriting.stand_in(self.node, self.ticket, *dtypes, self._ingredients)
 
     def output_shapes(self, x: Sequence[int | str]) -> list[list[int | str]]:
-        """A size is a number or a name: one with neither would be taken for the number -1."""
+        """The outputs' shapes. Unknown sizes get names, or they would be taken for -1."""
         unknown = functools.partial(rewriting.private_name, self.ticket)
         sizes = x[:2] if len(x) == 3 else ("", "")
         leading = [unknown(axis) if size == "" else size for axis, size in enumerate(sizes)]
@@ -76,7 +78,7 @@ class Replacement:
         return [[unknown("H") if size is None else size for size in shape] for shape in shapes]
 
     def kernel(self, folded: Callable[[int], Array | None], api: int) -> int:
-        """The address of a `compute.Kernel`. `folded(k)` is input k, if it is known."""
+        """The address of a `compute.NodeKernel`. `folded(k)` is input k, if it is known."""
         places = {port: k for k, port in enumerate(self._inputs)}
         wanted = {self._inputs[port]: places[port] for port in self._weights}
         wanted |= {name: k for k, name in enumerate(self._ingredients, len(places))}
@@ -88,7 +90,7 @@ class Replacement:
         layer = int(self._quantized or _follows_recurrent_node(self.node))
         guest = Guest(_schedule(spec, layer), weights, self._threads)
         states = [
-            compute.State.encode(
+            compute.StateSlots.encode(
                 input=places.get(port, 0),
                 initial_slot=guest.slots[initial_port(state.name)],
                 final_slot=guest.slots[final_port(state.name)],
@@ -98,7 +100,7 @@ class Replacement:
         y_slots = np.array([guest.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
         self.spec = spec
         self.memory.append(guest)
-        kernel = compute.Kernel.encode(
+        kernel = compute.NodeKernel.encode(
             api=api,
             run_job=runtime().job_address,
             format=address_of(ctypes.CDLL(None).snprintf),
@@ -148,13 +150,13 @@ class Replacement:
         return array.ctypes.data
 
 
-def _are_folded(nodes: Sequence[Node], options: Any) -> bool:
+def _are_folded(nodes: Sequence[OnnxNode], options: Any) -> bool:
     """Whether ONNX Runtime is expected to compute these nodes once, as it makes the session."""
     is_optimised = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
     return is_optimised and all(node.op_type != "DequantizeLinear" for node in nodes)
 
 
-def _follows_recurrent_node(node: Node) -> bool:
+def _follows_recurrent_node(node: OnnxNode) -> bool:
     """Whether X is the output of one, rearranged."""
     for _ in range(_MOST_REARRANGEMENTS):
         if not (source := node.graph.producers.get([*node.inputs, ""][0])):

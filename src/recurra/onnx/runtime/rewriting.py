@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from recurra.loading.onnx import schema
-from recurra.loading.onnx.graphs import Model, Node
-from recurra.loading.onnx.schema import Attribute
+from recurra.loading.onnx.graphs import OnnxModel, OnnxNode
+from recurra.loading.onnx.schema import AttributeField
 from recurra.loading.onnx.wire import Message, Piece, field, spliced
 
 DOMAIN, TICKET = "ai.recurra", "ticket"
@@ -16,13 +16,13 @@ def private_name(ticket: int, part: object) -> str:
     return f"{DOMAIN}/{ticket}/{part}"
 
 
-def rewritten(model: Model, changes: Mapping[Message, bytes]) -> list[Piece]:
-    opset = field(schema.Opset.DOMAIN, DOMAIN) + field(schema.Opset.VERSION, 1)
-    return [*spliced(model.message, changes), field(schema.Model.OPSET, opset)]
+def rewritten(model: OnnxModel, changes: Mapping[Message, bytes]) -> list[Piece]:
+    opset = field(schema.OpsetField.DOMAIN, DOMAIN) + field(schema.OpsetField.VERSION, 1)
+    return [*spliced(model.message, changes), field(schema.ModelField.OPSET, opset)]
 
 
 def stand_in(
-    node: Node, ticket: int, dtype: str, compute_dtype: str, further: Sequence[str]
+    node: OnnxNode, ticket: int, dtype: str, compute_dtype: str, further: Sequence[str]
 ) -> bytes:
     """Our node, between casts if its data has 16 bits. It has every output, and no empty input."""
     before, after = [], []
@@ -37,8 +37,8 @@ def stand_in(
         if port in wanted and not direct:
             after.append(_cast(outputs[-1], wanted[port], dtype))
     ours = _node(OPERATORS[compute_dtype], [*inputs.values(), *further], outputs, TICKET, ticket)
-    ours += field(schema.Node.NAME, node.name) + field(schema.Node.DOMAIN, DOMAIN)
-    return b"".join(field(schema.Graph.NODE, one) for one in (*before, ours, *after))
+    ours += field(schema.NodeField.NAME, node.name) + field(schema.NodeField.DOMAIN, DOMAIN)
+    return b"".join(field(schema.GraphField.NODE, one) for one in (*before, ours, *after))
 
 
 def _cast(source: str, target: str, dtype: str) -> bytes:
@@ -49,12 +49,12 @@ def _node(
     op_type: str, inputs: Sequence[str], outputs: Sequence[str], key: str, value: int
 ) -> bytes:
     """A node with one integer attribute."""
-    attribute = field(Attribute.NAME, key) + field(Attribute.INTEGER, value)
-    attribute += field(Attribute.TYPE, Attribute.INTEGER - 1)
+    attribute = field(AttributeField.NAME, key) + field(AttributeField.INTEGER, value)
+    attribute += field(AttributeField.TYPE, AttributeField.INTEGER - 1)
     fields = [
-        *(field(schema.Node.INPUT, name) for name in inputs),
-        *(field(schema.Node.OUTPUT, name) for name in outputs),
-        field(schema.Node.OP_TYPE, op_type),
-        field(schema.Node.ATTRIBUTE, attribute),
+        *(field(schema.NodeField.INPUT, name) for name in inputs),
+        *(field(schema.NodeField.OUTPUT, name) for name in outputs),
+        field(schema.NodeField.OP_TYPE, op_type),
+        field(schema.NodeField.ATTRIBUTE, attribute),
     ]
     return b"".join(fields)

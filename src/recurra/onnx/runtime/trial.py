@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 
 from recurra.loading.onnx import constants, quantized
-from recurra.loading.onnx.graphs import CONTROL_FLOW, RECURRENT, Model, Node
+from recurra.loading.onnx.graphs import CONTROL_FLOW, RECURRENT, OnnxModel, OnnxNode
 from recurra.loading.onnx.wire import Message
 from recurra.onnx.runtime import host
 from recurra.onnx.session import InferenceSession, NodeReport
@@ -28,7 +28,7 @@ class Trial:
     def __init__(self, path: Path, threads: int, weight_dtype: str | None) -> None:
         self._path, self._threads = path, threads
         with _as_runtime_error(f"cannot load {path}"):
-            self._nodes = Model(path).recurrent_nodes
+            self._nodes = OnnxModel(path).recurrent_nodes
             self.ours = InferenceSession(path, self._options(), weight_dtype=weight_dtype)
         self._stock: Any = None
 
@@ -108,7 +108,7 @@ class Trial:
         ]
 
 
-def _described(node: Node, report: NodeReport) -> dict[str, Any]:
+def _described(node: OnnxNode, report: NodeReport) -> dict[str, Any]:
     attributes = {k: v for k, v in node.attributes.items() if not isinstance(v, Message)}
     ports = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
     spec, hidden_size = report.spec, attributes.pop("hidden_size", None)
@@ -124,7 +124,7 @@ def _described(node: Node, report: NodeReport) -> dict[str, Any]:
     }
 
 
-def _input_size(node: Node) -> int | None:
+def _input_size(node: OnnxNode) -> int | None:
     try:
         shape = constants.value(node.graph, node.inputs[1]).shape
         return int(shape[1 if node.op_type == quantized.OP_TYPE else 2])

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 from recurra.cli.benchmark.workloads import CellName, Task, Workload
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A function of a module of this package, which is imported only once it is needed."""
+    """A library under test: names its set-up function, whose module is imported on first use."""
 
     module: str
     function: str
@@ -23,7 +23,7 @@ class Contender:
     def installed(self) -> bool:
         return all(map(find_spec, self.needs))
 
-    def prepare(self, job: Job) -> Run:
+    def prepare(self, job: BenchmarkJob) -> Run:
         run: Run = getattr(importlib.import_module(f"{__name__}.{self.module}"), self.function)(job)
         return run
 
@@ -60,7 +60,7 @@ PEERS = {
 
 
 def installed_peers() -> dict[str, str]:
-    """Their versions. A module may come from a package of another name, such as a GPU build."""
+    """The installed peers' versions. A package's name may differ from its module's."""
     packages = packages_distributions()
     return {
         name: "/".join(map(version, packages.get(peer.needs[0], [])))
@@ -80,5 +80,5 @@ def ours(workload: Workload) -> Contender:
 
 
 def truth(workload: Workload) -> Contender:
-    """The float64 result that all others are checked against."""
+    """The float64 reference result, which every contender is checked against."""
     return Contender("pytorch" if workload.task is Task.WHOLE_STEP else "plain", "exact")

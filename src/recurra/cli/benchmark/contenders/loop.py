@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recurra.cli.benchmark.job import Job
+from recurra.cli.benchmark.job import BenchmarkJob
 
 States = list[tuple[Tensor, Tensor]]
 
 
 class LayerNormLoop(nn.Module):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BenchmarkJob) -> None:
         super().__init__()
         self.suffixes, self.hidden_size = job.suffixes, job.spec.hidden_size
         for name, weight in job.weights.items():

@@ -4,21 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurra.cli.benchmark.job import Job
+from recurra.cli.benchmark.job import BenchmarkJob
 from recurra.cli.benchmark.workloads import Task
 from recurra.onnx import writing
 from recurra.stack.schedule import Array
 
 
-class Graph(NamedTuple):
-    """Its inputs are `data`, then a stream's `states`; its outputs `y`, then the next states."""
+class BenchmarkModel(NamedTuple):
+    """A serialised model from `data` and a stream's `states` to `y` and the next states."""
 
     model: bytes
     data: dict[str, Array]
     states: dict[str, Array]
 
 
-def build(job: Job) -> Graph:
+def build(job: BenchmarkJob) -> BenchmarkModel:
     data: dict[str, Array] = {"x": job.x}
     if job.lengths is not None:
         data["lengths"] = job.lengths.astype(np.int32)
@@ -31,4 +31,4 @@ def build(job: Job) -> Graph:
         state=job.task is Task.STREAM,
     )
     states = {port.name: np.zeros_like(job.dy) for port in model.graph.input[len(data) :]}
-    return Graph(model.SerializeToString(), data, states)
+    return BenchmarkModel(model.SerializeToString(), data, states)

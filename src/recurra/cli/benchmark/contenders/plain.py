@@ -3,21 +3,21 @@
 from dataclasses import replace
 
 from recurra import train
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 from recurra.cli.benchmark.workloads import Task
 from recurra.net.net import Net
 from recurra.stack.schedule import Array
 
 
-def native(job: Job) -> Run:
+def native(job: BenchmarkJob) -> Run:
     return _prepared(job, "cpu", "float32", job.workload.weight_dtype)
 
 
-def exact(job: Job) -> Run:
+def exact(job: BenchmarkJob) -> Run:
     return _prepared(job, "reference", "float64")
 
 
-def _prepared(job: Job, backend: str, dtype: str, weight_dtype: str | None = None) -> Run:
+def _prepared(job: BenchmarkJob, backend: str, dtype: str, weight_dtype: str | None = None) -> Run:
     spec, lengths = replace(job.spec, dtype=dtype, weight_dtype=weight_dtype), job.lengths
     x, dy = job.x.astype(dtype), job.dy.astype(dtype)
 

@@ -11,17 +11,17 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import recurra.torch
 from recurra.cli.benchmark.contenders.loop import LayerNormLoop
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 from recurra.cli.benchmark.workloads import Task
 
 _SYMBOLS = 96
 
 
-def stock(job: Job) -> Run:
+def stock(job: BenchmarkJob) -> Run:
     return _prepared(job, _peer_layer(job))
 
 
-def quantised(job: Job) -> Run:
+def quantised(job: BenchmarkJob) -> Run:
     layer = _loaded(job, _peer_layer(job))
     dtype = torch.qint8 if job.workload.weight_dtype == "int8" else torch.float16
     quantize: Any = torch.ao.quantization.quantize_dynamic
@@ -29,11 +29,11 @@ def quantised(job: Job) -> Run:
         return _timed(job, quantize(nn.Sequential(layer), {type(layer)}, dtype)[0])
 
 
-def exact(job: Job) -> Run:
+def exact(job: BenchmarkJob) -> Run:
     return _prepared(job, _peer_layer(job), torch.float64)
 
 
-def accelerated(job: Job) -> Run:
+def accelerated(job: BenchmarkJob) -> Run:
     if job.workload.stock:
         return _prepared(job, recurra.torch.accelerate(_peer_layer(job)))
     spec = job.spec
@@ -41,7 +41,7 @@ def accelerated(job: Job) -> Run:
     return _prepared(job, recurra.torch.Recurrent(spec.cell, *sizes, direction=spec.direction))
 
 
-def _peer_layer(job: Job) -> nn.Module:
+def _peer_layer(job: BenchmarkJob) -> nn.Module:
     workload = job.workload
     if not workload.stock:
         return LayerNormLoop(job)
@@ -51,16 +51,16 @@ def _peer_layer(job: Job) -> nn.Module:
     return layer
 
 
-def _prepared(job: Job, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
+def _prepared(job: BenchmarkJob, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
     return _timed(job, _loaded(job, layer.to(dtype)), dtype)
 
 
-def _loaded(job: Job, layer: nn.Module) -> nn.Module:
+def _loaded(job: BenchmarkJob, layer: nn.Module) -> nn.Module:
     layer.load_state_dict({name: torch.tensor(w) for name, w in job.weights.items()})
     return layer
 
 
-def _timed(job: Job, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
+def _timed(job: BenchmarkJob, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Run:
     torch.set_num_threads(job.threads)
     if job.task is Task.WHOLE_STEP:
         return _whole_step(job, layer, dtype)
@@ -77,7 +77,7 @@ def _timed(job: Job, layer: nn.Module, dtype: torch.dtype = torch.float32) -> Ru
     return infer
 
 
-def _forward(job: Job, layer: nn.Module) -> Callable[[Tensor], Any]:
+def _forward(job: BenchmarkJob, layer: nn.Module) -> Callable[[Tensor], Any]:
     state = None
 
     def carrying_state(x: Tensor) -> Any:
@@ -98,7 +98,7 @@ def _forward(job: Job, layer: nn.Module) -> Callable[[Tensor], Any]:
     return packing
 
 
-def _whole_step(job: Job, layer: nn.Module, dtype: torch.dtype) -> Run:
+def _whole_step(job: BenchmarkJob, layer: nn.Module, dtype: torch.dtype) -> Run:
     torch.manual_seed(0)
     embed, head = nn.Embedding(_SYMBOLS, job.x.shape[2]), nn.Linear(job.dy.shape[2], _SYMBOLS)
     optimizer = torch.optim.Adam(nn.ModuleList([embed, layer, head]).to(dtype).parameters())

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from recurra.cli.benchmark.contenders.onnx_graph import Graph, build
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.contenders.onnx_graph import BenchmarkModel, build
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 
 
-def with_quantised_onnxruntime(job: Job) -> Run:
-    """Weights of the full 8 bits would overflow its 16-bit sums on AVX2."""
+def with_quantised_onnxruntime(job: BenchmarkJob) -> Run:
+    """ONNX Runtime with 7-bit weights: the full 8 bits would overflow its sums on AVX2."""
 
     def quantised(model: bytes) -> bytes:
         from onnxruntime.quantization import quantize_dynamic
@@ -26,8 +26,8 @@ def with_quantised_onnxruntime(job: Job) -> Run:
     return with_onnxruntime(job, quantised)
 
 
-def with_onnxruntime(job: Job, convert: Callable[[bytes], bytes] = bytes) -> Run:
-    """Buffers are bound beforehand. Two bindings alternate, to carry a stream's state."""
+def with_onnxruntime(job: BenchmarkJob, convert: Callable[[bytes], bytes] = bytes) -> Run:
+    """ONNX Runtime with I/O binding. Two bindings alternate, to carry a stream's state."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -53,7 +53,7 @@ def with_onnxruntime(job: Job, convert: Callable[[bytes], bytes] = bytes) -> Run
     return run
 
 
-def with_openvino(job: Job) -> Run:
+def with_openvino(job: BenchmarkJob) -> Run:
     import openvino
 
     graph, core = build(job), openvino.Core()
@@ -69,7 +69,7 @@ def with_openvino(job: Job) -> Run:
     )
 
 
-def with_tract(job: Job) -> Run:
+def with_tract(job: BenchmarkJob) -> Run:
     import tract
 
     graph = build(job)
@@ -79,7 +79,7 @@ def with_tract(job: Job) -> Run:
     return _feeding_back(graph, lambda feed: [value.to_numpy() for value in plan.run(feed)])
 
 
-def _feeding_back(graph: Graph, infer: Callable[[list[Any]], Sequence[Any]]) -> Run:
+def _feeding_back(graph: BenchmarkModel, infer: Callable[[list[Any]], Sequence[Any]]) -> Run:
     feed, first_state = [*graph.data.values(), *graph.states.values()], len(graph.data)
 
     def run() -> Sequence[Any]:

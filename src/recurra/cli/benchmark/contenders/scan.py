@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, standardize
 
-from recurra.cli.benchmark.job import Job, Run
+from recurra.cli.benchmark.job import BenchmarkJob, Run
 from recurra.cli.benchmark.workloads import GRU, LSTM, RNN, CellName, Task
 
 Weights = dict[str, Any]
 
 
-def compiled(job: Job) -> Run:
+def compiled(job: BenchmarkJob) -> Run:
     x, dy, weights = jax.device_put((job.x, job.dy, job.weights), jax.devices("cpu")[0])
     zeros = tuple(np.zeros((x.shape[1], width), np.float32) for width in job.spec.state_sizes)
     states = jax.device_put({s: zeros for layer in job.suffixes for s in layer}, x.device)
@@ -38,7 +38,7 @@ def compiled(job: Job) -> Run:
     return infer
 
 
-def _stack(job: Job, weights: Weights, x: Any, states: Weights) -> tuple[Any, Weights]:
+def _stack(job: BenchmarkJob, weights: Weights, x: Any, states: Weights) -> tuple[Any, Weights]:
     cell, finals = job.workload.cell, {}
     live = None if job.lengths is None else np.arange(len(x))[:, None, None] < job.lengths[:, None]
     for layer in job.suffixes:
