@@ -31,7 +31,7 @@ from recurra.cli.benchmark.job import BenchmarkJob
 from recurra.cli.benchmark.workloads import SUITES, Task
 from recurra.jit.flow import Module, Variable, loop
 from recurra.jit.ir import I32, I64, PTR, Pointer
-from recurra.jit.library import Library
+from recurra.jit.library import JitLibrary
 from recurra.stack import weight_dtypes
 
 DEFAULT = ["stream", "sequence", "batch", "ragged", "train", "train-ragged", "drop-in"]
@@ -57,7 +57,9 @@ def reader():
         (module := Module()).define([PTR, I64, I64], emit, export="read")
         return module
 
-    library = Library("a reader", ("read", machine.isa, BLOCK), machine.target, generate, ["read"])
+    library = JitLibrary(
+        "a reader", ("read", machine.isa, BLOCK), machine.target, generate, ["read"]
+    )
     return library, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.addresses["read"])
 
 

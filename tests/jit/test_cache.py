@@ -15,7 +15,7 @@ from recurra.backends.cpu import hardware
 from recurra.jit import cache, compiler, elf
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64
-from recurra.jit.library import Library
+from recurra.jit.library import JitLibrary
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def compiles(scale=3):
         module.define([I64], lambda k: table([5, 7])[k] * scale, export="f")
         return module
 
-    library = Library("f", scale, hardware.host().target, generate, ["f"])
+    library = JitLibrary("f", scale, hardware.host().target, generate, ["f"])
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.addresses["f"])(1) == 7 * scale
     return bool(generated)
 

@@ -89,7 +89,7 @@ def test_nothing_is_copied(axes):
     net, x = small_net("cpu"), SeqData(np.ones([sizes[axis] for axis in axes]), axes)
     out = np.empty_like(x.data)
     net(np.ones((5000, x.lengths.size, SIZE)))  # the scratch memory, which later calls keep
-    recurra.net.binding._kept.clear()
+    recurra.base.memory.buffers.idle.clear()
     tracemalloc.start()
     net(x, out=out)
     peak = tracemalloc.get_traced_memory()[1]

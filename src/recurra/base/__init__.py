@@ -1,1 +1,1 @@
-"""Argument checks, limits, timing, and all that asks the operating system."""
+"""Argument checks, limits, memory, timing, and all that asks the operating system."""

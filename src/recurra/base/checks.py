@@ -1,4 +1,4 @@
-"""Checks of single values that a caller hands in: arrays, and the names that they go by."""
+"""Validates single arguments: arrays, lengths and names. Each error names its argument."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_weight(name: str, value: Any) -> Array:
-    """Real numbers. A tensor may be on a GPU, have a gradient, or be of a type that NumPy lacks."""
+    """An array of real numbers, also from a tensor on a GPU, with a gradient or in bfloat16."""
     if hasattr(value, "detach"):
-        narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if narrow else value).numpy(force=True)
+        half = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if half else value).numpy(force=True)
     if not np.can_cast((array := as_array(name, value)).dtype, np.float64, "same_kind"):
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
     return array
@@ -61,7 +61,10 @@ def checked_array(
     shape: tuple[int, ...] | None = None,
     also: Collection[str] = (),
 ) -> Array:
-    """Lists are converted. Arrays are not, as a silent cast would cost time or precision."""
+    """An array of `dtype`, or of a type in `also`.
+
+    Lists are converted. Arrays are not, as a silent cast would cost time or precision.
+    """
     is_list = isinstance(value, list | tuple)
     if not is_list and not hasattr(value, "__array__"):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
@@ -89,7 +92,7 @@ def checked_out(name: str, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...
 
 
 def checked_target(name: str, value: Any, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
-    """An array that native code fills as one run of memory."""
+    """A writable, C-contiguous and aligned array, for native code to fill."""
     array = checked_out(name, value, np.dtype(dtype), shape)
     if not (array.flags.c_contiguous and array.flags.aligned):
         raise ValueError(f"{name} must be C-contiguous and aligned")

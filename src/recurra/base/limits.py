@@ -29,14 +29,14 @@ def checked_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    """NumPy knows bfloat16 only once ml_dtypes is imported, which is too slow to do ahead."""
+    """`np.dtype`, also for bfloat16, whose package is slow to import and so is imported here."""
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
 
 
 def require_memory(what: str, size: int) -> None:
-    """The system grants memory that it lacks and kills the process later, so ask first."""
+    """Raises MemoryError if `size` bytes cannot fit. The system would overcommit, and kill us."""
     if size > ALWAYS_FITS and size > (limit := memory_limit()):
         raise MemoryError(
             f"{what} needs {size / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"

@@ -1,4 +1,4 @@
-"""How many threads a call may use, and whose they are."""
+"""Thread settings (how many, and from which pool), and locks that are safe across `fork`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ _sizing = fork_safe_lock()
 
 @contextmanager
 def stack_size(size: int) -> Iterator[None]:
-    """For the threads started inside, whatever the application has chosen for its own."""
+    """Sets the stack size of threads started inside, and then restores the application's."""
     with _sizing:
         chosen = threading.stack_size(size)
         try:

@@ -13,7 +13,7 @@ from recurra.backends.cpu.kernel.layout import KernelLayout
 from recurra.backends.cpu.kernel.time_loop import TimeLoop
 from recurra.graph.operations import Op
 from recurra.jit.flow import Module, table
-from recurra.jit.ir import I64, PTR, VOID, Value, call
+from recurra.jit.ir import I64, PTR, VOID, IrValue, call
 from recurra.stack.schedule import Schedule
 
 _MOST_STEPS = 8  # more would take more scratch, and hardly less time
@@ -36,8 +36,8 @@ def block_steps(schedule: Schedule) -> int:
 class Cursor(NamedTuple):
     """A pointer into one of the kernel's inputs or outputs, at the block's first step."""
 
-    address: Value
-    stride: Value | int = 0  # bytes to the next step; negative for a reverse pass
+    address: IrValue
+    stride: IrValue | int = 0  # bytes to the next step; negative for a reverse pass
     add: int = 0
 
 
@@ -49,23 +49,25 @@ class StepBlock:
         self.scratch_bytes = layout.scratch()[1] * layout.itemsize
         self._function = module.define([PTR, PTR, *[PTR, I64, I64] * len(layout.ports)], self._emit)
 
-    def run(self, packed: Value, scratch: Value, cursors: Mapping[str, Cursor]) -> None:
+    def run(self, packed: IrValue, scratch: IrValue, cursors: Mapping[str, Cursor]) -> None:
         ports = [field for port in self._layout.ports for field in cursors[port]]
         call(VOID, self._function, packed, scratch, *ports)
 
-    def _emit(self, packed: Value, scratch: Value, *ports: Value) -> None:
+    def _emit(self, packed: IrValue, scratch: IrValue, *ports: IrValue) -> None:
         steps, fixed = self.steps, len(abi.Fixed)
-        arrays: list[dict[str, Value | int]] = [
+        arrays: list[dict[str, IrValue | int]] = [
             {"data": address, "step_stride": stride, "column_stride": self._layout.itemsize}
             for address, stride in zip(ports[::3], ports[1::3], strict=True)
         ]
-        slots = abi.Slot.table([{}] * fixed + arrays)
-        windows = abi.Port.table([{"slot": fixed + k, "add": a} for k, a in enumerate(ports[2::3])])
+        slots = abi.SlotRecord.table([{}] * fixed + arrays)
+        windows = abi.PortRecord.table(
+            [{"slot": fixed + k, "add": a} for k, a in enumerate(ports[2::3])]
+        )
         extent = dict.fromkeys(("steps", "total", "span_stop", "stop"), steps)
-        rows: dict[str, Value | int] = {"count": 1, "rows": table([0]), "lengths": table([steps])}
+        rows: dict[str, IrValue | int] = {"count": 1, "rows": table([0]), "lengths": table([steps])}
         context = transfer.LoopArguments(
             abi.Call.table([{**extent, "batch": 1, "slots": slots.words}]),
-            abi.Pass.table([{"ports": windows.words}]),
-            abi.Group.table([{**rows, "stop": steps, "scratch": scratch, "packed": packed}]),
+            abi.PassRecord.table([{"ports": windows.words}]),
+            abi.RowGroup.table([{**rows, "stop": steps, "scratch": scratch, "packed": packed}]),
         )
         TimeLoop(self._module, self._layout, context, abi.Team.table([{"size": 1}]), steps).emit()

@@ -15,7 +15,7 @@ from recurra.export.blocks import Cursor, StepBlock, block_steps
 from recurra.export.interface import Interface, Scratch
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
-from recurra.jit.ir import I64, PTR, Pointer, Type, Value, at_least
+from recurra.jit.ir import I64, PTR, IrValue, Pointer, Type, at_least
 from recurra.jit.mode import flushing_subnormals
 from recurra.stack.schedule import Pass, final_port, initial_port
 
@@ -68,20 +68,20 @@ class Code:
         drops = any(w.keep for one in self._schedule.passes for w in one.windows.values())
         return self._records_bytes(steps) + drops * self._interface.output.width * self._itemsize
 
-    def _emit_reset(self, state: Value) -> None:
+    def _emit_reset(self, state: IrValue) -> None:
         edges = itertools.pairwise(self._interface.state_starts())
         for declared, (start, stop) in zip(self._interface.spec.states, edges, strict=True):
             with loop(start, stop) as index:
                 Pointer(state, self._element)[index] = float(declared.initial)
 
-    def _emit_step(self, state: Value, scratch: Value, *arrays: Value) -> None:
+    def _emit_step(self, state: IrValue, scratch: IrValue, *arrays: IrValue) -> None:
         scratch = _aligned(scratch)
         buffers = self._buffers(arrays, scratch + self._spares_start(1), 1)
         with flushing_subnormals(self._target):
             for one, blocks in self._blocks.items():
                 self._run(one, blocks[1], state, scratch, self._cursors(one, buffers))
 
-    def _emit_sequence(self, state: Value, scratch: Value, *rest: Value) -> None:
+    def _emit_sequence(self, state: IrValue, scratch: IrValue, *rest: IrValue) -> None:
         *arrays, count = rest
         steps = count if count.type == I64 else count.convert("zext", I64)
         scratch = _aligned(scratch)
@@ -100,7 +100,7 @@ class Code:
                     self._walk(one, state, scratch, own, length)
 
     def _buffers(
-        self, arrays: Sequence[Value], spare: Pointer, steps: Value | int
+        self, arrays: Sequence[IrValue], spare: Pointer, steps: IrValue | int
     ) -> dict[str, Pointer]:
         buffers = dict(zip(self._arguments, map(Pointer, arrays), strict=True))
         for name, width in self._schedule.spares.items():
@@ -117,13 +117,18 @@ class Code:
         }
 
     def _walk(
-        self, one: Pass, state: Value, scratch: Value, cursors: dict[str, Cursor], steps: Value
+        self,
+        one: Pass,
+        state: IrValue,
+        scratch: IrValue,
+        cursors: dict[str, Cursor],
+        steps: IrValue,
     ) -> None:
         if one.reverse:
             cursors = {
                 p: c._replace(stride=-c.stride) for p, c in _moved(cursors, steps - 1).items()
             }
-        done: Value | int = 0
+        done: IrValue | int = 0
         for block in self._blocks[one].values():
             stop = steps - steps % block.steps
             with loop(done, stop, block.steps) as step:
@@ -131,7 +136,12 @@ class Code:
             done = stop
 
     def _run(
-        self, one: Pass, block: StepBlock, state: Value, scratch: Value, cursors: dict[str, Cursor]
+        self,
+        one: Pass,
+        block: StepBlock,
+        state: IrValue,
+        scratch: IrValue,
+        cursors: dict[str, Cursor],
     ) -> None:
         states: dict[str, Cursor] = {}
         interface = self._interface
@@ -141,13 +151,13 @@ class Code:
         block.run(self._packed + self._packed_starts[one], scratch, cursors | states)
 
 
-def _moved(cursors: Mapping[str, Cursor], steps: Value) -> dict[str, Cursor]:
+def _moved(cursors: Mapping[str, Cursor], steps: IrValue) -> dict[str, Cursor]:
     return {
         port: cursor._replace(address=Pointer(cursor.address) + steps * cursor.stride)
         for port, cursor in cursors.items()
     }
 
 
-def _aligned(address: Value) -> Pointer:
+def _aligned(address: IrValue) -> Pointer:
     """The next cache line, so that the caller's scratch may start anywhere."""
     return Pointer(address) + (-address.convert("ptrtoint", I64) & (LINE - 1))

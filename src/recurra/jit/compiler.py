@@ -21,7 +21,7 @@ def _machine(target: Target) -> Any:
 
 @on_compiler_thread
 def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
-    """The generators write their loops as they should run, so the IR needs only tidying.
+    """An object file. Generators write their loops as they should run, so few passes are needed.
 
     `fold` takes longer, and specialises general code for the constants that it is given.
     """

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from recurra.jit import ir
-from recurra.jit.ir import I64, PTR, VOID, Pointer, Type, Value, coerce, statement
+from recurra.jit.ir import I64, PTR, VOID, IrValue, Pointer, Type, coerce, statement
 
 # A large frame is probed page by page, so that it cannot reach past a stack's guard unnoticed.
 _ATTRIBUTES = 'noinline nounwind "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm"'
@@ -18,10 +18,10 @@ class Module:
         self._functions: list[str] = []
 
     def define(
-        self, types: Sequence[Type], emit: Callable[..., Value | None], export: str = ""
-    ) -> Value:
+        self, types: Sequence[Type], emit: Callable[..., IrValue | None], export: str = ""
+    ) -> IrValue:
         """A function of the given arguments; `emit` gets them and writes its body."""
-        args = [Value(type, f"%a{k}") for k, type in enumerate(types)]
+        args = [IrValue(type, f"%a{k}") for k, type in enumerate(types)]
         token = ir.body.set(body := ir.Body(self._declarations))
         try:
             result = emit(*args)
@@ -32,7 +32,7 @@ class Module:
         head = f"{VOID if result is None else result.type} @{name}({', '.join(map(str, args))})"
         lines = "\n".join(body.allocas + body.lines)
         self._functions.append(f"define {'' if export else 'internal '}{head} #0 {{\n{lines}\n}}")
-        return Value(PTR, f"@{name}")
+        return IrValue(PTR, f"@{name}")
 
     def data(self, content: bytes, alignment: int) -> Pointer:
         """Read-only bytes in the object file."""
@@ -40,7 +40,7 @@ class Module:
         escaped = "\\" + content.hex("\\") if content else ""
         text = f'[{len(content)} x i8] c"{escaped}", align {alignment}'
         self._declarations[f"{name} = internal constant {text}"] = None
-        return Pointer(Value(PTR, name))
+        return Pointer(IrValue(PTR, name))
 
     def __str__(self) -> str:
         attributes = f"attributes #0 = {{ {_ATTRIBUTES} }}"
@@ -53,24 +53,24 @@ def table(numbers: Sequence[int]) -> Pointer:
     items = ", ".join(f"i64 {n}" for n in numbers)
     text = f"{name} = private constant [{len(numbers)} x i64] [{items}]"
     ir.body.get().declarations[text] = None
-    return Pointer(Value(PTR, name), I64)
+    return Pointer(IrValue(PTR, name), I64)
 
 
 class Variable:
-    def __init__(self, initial: Value | int) -> None:
+    def __init__(self, initial: IrValue | int) -> None:
         value = coerce(I64, initial)
         self._slot = ir.stack(value.type, 1)
         self._slot.store(value)
 
     @property
-    def value(self) -> Value:
+    def value(self) -> IrValue:
         element = self._slot.element
         return ir.instruction(element, f"load {element}, {self._slot}, align 1")
 
-    def set(self, value: Value | int) -> None:
+    def set(self, value: IrValue | int) -> None:
         self._slot.store(value)
 
-    def add(self, amount: Value | int) -> None:
+    def add(self, amount: IrValue | int) -> None:
         self.set(self.value + amount)
 
 
@@ -78,7 +78,7 @@ def _labels(count: int) -> list[str]:
     return [f"b{next(ir.body.get().numbers)}" for _ in range(count)]
 
 
-def _branch(condition: Value, if_true: str, if_false: str, then: str) -> None:
+def _branch(condition: IrValue, if_true: str, if_false: str, then: str) -> None:
     statement(f"br {condition}, label %{if_true}, label %{if_false}\n{then}:")
 
 
@@ -87,14 +87,14 @@ def _jump(target: str, then: str) -> None:
 
 
 @contextmanager
-def when(condition: Value) -> Iterator[None]:
+def when(condition: IrValue) -> Iterator[None]:
     inside, after = _labels(2)
     _branch(condition, inside, after, inside)
     yield
     _jump(after, after)
 
 
-def either(condition: Value) -> Iterator[bool]:
+def either(condition: IrValue) -> Iterator[bool]:
     """`for truth in either(condition)` writes its body twice, once for each outcome."""
     yes, no, after = _labels(3)
     _branch(condition, yes, no, yes)
@@ -104,7 +104,7 @@ def either(condition: Value) -> Iterator[bool]:
     _jump(after, after)
 
 
-def cases(value: Value, options: Sequence[int]) -> Iterator[int]:
+def cases(value: IrValue, options: Sequence[int]) -> Iterator[int]:
     """Writes the loop's body for each of the `options`, one of which `value` must equal."""
     if len(options) == 1:
         yield options[0]
@@ -114,7 +114,7 @@ def cases(value: Value, options: Sequence[int]) -> Iterator[int]:
 
 
 @contextmanager
-def while_(condition: Callable[[], Value]) -> Iterator[None]:
+def while_(condition: Callable[[], IrValue]) -> Iterator[None]:
     head, inside, after = _labels(3)
     _jump(head, head)
     _branch(condition(), inside, after, inside)
@@ -123,7 +123,7 @@ def while_(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 @contextmanager
-def loop(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+def loop(start: IrValue | int, stop: IrValue | int, step: int = 1) -> Iterator[IrValue]:
     """`for index in range(start, stop, step)`, with a positive step."""
     if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
         yield coerce(I64, start)

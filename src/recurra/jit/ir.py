@@ -61,31 +61,31 @@ def statement(text: str) -> None:
     body.get().lines.append(text)
 
 
-def instruction(type: Type, text: str) -> Value:
+def instruction(type: Type, text: str) -> IrValue:
     current = body.get()
     name = f"%v{next(current.numbers)}"
     current.lines.append(f"{name} = {text}")
-    return Value(type, name)
+    return IrValue(type, name)
 
 
-def const(type: Type, number: float) -> Value:
+def const(type: Type, number: float) -> IrValue:
     if type.is_float:
         with np.errstate(over="ignore"):
             rounded = float(np.float32(number)) if type == F32.times(type.lanes) else number
         text = "0x" + struct.pack(">d", rounded).hex()
     else:
         text = "null" if type == PTR else str(int(number))
-    return Value(type, f"splat ({type.scalar} {text})" if type.lanes else text)
+    return IrValue(type, f"splat ({type.scalar} {text})" if type.lanes else text)
 
 
-def coerce(type: Type, operand: Operand) -> Value:
-    return operand if isinstance(operand, Value) else const(type, operand)
+def coerce(type: Type, operand: Operand) -> IrValue:
+    return operand if isinstance(operand, IrValue) else const(type, operand)
 
 
 def _arithmetic(
     integer: str, real: str = "", swap: bool = False
-) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+) -> Callable[[IrValue, Operand], IrValue]:
+    def method(self: IrValue, other: Operand) -> IrValue:
         a, b = self, coerce(self.type, other)
         a, b = (b, a) if swap else (a, b)
         return instruction(self.type, f"{real if self.type.is_float else integer} {a}, {b.name}")
@@ -93,8 +93,8 @@ def _arithmetic(
     return method
 
 
-def _comparison(integer: str, real: str) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+def _comparison(integer: str, real: str) -> Callable[[IrValue, Operand], IrValue]:
+    def method(self: IrValue, other: Operand) -> IrValue:
         how = f"fcmp {real}" if self.type.is_float else f"icmp {integer}"
         text = f"{how} {self}, {coerce(self.type, other).name}"
         return instruction(BOOL.times(self.type.lanes), text)
@@ -102,7 +102,7 @@ def _comparison(integer: str, real: str) -> Callable[[Value, Operand], Value]:
     return method
 
 
-class Value:
+class IrValue:
     """Integers compare as signed; `//`, `%` and `>>` take them as unsigned."""
 
     __slots__ = ("name", "type")
@@ -127,57 +127,57 @@ class Value:
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
     equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> IrValue:
         return instruction(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> IrValue:
         return self ^ -1
 
-    def convert(self, how: str, scalar: Type) -> Value:
+    def convert(self, how: str, scalar: Type) -> IrValue:
         """`how` is LLVM's name for the conversion, such as "trunc" or "bitcast"."""
         type = scalar.times(self.type.lanes)
         return instruction(type, f"{how} {self} to {type}")
 
-    def viewed(self, scalar: Type) -> Value:
+    def viewed(self, scalar: Type) -> IrValue:
         """The same bits as a vector of other elements."""
         type = scalar.times(self.type.lanes * self.type.bits // scalar.bits)
         return instruction(type, f"bitcast {self} to {type}")
 
-    def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
+    def reduced(self, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
         """The lanes combined into one scalar, in a fixed order."""
         half = self.type.lanes // 2
         if not half:
             return self.lane(0)
         return combine(self.part(0, half), self.part(half, half)).reduced(combine)
 
-    def splat(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> IrValue:
         one = self.type.times(1)
         return shuffle(instruction(one, f"insertelement {one} poison, {self}, i32 0"), [0] * lanes)
 
-    def lane(self, index: int) -> Value:
+    def lane(self, index: int) -> IrValue:
         return instruction(self.type.times(0), f"extractelement {self}, i32 {index}")
 
-    def part(self, start: int, lanes: int) -> Value:
+    def part(self, start: int, lanes: int) -> IrValue:
         return self if lanes == self.type.lanes else shuffle(self, range(start, start + lanes))
 
-    def padded(self, lanes: int) -> Value:
+    def padded(self, lanes: int) -> IrValue:
         """The same lanes, and zeros after them."""
         own = self.type.lanes
         indices = [min(k, own) for k in range(lanes)]
         return self if lanes == own else shuffle(self, indices, const(self.type, 0))
 
 
-Operand = Value | float
+Operand = IrValue | float
 
 
-def shuffle(first: Value, indices: Sequence[int], second: Value | None = None) -> Value:
+def shuffle(first: IrValue, indices: Sequence[int], second: IrValue | None = None) -> IrValue:
     mask = ", ".join(f"i32 {index}" for index in indices)
     other = f"{first.type} poison" if second is None else second
     text = f"shufflevector {first}, {other}, <{len(indices)} x i32> <{mask}>"
     return instruction(first.type.times(len(indices)), text)
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[IrValue]) -> IrValue:
     """A power of two of equal vectors, end to end."""
     if len(parts) == 1:
         return parts[0]
@@ -185,57 +185,57 @@ def joined(parts: Sequence[Value]) -> Value:
     return shuffle(first, range(2 * first.type.lanes), second)
 
 
-def lane_numbers(lanes: int) -> Value:
-    return Value(I32.times(lanes), "<" + ", ".join(f"i32 {k}" for k in range(lanes)) + ">")
+def lane_numbers(lanes: int) -> IrValue:
+    return IrValue(I32.times(lanes), "<" + ", ".join(f"i32 {k}" for k in range(lanes)) + ">")
 
 
-def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    type = next((v.type for v in (if_true, if_false) if isinstance(v, Value)), I64)
+def select(condition: IrValue, if_true: Operand, if_false: Operand) -> IrValue:
+    type = next((v.type for v in (if_true, if_false) if isinstance(v, IrValue)), I64)
     text = f"select {condition}, {coerce(type, if_true)}, {coerce(type, if_false)}"
     return instruction(type, text)
 
 
-def at_most(value: Value, limit: Operand) -> Value:
+def at_most(value: IrValue, limit: Operand) -> IrValue:
     """A NaN `value` stays NaN."""
     return select(value > limit, limit, value)
 
 
-def at_least(value: Value, limit: Operand) -> Value:
+def at_least(value: IrValue, limit: Operand) -> IrValue:
     return select(value < limit, limit, value)
 
 
-def call(result: Type, callee: Value, *args: Value | int) -> Value:
+def call(result: Type, callee: IrValue, *args: IrValue | int) -> IrValue:
     """Python integers are passed as i64."""
     text = f"call {result} {callee.name}({', '.join(str(coerce(I64, a)) for a in args)})"
     if result != VOID:
         return instruction(result, text)
     statement(text)
-    return Value(VOID, "")
+    return IrValue(VOID, "")
 
 
-def intrinsic(result: Type, name: str, *args: Value) -> Value:
+def intrinsic(result: Type, name: str, *args: IrValue) -> IrValue:
     types = ", ".join(str(a.type) for a in args)
     body.get().declarations[f"declare {result} @llvm.{name}({types})"] = None
-    return call(result, Value(PTR, f"@llvm.{name}"), *args)
+    return call(result, IrValue(PTR, f"@llvm.{name}"), *args)
 
 
-def elementwise(name: str, *operands: Operand) -> Value:
+def elementwise(name: str, *operands: Operand) -> IrValue:
     """An intrinsic whose operands and result are of one type."""
-    type = next(v.type for v in operands if isinstance(v, Value))
+    type = next(v.type for v in operands if isinstance(v, IrValue))
     return intrinsic(type, f"{name}.{type.mangled}", *(coerce(type, v) for v in operands))
 
 
-def fma(a: Operand, b: Operand, c: Operand) -> Value:
+def fma(a: Operand, b: Operand, c: Operand) -> IrValue:
     """`a * b + c`, fused where the target can: `llvm.fma` would call a library elsewhere."""
     return elementwise("fmuladd", a, b, c)
 
 
-class Pointer(Value):
+class Pointer(IrValue):
     """An address that counts in elements. It need not be aligned."""
 
     __slots__ = ("element",)
 
-    def __init__(self, address: Value, element: Type = I8) -> None:
+    def __init__(self, address: IrValue, element: Type = I8) -> None:
         super().__init__(PTR, address.name)
         self.element = element
 
@@ -245,16 +245,16 @@ class Pointer(Value):
         text = f"getelementptr {self.element}, {self}, {coerce(I64, count)}"
         return Pointer(instruction(PTR, text), self.element)
 
-    def bytes_on(self, count: Value | int) -> Pointer:
+    def bytes_on(self, count: IrValue | int) -> Pointer:
         return Pointer(Pointer(self) + count, self.element)
 
-    def __getitem__(self, index: Value | int) -> Value:
+    def __getitem__(self, index: IrValue | int) -> IrValue:
         return (self + index).load()
 
-    def __setitem__(self, index: Value | int, value: Any) -> None:
+    def __setitem__(self, index: IrValue | int, value: Any) -> None:
         (self + index).store(value)
 
-    def load(self, lanes: int = 0) -> Value:
+    def load(self, lanes: int = 0) -> IrValue:
         type = self.element.times(lanes)
         return instruction(type, f"load {type}, {self}, align 1")
 
@@ -266,17 +266,17 @@ class Pointer(Value):
         options = (const(I32, n) for n in (0, 4 - level, 1))
         intrinsic(VOID, "prefetch.p0", self, *options)
 
-    def acquire(self) -> Value:
+    def acquire(self) -> IrValue:
         return instruction(self.element, f"load atomic {self.element}, {self} acquire, align 8")
 
-    def release(self, value: Value | int) -> None:
+    def release(self, value: IrValue | int) -> None:
         statement(f"store atomic {coerce(self.element, value)}, {self} release, align 8")
 
-    def exchange(self, value: Value | int) -> Value:
+    def exchange(self, value: IrValue | int) -> IrValue:
         text = f"atomicrmw xchg {self}, {coerce(self.element, value)} acq_rel"
         return instruction(self.element, text)
 
-    def replace(self, old: Value | int, new: Value | int) -> Value:
+    def replace(self, old: IrValue | int, new: IrValue | int) -> IrValue:
         """Atomically stores `new` if the value is `old`, and says whether it was."""
         values = f"{coerce(self.element, old)}, {coerce(self.element, new)}"
         pair = Type(f"{{{self.element}, i1}}")
@@ -288,4 +288,4 @@ def stack(element: Type, count: int) -> Pointer:
     current = body.get()
     name = f"%v{next(current.numbers)}"
     current.allocas.append(f"{name} = alloca [{count} x {element}]")
-    return Pointer(Value(PTR, name), element)
+    return Pointer(IrValue(PTR, name), element)

@@ -22,8 +22,8 @@ def _compiler() -> Any:
     return compiler
 
 
-class Library:
-    """Owns its code: the addresses are good only while it lives."""
+class JitLibrary:
+    """Loaded machine code. The addresses of its functions are good only while it lives."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from recurra.jit.ir import I8, I64, PTR, Pointer, Type, Value, stack
+from recurra.jit.ir import I8, I64, PTR, IrValue, Pointer, Type, stack
 
 
 class Integer:
@@ -19,10 +19,10 @@ class Integer:
         self.index = len(owner.fields)
         owner.fields = (*owner.fields, name)
 
-    def __get__(self, record: Record, owner: object = None) -> Value:
+    def __get__(self, record: Record, owner: object = None) -> IrValue:
         return record.words[self.index]
 
-    def __set__(self, record: Record, value: Value | int) -> None:
+    def __set__(self, record: Record, value: IrValue | int) -> None:
         record.words[self.index] = value
 
 
@@ -33,7 +33,7 @@ class Address(Integer):
     def __get__(self, record: Record, owner: object = None) -> Pointer:
         return Pointer(Pointer(record.words + self.index, PTR).load(), self.element)
 
-    def __set__(self, record: Record, value: Value | int) -> None:
+    def __set__(self, record: Record, value: IrValue | int) -> None:
         Pointer(record.words + self.index, PTR).store(value)
 
 
@@ -42,7 +42,7 @@ class Record:
 
     fields: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, address: Value) -> None:
+    def __init__(self, address: IrValue) -> None:
         self.words = Pointer(address, I64)
 
     @classmethod
@@ -50,7 +50,7 @@ class Record:
         return cls(stack(I64, len(cls.fields)))
 
     @classmethod
-    def table(cls, rows: Sequence[Mapping[str, Value | int]]) -> Self:
+    def table(cls, rows: Sequence[Mapping[str, IrValue | int]]) -> Self:
         """The first of some adjacent records on the stack. Fields that are not given are zero."""
         first = cls(stack(I64, len(cls.fields) * len(rows)))
         for index, values in enumerate(rows):
@@ -61,7 +61,7 @@ class Record:
         return first
 
     @classmethod
-    def at(cls, array: Value, index: Value | int) -> Self:
+    def at(cls, array: IrValue, index: IrValue | int) -> Self:
         return cls(Pointer(array, I64) + index * len(cls.fields))
 
     @classmethod

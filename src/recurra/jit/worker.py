@@ -22,7 +22,7 @@ _exiting = False
 
 
 def on_compiler_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """After Ctrl-C the caller goes on at once, and the work runs to its end unheeded."""
+    """Makes `function` run on a thread of its own. Ctrl-C ends the wait, but not the work."""
 
     @functools.wraps(function)
     def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

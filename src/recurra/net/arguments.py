@@ -21,7 +21,7 @@ from recurra.base.limits import checked_size, dtype_named
 from recurra.base.memory import allocate
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
-from recurra.net.axes import Axes, BatchMajor, Described, Packed, Unbatched
+from recurra.net.axes import Axes, BatchMajorAxes, PackedAxes, SeqDataAxes, UnbatchedAxes
 from recurra.net.binding import Binding
 from recurra.net.seqdata import SeqData
 from recurra.stack.schedule import RESET, Array, Extent, final_port, initial_port
@@ -40,12 +40,12 @@ def checked_extent(steps: Any, batch: Any) -> Extent:
 
 
 class Signature:
-    """What a spec asks of each call."""
+    """The arguments and results that a spec's calls have, with their checks and allocation."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.dtype = spec, dtype_named(spec.dtype)
         self.compute_dtype = np.dtype(spec.compute_dtype)
-        self.narrower = () if spec.dtype in HALVES else HALVES  # these widen to `dtype` exactly
+        self.half_dtypes = () if spec.dtype in HALVES else HALVES  # these widen to `dtype` exactly
         self.batch_major = spec.layout == "batch_major"
         self.passes = spec.num_layers * spec.directions
         self.inputs = dict(spec.inputs)
@@ -53,7 +53,7 @@ class Signature:
         self.initial_ports = [initial_port(name) for name in self.states]
         self.final_ports = [final_port(name) for name in self.states]
         self._widths = spec.state_sizes
-        self._state_dtypes = (*self.narrower, spec.compute_dtype)
+        self._state_dtypes = (*self.half_dtypes, spec.compute_dtype)
 
     def measure(self, x: Any, lengths: Any) -> tuple[Axes, Array]:
         if isinstance(x, SeqData):
@@ -86,7 +86,7 @@ class Signature:
         return binding
 
     def checked_data(self, name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
-        return checked_array(name, value, self.dtype, shape, self.narrower)
+        return checked_array(name, value, self.dtype, shape, self.half_dtypes)
 
     def sequence(
         self, axes: Axes, name: str, value: Any, width: int, keep: int | None = None
@@ -179,10 +179,10 @@ class Signature:
             raise ValueError(f"x has shape {shape}; expected ({axes}, {width}) or (steps, {width})")
         kind: type[Axes]
         if len(shape) == 2:
-            kind, steps, batch = Unbatched, shape[0], 1
+            kind, steps, batch = UnbatchedAxes, shape[0], 1
             lengths = None if lengths is None else as_array("lengths", lengths).ravel()
         elif self.batch_major:
-            kind, steps, batch = BatchMajor, shape[1], shape[0]
+            kind, steps, batch = BatchMajorAxes, shape[1], shape[0]
         else:
             kind, steps, batch = Axes, shape[0], shape[1]
         lengths = None if lengths is None else checked_lengths(lengths, batch, steps)
@@ -195,14 +195,14 @@ class Signature:
             raise ValueError("layout='packed' needs lengths")
         lengths, live = checked_packed_lengths(lengths, "x", len(x))
         offsets = (live.cumsum() - live).astype(np.int64)
-        return Packed(x.shape[:1], Extent(len(live), len(lengths), lengths, offsets))
+        return PackedAxes(x.shape[:1], Extent(len(live), len(lengths), lengths, offsets))
 
     def _described(self, x: SeqData, lengths: Any) -> tuple[Axes, Array]:
         if lengths is not None:
             raise ValueError("lengths cannot be given with a SeqData, which has its own")
         if (width := x.sizes["vector"]) != self.spec.input_size:
             raise ValueError(f"x has vectors of size {width}; expected {self.spec.input_size}")
-        axes = Described(x)
+        axes = SeqDataAxes(x)
         # Its array is the caller's, and may have been reshaped in place since it was checked.
         checked_lengths(axes.extent.lengths, axes.extent.batch, axes.extent.steps)
         return axes, self.checked_data("x", x.data)

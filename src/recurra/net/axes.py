@@ -1,4 +1,4 @@
-"""The ways between a caller's axes and a schedule's, which are steps, rows and width."""
+"""Converts between the caller's layout and the kernels' `[steps, batch, width]`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Axes:
         return array if out is None else out
 
 
-class BatchMajor(Axes):
+class BatchMajorAxes(Axes):
     __slots__ = ()
     time = 1
 
@@ -65,7 +65,7 @@ class BatchMajor(Axes):
         return array.swapaxes(0, 1)
 
 
-class Unbatched(Axes):
+class UnbatchedAxes(Axes):
     __slots__ = ()
 
     def rows(self) -> tuple[int, ...]:
@@ -77,7 +77,7 @@ class Unbatched(Axes):
     state = sequence
 
 
-class Packed(Axes):
+class PackedAxes(Axes):
     __slots__ = ()
 
     def kept(self, keep: int) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ class Packed(Axes):
         return (int(np.minimum(self.extent.lengths, keep).sum()),)
 
 
-class Described(Axes):
+class SeqDataAxes(Axes):
     """A `SeqData`. Its rows go batch by batch or beam by beam, whichever suits x's strides."""
 
     __slots__ = ("_by_beam", "_fill", "_names", "_order", "_own_lengths", "parts", "time")

@@ -16,7 +16,7 @@ _MOST_BORROWED = 1 << 23  # bytes; a larger copy gets fresh memory
 
 
 class Binding:
-    """Bind all that a run reads, then what it writes; run it on `buffers`; then `finish`."""
+    """One call's buffers. Bind the inputs, then the outputs; run on `buffers`; then `finish`."""
 
     __slots__ = (
         "_borrowed",

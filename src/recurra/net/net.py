@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, overload
@@ -16,7 +17,6 @@ from recurra.backends.interface import Explanation
 from recurra.base.checks import States, check_type
 from recurra.net.arguments import Signature, checked_extent
 from recurra.net.axes import Axes
-from recurra.net.pickling import portable
 from recurra.net.seqdata import SeqData
 from recurra.net.stream import Stream
 from recurra.stack import schedule, weight_dtypes
@@ -25,7 +25,7 @@ from recurra.stack.spec import Spec
 from recurra.stack.weights import checked_weights
 
 _SMALL_OUTPUT = 1 << 18  # elements; the checks of a larger call cost next to nothing
-_SHORTCUTS = 32
+_MOST_FAST_PATHS = 32
 
 
 class Net:
@@ -35,9 +35,9 @@ class Net:
         "__weakref__",
         "_algorithm",
         "_backend",
+        "_fast_paths",
         "_packed",
         "_program",
-        "_shortcuts",
         "_signature",
         "_weights",
     )
@@ -57,7 +57,7 @@ class Net:
             array.flags.writeable = False
         self._program = dispatch.program(schedule.inference(spec), backend, algorithm)
         self._packed = self._program.pack(self._weights)
-        self._shortcuts: dict[tuple[int, ...], Callable[..., tuple[Array, States] | None]] = {}
+        self._fast_paths: dict[tuple[int, ...], Callable[..., tuple[Array, States] | None]] = {}
 
     @property
     def spec(self) -> Spec:
@@ -92,8 +92,8 @@ class Net:
         """The output at every step, and the state after each row's last step."""
         plain = lengths is None and inputs is None and type(x) is np.ndarray
         if plain and reset is None and out is None and state_out is None and workspace is None:
-            shortcut = self._shortcuts.get(x.shape)  # type: ignore[union-attr]
-            if shortcut and (result := shortcut(x, state)):
+            fast_path = self._fast_paths.get(x.shape)  # type: ignore[union-attr]
+            if fast_path and (result := fast_path(x, state)):
                 return result
         signature = self._signature
         binding = signature.check(x, state, lengths, reset, inputs)
@@ -103,7 +103,7 @@ class Net:
             binding.use_workspace(workspace, self._program.workspace_size(binding.axes.extent))
         binding.run(self._program.run, self._packed)
         if plain and y.ndim == 3 and y.size <= _SMALL_OUTPUT and y.dtype == signature.compute_dtype:
-            self._remember(binding.axes, y, final)
+            self._add_fast_path(binding.axes, y, final)
         return signature.finished(binding, y, out), final
 
     def stream(self, batch: int = 1) -> Stream:
@@ -124,17 +124,17 @@ class Net:
         """Writes the spec and the weights as one safetensors file, which `recurra.load` reads."""
         storage.save(path, self.spec, self._weights)
 
-    def _remember(self, axes: Axes, y: Array, final: States) -> None:
-        """Keeps what the checks of a small call found, for the next with the same shape of x."""
+    def _add_fast_path(self, axes: Axes, y: Array, final: States) -> None:
+        """Caches a bound call for this shape of x, so that later small calls skip most checks."""
         shape = (*axes.leading, self.spec.input_size)
-        if shape in self._shortcuts:
+        if shape in self._fast_paths:
             return
         ports = schedule.plain_ports(self._signature.states)
         run, empty = self._program.bind(axes.extent, ports, self._packed), np.empty
         dtype, swap, output_shape = y.dtype, self._signature.batch_major, y.shape
         shapes, absent = [array.shape for array in final], [None] * len(final)
 
-        def shortcut(x: Array, state: Any) -> tuple[Array, States] | None:
+        def fast_path(x: Array, state: Any) -> tuple[Array, States] | None:
             if x.dtype is not dtype:
                 return None
             if state is None:
@@ -150,12 +150,12 @@ class Net:
                 run(*state, *final, x, y)
             return y, final
 
-        if len(self._shortcuts) >= _SHORTCUTS:
-            self._shortcuts.clear()
-        self._shortcuts[shape] = shortcut
+        if len(self._fast_paths) >= _MOST_FAST_PATHS:
+            self._fast_paths.clear()
+        self._fast_paths[shape] = fast_path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (portable(self.spec), self._weights, self._backend, self._algorithm)
+        return _rebuilt, (_portable(self.spec), self._weights, self._backend, self._algorithm)
 
     def __deepcopy__(self, memo: object = None) -> Net:
         return self
@@ -164,6 +164,20 @@ class Net:
 
     def __repr__(self) -> str:
         return f"Net({self.spec})"
+
+
+def _portable(spec: Spec) -> Any:
+    """What to pickle in place of `spec`. A cell that cannot be imported travels as its graph."""
+    try:
+        importable = b"_main__" not in pickle.dumps(spec)  # __main__, or a worker's __mp_main__
+    except (pickle.PicklingError, AttributeError, TypeError):
+        importable = False
+    return spec if importable else _SpecAsText(storage.describe(spec))
+
+
+class _SpecAsText(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return storage.parse, (str(self),)
 
 
 def _rebuilt(spec: Spec, weights: Mapping[str, Array], backend: str, algorithm: str) -> Net:

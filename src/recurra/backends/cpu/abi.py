@@ -1,4 +1,4 @@
-"""The structures through which Python, the driver and the kernels talk."""
+"""The binary interface: the structures that Python, the driver and the kernels share."""
 
 import enum
 
@@ -32,7 +32,7 @@ class Fixed(enum.IntEnum):
     PARTIALS = 7  # the weight gradients of all slices but the first
 
 
-class Slot(Record):
+class SlotRecord(Record):
     """An array of a call. Strides are in bytes; an absent array has no data."""
 
     data = Address()
@@ -69,11 +69,11 @@ class Call(Record):
     slots = Address()
     host = Address()
 
-    def slot(self, index: object) -> Slot:
-        return Slot.at(self.slots, index)  # type: ignore[arg-type]
+    def slot(self, index: object) -> SlotRecord:
+        return SlotRecord.at(self.slots, index)  # type: ignore[arg-type]
 
 
-class Pass(Record):
+class PassRecord(Record):
     time_loop = Address()
     pack = Address()
     layer = Integer()
@@ -88,7 +88,7 @@ class Pass(Record):
     parameters = Address()  # in the order of the step's parameters
 
 
-class Port(Record):
+class PortRecord(Record):
     slot = Integer()
     offset = Integer()  # columns
     add = Integer()
@@ -97,13 +97,13 @@ class Port(Record):
     keep = Integer()
 
 
-class Parameter(Record):
+class ParameterRecord(Record):
     slot = Integer()
     gradient_slot = Integer()
     partial_offset = Integer()  # elements
 
 
-class Group(Record):
+class RowGroup(Record):
     """Rows that go through time together, longest first, so the live ones are always a prefix."""
 
     count = Integer()

@@ -7,8 +7,8 @@ import numpy as np
 
 from recurra.backends.cpu import hardware
 from recurra.jit.flow import Module, Variable, loop
-from recurra.jit.ir import F32, I64, PTR, Pointer, Value, fma
-from recurra.jit.library import Library
+from recurra.jit.ir import F32, I64, PTR, IrValue, Pointer, fma
+from recurra.jit.library import JitLibrary
 
 _ROUNDS = 500_000  # about a millisecond
 
@@ -18,7 +18,7 @@ def measure_peak(tries: int = 25) -> float:
     machine = hardware.host()
     lanes, count = machine.isa.vector_bytes // 4, machine.isa.accumulators
 
-    def emit(address: Value, rounds: Value) -> None:
+    def emit(address: IrValue, rounds: IrValue) -> None:
         places = [Pointer(address, F32) + k * lanes for k in range(count)]
         sums, factor = [Variable(place.load(lanes)) for place in places], places[0].load(lanes)
         with loop(0, rounds):
@@ -31,7 +31,9 @@ def measure_peak(tries: int = 25) -> float:
         (module := Module()).define([PTR, I64], emit, export="peak")
         return module
 
-    library = Library("the peak probe", ("peak", machine.isa), machine.target, generate, ["peak"])
+    library = JitLibrary(
+        "the peak probe", ("peak", machine.isa), machine.target, generate, ["peak"]
+    )
     probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.addresses["peak"])
     data, seconds = np.zeros(count * lanes, np.float32), []
     for _ in range(tries):

@@ -47,9 +47,10 @@ def splittable(weights: int) -> bool:
 
 
 def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:
-    """Shorter vectors where they spare much padding. Maps and products join them into whole ones.
+    """The instruction set with shorter vectors, where those save much padding.
 
-    Weight gradients and weights read in place do not, so for those it has to be half.
+    Maps and products join short vectors into whole registers (`joins`). Weight gradients and
+    weights read in place cannot, so for them the saving has to be half.
     """
 
     def padded(size: int) -> int:
@@ -79,7 +80,7 @@ def plan(
     slices: int = 0,
     algorithm: str = "auto",
 ) -> Plan:
-    """A backward run gives the `slices` that its forward run chose."""
+    """How a call is divided in threads and time. A backward run gives its tape's `slices`."""
     if algorithm.startswith("persistent"):
         if reason := persistence_obstacle(problem, hardware, threads, slices):
             raise CannotRun(f"algorithm={algorithm!r} cannot run on the cpu back end: {reason}")

@@ -15,7 +15,7 @@ from recurra.backends.cpu.kernel.prepacking import pack_quantized
 from recurra.backends.cpu.kernel.work_sharing import COUNTER_BYTES
 from recurra.backends.cpu.runtime import tape_header
 from recurra.backends.cpu.runtime.bound import bound
-from recurra.backends.cpu.runtime.kernel_table import Tables, tape_width
+from recurra.backends.cpu.runtime.kernel_table import KernelTable, tape_width
 from recurra.backends.cpu.runtime.launch import Launch, packing_header
 from recurra.backends.cpu.runtime.process import runtime
 from recurra.backends.interface import Buffers, Choice, bound_run
@@ -35,14 +35,14 @@ from recurra.stack.schedule import (
 
 
 class CpuProgram:
-    """Kernels are compiled when a call first needs them."""
+    """The `Program` of the cpu back end. Kernels are compiled when a call first needs them."""
 
     def __init__(
         self, schedule: Schedule, hardware: Hardware | None = None, algorithm: str = "auto"
     ) -> None:
         self._schedule, self._hardware, self._algorithm = schedule, hardware or host(), algorithm
         self._runtime = runtime()
-        self._variants: dict[tuple[bool, int], Tables] = {}
+        self._variants: dict[tuple[bool, int], KernelTable] = {}
         self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
         steps = [one.step for one in schedule.passes]
         products = [node for step in steps for node in step.nodes if node.op is Op.PRODUCT]
@@ -170,13 +170,13 @@ class CpuProgram:
         """The plan of a call with packed weights. It also holds for more steps and rows."""
         return self._new_launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
 
-    def tables(self, in_place: bool = False, batch: int = abi.GROUP_ROWS) -> Tables:
+    def tables(self, in_place: bool = False, batch: int = abi.GROUP_ROWS) -> KernelTable:
         dynamic = self._algorithm == "persistent_dynamic"
         key = in_place, min(batch, abi.GROUP_ROWS) if dynamic else abi.GROUP_ROWS
         if key not in self._variants:
             splits = self._algorithm.startswith("persistent") or None
             choices = {"in_place": in_place, "rows": key[1], "splits": splits}
-            self._variants.setdefault(key, Tables(self._schedule, self._hardware, **choices))
+            self._variants.setdefault(key, KernelTable(self._schedule, self._hardware, **choices))
         return self._variants[key]
 
     def _new_launch(

@@ -10,6 +10,7 @@ from recurra.backends.cuda import compiler
 from recurra.backends.cuda.device import Kernel
 from recurra.backends.cuda.hardware import OLDEST, Gpu
 from recurra.backends.interface import CannotRun
+from recurra.base.caching import cached_property
 from recurra.base.threads import fork_safe_lock
 
 _PORTABLE_CLUSTER = 8
@@ -81,7 +82,7 @@ class Driver:
         finally:
             api.cuCtxPopCurrent()
 
-    @functools.cached_property
+    @cached_property
     def _context(self) -> Any:
         """Made on the first launch, as a context takes hundreds of megabytes."""
         return _checked(self._api.cuDevicePrimaryCtxRetain(self._device))

@@ -64,7 +64,7 @@ class ReferenceProgram:
             if name not in arrays:
                 arrays[name] = allocate(name, extent.shape(width), self._schedule.dtype)
         for one in self._schedule.passes:
-            sweep = _Sweep(one, extent, arrays, self._schedule.dtype)
+            sweep = _PassRun(one, extent, arrays, self._schedule.dtype)
             if one.step.tape:
                 sweep.use_tape(self._tape_start[one], self._tape_width)
             with np.errstate(all="ignore"):
@@ -80,7 +80,7 @@ class ReferenceProgram:
         return bound_run(self, extent, ports, weights, threads)
 
 
-class _Sweep:
+class _PassRun:
     """One pass over the steps of one call."""
 
     def __init__(self, one: Pass, extent: Extent, arrays: dict[str, Array], dtype: str) -> None:

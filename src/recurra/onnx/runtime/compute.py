@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from functools import partial
 
 from recurra.backends.cpu import abi, hardware
-from recurra.backends.cpu.runtime.c_entry import Guest, Job
+from recurra.backends.cpu.runtime.c_entry import JobRecord, ProgramRecord
 from recurra.jit.flow import Module, Variable, either, loop, when
 from recurra.jit.ir import (
     I32,
     I64,
     PTR,
+    IrValue,
     Pointer,
-    Value,
     const,
     instruction,
     select,
 )
 from recurra.jit.ir import call as invoke
-from recurra.jit.library import Library
+from recurra.jit.library import JitLibrary
 from recurra.jit.record import Address, Integer, Record
 from recurra.loading.onnx.schema import ELEMENT_TYPES
 from recurra.onnx.runtime.capi import ApiFunction
@@ -31,7 +31,7 @@ class NodeKernel(Record):
     api = Address(PTR)
     run_job = Address()
     format = Address()  # snprintf
-    guest = Address()
+    program = Address()
     element_type = Integer()
     itemsize = Integer()
     input_size = Integer()
@@ -51,9 +51,9 @@ class StateSlots(Record):
     final_slot = Integer()
 
 
-def library() -> Library:
+def library() -> JitLibrary:
     names = ("compute", "destroy")
-    return Library("the ONNX operator", "onnx", hardware.host().target, generate, names)
+    return JitLibrary("the ONNX operator", "onnx", hardware.host().target, generate, names)
 
 
 def generate() -> Module:
@@ -64,40 +64,40 @@ def generate() -> Module:
     return module
 
 
-class _Run(Job):
+class _Run(JobRecord):
     api = Address(PTR)
     context = Address()
 
 
-def _emit_spread(address: Value, task: Value, count: Value, call: Value) -> None:
+def _emit_spread(address: IrValue, task: IrValue, count: IrValue, call: IrValue) -> None:
     run = _Run(address)
     invoke(PTR, run.api[ApiFunction.KernelContext_ParallelFor], run.context, task, count, 0, call)
 
 
-def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
+def _emit_compute(spread: IrValue, address: IrValue, context: IrValue) -> IrValue:
     kernel, run = NodeKernel(address), _Run.local()
     node = KernelContext(kernel.api, kernel.format, context)
     swapped = kernel.batch_major.differs(0)
     directions, width = kernel.directions, kernel.hidden_size
 
-    def leading(first: Value, second: Value) -> list[Value]:
+    def leading(first: IrValue, second: IrValue) -> list[IrValue]:
         """Two sizes or strides, from time-major order to the node's, or back."""
         return [select(swapped, second, first), select(swapped, first, second)]
 
-    def place(slot: Value, data: Value, sizes: Sequence[Value]) -> None:
+    def place(slot: IrValue, data: IrValue, sizes: Sequence[IrValue]) -> None:
         """For a tensor of three axes."""
-        array, row = abi.Slot.at(run.slots, slot), sizes[2] * kernel.itemsize
+        array, row = abi.SlotRecord.at(run.slots, slot), sizes[2] * kernel.itemsize
         array.step_stride, array.row_stride = leading(sizes[1] * row, row)
         array.data, array.column_stride = data, kernel.itemsize
 
-    slot_count = Guest(kernel.guest).slot_count
-    run.slots = instruction(PTR, f"alloca [{len(abi.Slot.fields)} x i64], {slot_count}")
-    with loop(0, slot_count * len(abi.Slot.fields)) as k:
+    slot_count = ProgramRecord(kernel.program).slot_count
+    run.slots = instruction(PTR, f"alloca [{len(abi.SlotRecord.fields)} x i64], {slot_count}")
+    with loop(0, slot_count * len(abi.SlotRecord.fields)) as k:
         Pointer(run.slots, I64)[k] = 0
     x, sizes = node.input(0, c_string("X"), kernel.element_type, [ANY, ANY, kernel.input_size])
     place(kernel.x_slot, x, sizes)
     steps, batch = leading(sizes[0], sizes[1])
-    run.guest, run.steps, run.batch = kernel.guest, steps, batch
+    run.program, run.steps, run.batch = kernel.program, steps, batch
     run.api, run.context, run.spread = kernel.api, context, spread
     run.lengths = lengths = _lengths(kernel, node, steps, batch)
 
@@ -115,7 +115,7 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
     y = node.output(0, [leading(steps, batch)[0], *middle, width])
     row = width * kernel.itemsize
     with loop(0, directions) as k:
-        array = abi.Slot.at(run.slots, kernel.y_slots[k])
+        array = abi.SlotRecord.at(run.slots, kernel.y_slots[k])
         array.data, array.column_stride = y + k * select(swapped, row, batch * row), kernel.itemsize
         array.step_stride = directions * select(swapped, row, batch * row)
         array.row_stride = select(swapped, steps * directions * row, row)
@@ -128,7 +128,7 @@ def _emit_compute(spread: Value, address: Value, context: Value) -> Value:
     return const(PTR, 0)
 
 
-def _lengths(kernel: NodeKernel, node: KernelContext, steps: Value, batch: Value) -> Pointer:
+def _lengths(kernel: NodeKernel, node: KernelContext, steps: IrValue, batch: IrValue) -> Pointer:
     """Checks and gives the rows' lengths; null unless a row is shorter than `steps`."""
     index, result = kernel.lengths_input, Variable(const(PTR, 0))
     with when(index.differs(0)):
@@ -142,7 +142,7 @@ def _lengths(kernel: NodeKernel, node: KernelContext, steps: Value, batch: Value
     return Pointer(result.value, I32)
 
 
-def _finish_empty_rows(kernel: NodeKernel, run: Job) -> None:
+def _finish_empty_rows(kernel: NodeKernel, run: JobRecord) -> None:
     """As in ONNX Runtime, a length of 0 gives a state of zeros. With none, it passes through."""
     with loop(0, run.batch) as row:
         length = Variable(0)
@@ -150,8 +150,8 @@ def _finish_empty_rows(kernel: NodeKernel, run: Job) -> None:
             length.set(run.lengths[row].convert("sext", I64))
         with when(length.value.equals(0)), loop(0, kernel.state_count) as k:
             state = StateSlots.at(kernel.states, k)
-            initial = abi.Slot.at(run.slots, state.initial_slot)
-            final = abi.Slot.at(run.slots, state.final_slot)
+            initial = abi.SlotRecord.at(run.slots, state.initial_slot)
+            final = abi.SlotRecord.at(run.slots, state.final_slot)
             passes = state.input.differs(0) & kernel.lengths_input.equals(0)
             with loop(0, kernel.directions) as direction:
                 start = direction * final.step_stride + row * final.row_stride

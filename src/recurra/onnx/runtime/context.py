@@ -9,8 +9,8 @@ from recurra.jit.ir import (
     I64,
     PTR,
     VOID,
+    IrValue,
     Pointer,
-    Value,
     const,
     instruction,
     stack,
@@ -27,13 +27,17 @@ _MESSAGE_BYTES = 256
 class KernelContext:
     """Emits calls on an `OrtKernelContext`. A failure returns its status from the function."""
 
-    def __init__(self, api: Pointer, format: Value, context: Value) -> None:
+    def __init__(self, api: Pointer, format: IrValue, context: IrValue) -> None:
         self.api, self.format, self.context = api, format, context
         self.message = stack(I8, _MESSAGE_BYTES)
 
     def input(
-        self, index: Value | int, name: Value, type: Value | int, expected: Sequence[Value | int]
-    ) -> tuple[Pointer, list[Value]]:
+        self,
+        index: IrValue | int,
+        name: IrValue,
+        type: IrValue | int,
+        expected: Sequence[IrValue | int],
+    ) -> tuple[Pointer, list[IrValue]]:
         """An input's data and sizes, once its type and shape are checked."""
         value = self._get(ApiFunction.KernelContext_GetInput, self.context, index)
         self.refuse(value.equals(0), "%s is missing", name)
@@ -54,7 +58,7 @@ class KernelContext:
         data = self._get(ApiFunction.GetTensorMutableData, value)
         return data, [sizes[axis] for axis in range(len(expected))]
 
-    def output(self, index: Value | int, sizes: Sequence[Value]) -> Pointer:
+    def output(self, index: IrValue | int, sizes: Sequence[IrValue]) -> Pointer:
         shape = stack(I64, len(sizes))
         for axis, size in enumerate(sizes):
             shape[axis] = size
@@ -63,7 +67,7 @@ class KernelContext:
         )
         return self._get(ApiFunction.GetTensorMutableData, value)
 
-    def refuse(self, condition: Value, template: str, *values: Value | int) -> None:
+    def refuse(self, condition: IrValue, template: str, *values: IrValue | int) -> None:
         with when(condition):
             arguments = [self.message, _MESSAGE_BYTES, c_string(template), *values]
             listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
@@ -71,12 +75,12 @@ class KernelContext:
             create = self.api[ApiFunction.CreateStatus]
             statement(f"ret {invoke(PTR, create, const(I32, capi.INVALID_ARGUMENT), self.message)}")
 
-    def _call(self, function: ApiFunction, *arguments: Value | int) -> None:
+    def _call(self, function: ApiFunction, *arguments: IrValue | int) -> None:
         status = invoke(PTR, self.api[function], *arguments)
         with when(status.differs(0)):
             statement(f"ret {status}")
 
-    def _get(self, function: ApiFunction, *arguments: Value | int) -> Pointer:
+    def _get(self, function: ApiFunction, *arguments: IrValue | int) -> Pointer:
         self._call(function, *arguments, result := stack(PTR, 1))
         return Pointer(result[0])
 

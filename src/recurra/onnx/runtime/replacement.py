@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnxruntime import GraphOptimizationLevel
 
-from recurra.backends.cpu.runtime.c_call import Guest
+from recurra.backends.cpu.runtime.c_call import NativeProgram
 from recurra.backends.cpu.runtime.process import address_of, runtime
 from recurra.base.checks import HALVES
 from recurra.graph.step import Y
@@ -88,23 +88,23 @@ class Replacement:
         spec, weights = self.node.operator.describe(arrays)
         spec = self._with_weight_dtype(spec, weights)
         layer = int(self._quantized or _follows_recurrent_node(self.node))
-        guest = Guest(_schedule(spec, layer), weights, self._threads)
+        program = NativeProgram(_schedule(spec, layer), weights, self._threads)
         states = [
             compute.StateSlots.encode(
                 input=places.get(port, 0),
-                initial_slot=guest.slots[initial_port(state.name)],
-                final_slot=guest.slots[final_port(state.name)],
+                initial_slot=program.slots[initial_port(state.name)],
+                final_slot=program.slots[final_port(state.name)],
             )
             for port, state in zip(STATES, spec.states, strict=False)
         ]
-        y_slots = np.array([guest.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
+        y_slots = np.array([program.slots[_y_port(k)] for k in range(spec.directions)], np.int64)
         self.spec = spec
-        self.memory.append(guest)
+        self.memory.append(program)
         kernel = compute.NodeKernel.encode(
             api=api,
             run_job=runtime().job_address,
             format=address_of(ctypes.CDLL(None).snprintf),
-            guest=guest.address,
+            program=program.address,
             element_type=schema.ELEMENT_TYPES[self.compute_dtype],
             itemsize=np.dtype(self.compute_dtype).itemsize,
             input_size=spec.input_size,
@@ -112,7 +112,7 @@ class Replacement:
             directions=spec.directions,
             batch_major=spec.layout == "batch_major",
             lengths_input=places.get("sequence_lens", 0),
-            x_slot=guest.slots[X],
+            x_slot=program.slots[X],
             y_slots=self._keep(y_slots.tobytes()),
             state_count=len(states),
             states=self._keep(b"".join(states)),

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from recurra.backends import dispatch
 from recurra.backends.interface import Program
+from recurra.base.caching import cached_property
 from recurra.graph.derive import gradient_port
 from recurra.graph.operations import Op
 from recurra.graph.step import Y, history_port
@@ -106,13 +107,13 @@ class Stack:
         self._programs: dict[Schedule, Program] = {}
         self._reported: set[str] = set()
 
-    @functools.cached_property
+    @cached_property
     def on_gpu(self) -> "Stack":
         """This stack once the cuda back end is chosen for it."""
         description, training, history = self.key
         return stack_of(on_gpu(description), training, history, False, self.packed)
 
-    @functools.cached_property
+    @cached_property
     def taping_schedule(self) -> Schedule:
         return schedule.training(self.schedule).forward
 
@@ -124,11 +125,11 @@ class Stack:
             self._backward[needed] = schedule.training(self.schedule, frozen).backward
         return self._backward[needed]
 
-    @functools.cached_property
+    @cached_property
     def inference(self) -> Program:
         return self.program(self.schedule)
 
-    @functools.cached_property
+    @cached_property
     def taping(self) -> Program:
         return self.program(self.taping_schedule)
 

@@ -8,8 +8,8 @@ from recurra.jit.ir import (
     F32,
     I8,
     I32,
+    IrValue,
     Pointer,
-    Value,
     at_least,
     const,
     elementwise,
@@ -25,10 +25,12 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bit
 _SMALLEST = 1e-30  # a row whose values are all far below this counts as zero
 
 
-def quantize_row(source: Pointer, width: int, lanes: int, target: Pointer, unsigned: bool) -> Value:
+def quantize_row(
+    source: Pointer, width: int, lanes: int, target: Pointer, unsigned: bool
+) -> IrValue:
     """Gives the scale: NaN for a row that is not finite, which makes all of its products NaN."""
 
-    def each(emit: Callable[[Value, Value | int], None]) -> None:
+    def each(emit: Callable[[IrValue, IrValue | int], None]) -> None:
         for vector, valid in vector_loop(width, lanes, 0, -(-width // lanes)):
             value = (source + vector * lanes).load(lanes)
             emit(
@@ -42,11 +44,11 @@ def quantize_row(source: Pointer, width: int, lanes: int, target: Pointer, unsig
     if target.element != I8:
         inverse, squares = (1.0 / peak).splat(lanes), Variable(const(F32.times(lanes), 0))
         each(lambda v, _: squares.set(fma(unit := v * inverse, unit, squares.value)))
-        total = at_least(squares.value.reduced(Value.__add__), 1.0)
+        total = at_least(squares.value.reduced(IrValue.__add__), 1.0)
         gain = OPERAND_LENGTH / elementwise("sqrt", total)
     factor = (gain / peak).splat(lanes)
 
-    def store(value: Value, vector: Value | int) -> None:
+    def store(value: IrValue, vector: IrValue | int) -> None:
         bits = fma(value, factor, _ROUNDER + 128 * unsigned).convert("bitcast", I32)
         (target + vector * lanes).store(bits.convert("trunc", target.element))
 

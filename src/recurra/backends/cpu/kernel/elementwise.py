@@ -9,7 +9,7 @@ from recurra.backends.cpu.kernel.vector_math import FUNCTIONS
 from recurra.graph.operations import Op
 from recurra.graph.stage import FusedLoop
 from recurra.jit.flow import Variable, loop
-from recurra.jit.ir import Pointer, Value, const, joined, lane_numbers, select
+from recurra.jit.ir import IrValue, Pointer, const, joined, lane_numbers, select
 
 
 def splits_rows(stage: FusedLoop) -> bool:
@@ -103,7 +103,7 @@ def _rows(
         evaluate(full, 1, rest)
     for node, accumulators in sums.items():
         for row, parts in zip(rows, accumulators, strict=True):
-            result = joined([part.value for part in parts]).reduced(Value.__add__)
+            result = joined([part.value for part in parts]).reduced(IrValue.__add__)
             frame.at(layout.home[node], row).store(result.splat(lanes))
     stored = (p for (one, _), places in layout.stores.items() if one is stage for p in places)
     frame.clear_padding(stored, rows, vectors)

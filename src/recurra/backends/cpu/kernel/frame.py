@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.jit.flow import loop, when
-from recurra.jit.ir import Pointer, Value, at_most, const
+from recurra.jit.ir import IrValue, Pointer, at_most, const
 
-Index = Value | int
+Index = IrValue | int
 WHOLE = 1 << 32  # shares are fractions of this
 
 
@@ -18,8 +18,8 @@ WHOLE = 1 << 32  # shares are fractions of this
 class Frame:
     layout: KernelLayout
     bases: dict[str, Pointer]  # the first record of each space
-    rows: Value  # records to work on
-    share: tuple[Value, Value] | None  # None: this kernel never splits units
+    rows: IrValue  # records to work on
+    share: tuple[IrValue, IrValue] | None  # None: this kernel never splits units
 
     def at(self, place: Place, row: Index = 0, vector: Index = 0) -> Pointer:
         record = self.bases[place.space] + row * self.layout.strides[place.space]
@@ -64,6 +64,6 @@ def vector_loop(width: int, lanes: int, start: Index, stop: Index) -> Iterator[t
             yield k, lanes
     if rest and isinstance(stop, int):
         yield full, rest
-    elif rest and isinstance(stop, Value):
+    elif rest and isinstance(stop, IrValue):
         with when((stop > full) & (stop > start)):
             yield full, rest

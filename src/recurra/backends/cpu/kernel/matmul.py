@@ -14,7 +14,7 @@ from recurra.backends.cpu.kernel.microkernel import UNROLL, Tile
 from recurra.backends.cpu.kernel.weight_formats import Panels
 from recurra.graph.stage import Products
 from recurra.jit.flow import cases, either, loop, table, when
-from recurra.jit.ir import Pointer, Type, Value, at_most, const, fma, select, stack
+from recurra.jit.ir import IrValue, Pointer, Type, at_most, const, fma, select, stack
 
 _LATENCY_VECTORS = 8  # independent sums that keep two FMA units busy
 _FEW_ROWS = 3
@@ -28,7 +28,7 @@ class _Operand(NamedTuple):
 
 
 def emit_products(
-    stage: Products, frame: Frame, backwards: Value, descending: Value | None
+    stage: Products, frame: Frame, backwards: IrValue, descending: IrValue | None
 ) -> None:
     """Emits the product. Going through the panels `backwards` on every other step reuses
     those that are still in cache.
@@ -70,8 +70,8 @@ def _tiles(
     frame: Frame,
     operand: _Operand,
     most_rows: int,
-    backwards: Value,
-    descending: Value | None,
+    backwards: IrValue,
+    descending: IrValue | None,
 ) -> None:
     layout, panels, gates = frame.layout, frame.layout.panels[stage], len(stage.nodes)
     accumulators = layout.isa.accumulators - panels.format.temporaries(layout.isa)
@@ -119,7 +119,12 @@ def _fetch_operands(stage: Products, frame: Frame) -> None:
 
 
 def _ahead(
-    stage: Products, frame: Frame, descending: Value | None, panel: Value, tile: Value, tiles: Value
+    stage: Products,
+    frame: Frame,
+    descending: IrValue | None,
+    panel: IrValue,
+    tile: IrValue,
+    tiles: IrValue,
 ) -> list[tuple[Pointer, int]]:
     """What a tile prefetches, and at what pace: a product leaves the memory system time to spare.
 
@@ -169,7 +174,7 @@ def _tile(
     operand: _Operand,
     row: Index,
     height: int,
-    panel: Value,
+    panel: IrValue,
     count: int,
     ahead: Sequence[tuple[Pointer, int]] = (),
 ) -> None:
@@ -183,7 +188,7 @@ def _tile(
         size = panels.depth * line * layout.element.bits // element.bits
         return [p * size + v for p in range(count) for v in range(0, line, lanes)]
 
-    def header(index: int, present: object, element: Type) -> list[Value]:
+    def header(index: int, present: object, element: Type) -> list[IrValue]:
         """Each column's vector at `index` of its panel, or zeros."""
         base, zero = Pointer(start + index * line, element), const(element.times(lanes), 0)
         return [(base + column).load(lanes) if present else zero for column in columns(element)]

@@ -8,7 +8,7 @@ from recurra.backends.cpu.kernel.layout import Place
 from recurra.backends.cpu.kernel.packing import block_addresses, swap_blocks
 from recurra.graph.stage import Products
 from recurra.jit.flow import Variable, loop
-from recurra.jit.ir import Pointer, Value, at_most, const, fma
+from recurra.jit.ir import IrValue, Pointer, at_most, const, fma
 
 
 def emit_in_place(stage: Products, frame: Frame) -> None:
@@ -29,7 +29,7 @@ def emit_in_place(stage: Products, frame: Frame) -> None:
                 frame.at(layout.home[first]._replace(pitch=1), row, column).store(result)
 
 
-def _dots(weights: list[Pointer], operand: Pointer, width: int) -> Value:
+def _dots(weights: list[Pointer], operand: Pointer, width: int) -> IrValue:
     """A vector whose lane `k` is the dot product of the operand with `weights[k]`."""
     lanes = len(weights)
     sums = [Variable(const(operand.element.times(lanes), 0)) for _ in weights]

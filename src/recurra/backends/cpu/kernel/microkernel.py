@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.kernel.frame import Index
 from recurra.jit.flow import Variable, loop
-from recurra.jit.ir import Pointer, Value, fma
+from recurra.jit.ir import IrValue, Pointer, fma
 
 UNROLL = 4
 _TERMS_AHEAD = 8
@@ -21,16 +21,16 @@ class Tile:
     def __init__(
         self,
         height: int,
-        initial: Sequence[Value],
-        widen: Callable[[Value], list[Value]] = lambda vector: [vector],
-        multiply_add: Callable[[Value, Value, Value], Value] = fma,
+        initial: Sequence[IrValue],
+        widen: Callable[[IrValue], list[IrValue]] = lambda vector: [vector],
+        multiply_add: Callable[[IrValue, IrValue, IrValue], IrValue] = fma,
     ) -> None:
         self._widen, self._multiply_add = widen, multiply_add
         self._sums = [[Variable(value) for value in initial] for _ in range(height)]
         self._lanes = initial[0].type.lanes
 
     @property
-    def values(self) -> list[list[Value]]:
+    def values(self) -> list[list[IrValue]]:
         return [[variable.value for variable in row] for row in self._sums]
 
     def accumulate(
@@ -74,7 +74,7 @@ class Tile:
         if not isinstance(whole, int) or whole:
             with loop(0, whole, unroll) as k:
                 add_terms(k, unroll)
-        if isinstance(count, Value):
+        if isinstance(count, IrValue):
             with loop(whole, count) as k:
                 add_terms(k, 1)
         elif count % unroll:

@@ -9,7 +9,7 @@ from recurra.graph.nodes import Columns
 from recurra.graph.operations import Op
 from recurra.graph.stage import Products
 from recurra.jit.flow import loop, table, when
-from recurra.jit.ir import I64, Pointer, Value, at_most, coerce, shuffle
+from recurra.jit.ir import I64, IrValue, Pointer, at_most, coerce, shuffle
 from recurra.jit.record import Address, Integer, Record
 
 
@@ -27,7 +27,7 @@ def block_addresses(
     return BlockAddress(start + (gate + panels.number * panels.depth) * layout.lanes)
 
 
-def swap_blocks(a: Value, b: Value, size: int) -> tuple[Value, Value]:
+def swap_blocks(a: IrValue, b: IrValue, size: int) -> tuple[IrValue, IrValue]:
     """One round of a transposition: the odd blocks of `a` change places with the even of `b`."""
     lanes = a.type.lanes
     low = [lanes + k - size if k & size else k for k in range(lanes)]
@@ -35,12 +35,12 @@ def swap_blocks(a: Value, b: Value, size: int) -> tuple[Value, Value]:
     return shuffle(a, low, b), shuffle(a, high, b)
 
 
-def emit_pack(frame: Frame, call: abi.Call, one: abi.Pass) -> None:
+def emit_pack(frame: Frame, call: abi.Call, one: abi.PassRecord) -> None:
     layout, lanes = frame.layout, frame.layout.lanes
 
     def weights(number: Index) -> Pointer:
         return Pointer(
-            call.slot(abi.Parameter.at(one.parameters, number).slot).data, layout.element
+            call.slot(abi.ParameterRecord.at(one.parameters, number).slot).data, layout.element
         )
 
     for node in layout.step.nodes:
@@ -59,12 +59,12 @@ def _pack_product(frame: Frame, stage: Products, weights: Callable[[Index], Poin
     depth, line = first.args[0].width, panels.width * lanes
     packed, own = frame.at(Place("packed", panels.offset)), frame.own_vectors(first.width)
 
-    def target(vector: Index, gate: Value) -> Pointer:
+    def target(vector: Index, gate: IrValue) -> Pointer:
         column = gate + vector * gates
         start = packed + column // panels.width * (panels.depth * line)
         return start + column % panels.width * lanes
 
-    def located(places: list[Columns], index: Value) -> Pointer:
+    def located(places: list[Columns], index: IrValue) -> Pointer:
         numbers = table([layout.parameters[place.name][0] for place in places])
         return weights(numbers[index]) + table([place.offset for place in places])[index]
 

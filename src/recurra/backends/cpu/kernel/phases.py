@@ -17,7 +17,7 @@ from recurra.backends.cpu.kernel.weight_gradients import emit_gradient
 from recurra.graph.stage import FusedLoop, Section, Stage
 from recurra.graph.step import Gradient
 from recurra.jit.flow import Module, Variable
-from recurra.jit.ir import BOOL, VOID, Pointer, Value, call, const, select
+from recurra.jit.ir import BOOL, VOID, IrValue, Pointer, call, const, select
 
 
 class Operation(NamedTuple):
@@ -102,7 +102,7 @@ class Operations:
 
         def emit(frame: Frame) -> None:
             call, accumulator = self._context.call, self._context.group.accumulator
-            entry = abi.Parameter.at(self._context.one.parameters, number)
+            entry = abi.ParameterRecord.at(self._context.one.parameters, number)
             partials = Pointer(call.slot(abi.Fixed.PARTIALS).data, layout.element)
             partial = partials + ((accumulator - 1) * call.partial_stride + entry.partial_offset)
             array = select(accumulator.equals(0), call.slot(entry.gradient_slot).data, partial)
@@ -123,10 +123,10 @@ class Operations:
         own = name, row, gradient.left.width
         return Operation(emit, own[2], [own], [gradient.left], [*gradient.factors[1:], *others])
 
-    def _apart(self, emit: Callable[..., None], *extra: Value) -> Callable[[Frame], None]:
+    def _apart(self, emit: Callable[..., None], *extra: IrValue) -> Callable[[Frame], None]:
         layout = self._layout
 
-        def body(rows: Value, *args: Value) -> None:
+        def body(rows: IrValue, *args: IrValue) -> None:
             bases = {s: Pointer(a, layout.element) for s, a in zip(SPACES, args, strict=False)}
             rest = args[len(SPACES) :]
             share = (rest[-2], rest[-1]) if layout.splittable else None

@@ -15,7 +15,7 @@ from recurra.backends.cpu.kernel.packing import emit_pack
 from recurra.backends.cpu.kernel.phases import Operation, Operations, phases
 from recurra.backends.cpu.kernel.work_sharing import claimed
 from recurra.jit.flow import Module, Variable, loop, when, while_
-from recurra.jit.ir import I64, PTR, Pointer, Value, at_least, at_most, const, select, stack
+from recurra.jit.ir import I64, PTR, IrValue, Pointer, at_least, at_most, const, select, stack
 
 ENTRIES = ("time_loop", "pack")
 
@@ -23,12 +23,14 @@ ENTRIES = ("time_loop", "pack")
 def generate(layout: KernelLayout) -> Module:
     module = Module()
 
-    def pack(call: Value, one: Value, packed: Value, start: Value, stop: Value) -> None:
+    def pack(call: IrValue, one: IrValue, packed: IrValue, start: IrValue, stop: IrValue) -> None:
         bases = {"packed": Pointer(packed, layout.element)}
-        emit_pack(Frame(layout, bases, const(I64, 1), (start, stop)), abi.Call(call), abi.Pass(one))
+        emit_pack(
+            Frame(layout, bases, const(I64, 1), (start, stop)), abi.Call(call), abi.PassRecord(one)
+        )
 
-    def time_loop(call: Value, one: Value, group: Value, team: Value) -> None:
-        context = transfer.LoopArguments(abi.Call(call), abi.Pass(one), abi.Group(group))
+    def time_loop(call: IrValue, one: IrValue, group: IrValue, team: IrValue) -> None:
+        context = transfer.LoopArguments(abi.Call(call), abi.PassRecord(one), abi.RowGroup(group))
         TimeLoop(module, layout, context, abi.Team(team)).emit()
 
     module.define([PTR, PTR, PTR, I64, I64], pack, export="pack")
@@ -39,7 +41,7 @@ def generate(layout: KernelLayout) -> Module:
 class _Task(NamedTuple):
     frame: Frame
     emitters: list[Callable[[Frame], None]]
-    condition: Value | None = None
+    condition: IrValue | None = None
 
 
 class TimeLoop:
@@ -95,7 +97,7 @@ class TimeLoop:
             self._chunk(chunk, self._moved(self.frame, records, tape=position))
         self._shared(_Task(self.frame, [end]))
 
-    def _tape_position(self, step: Value) -> Value:
+    def _tape_position(self, step: IrValue) -> IrValue:
         group, position = self.context.group, Variable(self.context.group.tape_position)
         if self.layout.step.tape:
             with loop(0, group.count) as k:
@@ -105,7 +107,7 @@ class TimeLoop:
 
     def _next_chunk(
         self, low: Variable, high: Variable, counts: Pointer
-    ) -> tuple[transfer.Chunk, Value]:
+    ) -> tuple[transfer.Chunk, IrValue]:
         """Takes as many steps as fit. `counts` has room on both sides."""
         if self.steps:
             low.set(stop := const(I64, self.steps))
@@ -114,7 +116,7 @@ class TimeLoop:
         sign = select(self.descending, -1, 1)
         taken, records, count = Variable(0), Variable(0), Variable(self.context.live(first))
 
-        def fits() -> Value:
+        def fits() -> IrValue:
             room = records.value + count.value <= self.layout.variant.records
             return room & (taken.value < high.value - low.value)
 
@@ -163,14 +165,14 @@ class TimeLoop:
         for phase in after:
             self._shared(_Task(frame, [operation.emit for operation in phase]))
 
-    def _at_step(self, step: Value, frame: Frame) -> Frame:
+    def _at_step(self, step: IrValue, frame: Frame) -> Frame:
         swapped = ((step + self.context.one.descending) & 1).differs(0)
         even, odd = frame.bases["old"], frame.bases["new"]
         states = {"old": select(swapped, odd, even), "new": select(swapped, even, odd)}
         bases = {space: Pointer(base, self.layout.element) for space, base in states.items()}
         return dataclasses.replace(frame, bases=frame.bases | bases)
 
-    def _cross_boundary(self, step: Value, frame: Frame, now: Value) -> None:
+    def _cross_boundary(self, step: IrValue, frame: Frame, now: IrValue) -> None:
         """Resets the rows that have a boundary between this step and the one before it."""
         view = transfer.ArrayView(self.context.call, abi.Fixed.RESET)
         with when(view.present & now & (step.differs(0) | self.context.one.reverse.equals(0))):
@@ -183,7 +185,7 @@ class TimeLoop:
 
             self._shared(_Task(frame, [reset]))
 
-    def _moved(self, frame: Frame, rows: Value, **records: Value) -> Frame:
+    def _moved(self, frame: Frame, rows: IrValue, **records: IrValue) -> Frame:
         strides = self.layout.strides
         bases = {space: frame.bases[space] + n * strides[space] for space, n in records.items()}
         return dataclasses.replace(frame, bases=frame.bases | bases, rows=rows)

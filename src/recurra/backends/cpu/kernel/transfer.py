@@ -18,8 +18,8 @@ from recurra.jit.ir import (
     F64,
     I32,
     I64,
+    IrValue,
     Pointer,
-    Value,
     at_least,
     at_most,
     coerce,
@@ -35,10 +35,10 @@ class LoopArguments:
     """The arguments of a kernel's time loop."""
 
     call: abi.Call
-    one: abi.Pass
-    group: abi.Group
+    one: abi.PassRecord
+    group: abi.RowGroup
 
-    def live(self, step: Value) -> Value:
+    def live(self, step: IrValue) -> IrValue:
         """How many of the group's rows have this step."""
         count, lengths = Variable(self.group.count), self.group.lengths
         with when(lengths[count.value - 1] <= step):
@@ -52,11 +52,11 @@ class LoopArguments:
 class Chunk:
     """A range of steps. Its records are in time order, whichever way the pass runs."""
 
-    start: Value
-    stop: Value
+    start: IrValue
+    stop: IrValue
     counts: Pointer | None  # the live rows of each step, from `start` on; None: one row
 
-    def count(self, step: Value) -> Value:
+    def count(self, step: IrValue) -> IrValue:
         return const(I64, 1) if self.counts is None else self.counts[step - self.start]
 
 
@@ -71,7 +71,7 @@ class ArrayView:
         self.data = array.data + column * self.column_stride
         self.offsets = Pointer(call.slot(abi.Fixed.OFFSETS).data, I64)
 
-    def at_step(self, step: Value) -> Pointer:
+    def at_step(self, step: IrValue) -> Pointer:
         distance = Variable(step * self.step_stride)
         with when(self.offsets.differs(0)):
             distance.set(self.offsets[step] * self.row_stride)
@@ -83,12 +83,12 @@ class ColumnCopier:
 
     def __init__(self, frame: Frame, context: LoopArguments, where: Columns, width: int) -> None:
         self.frame, self.context, self.width = frame, context, width
-        self.port = abi.Port.at(context.one.ports, frame.layout.ports.index(where.name))
+        self.port = abi.PortRecord.at(context.one.ports, frame.layout.ports.index(where.name))
         self.view = ArrayView(context.call, self.port.slot, self.port.offset + where.offset)
         self.rows, self.own = context.group.rows, frame.own_vectors(width)
         self.kept = where.name in frame.layout.variant.kept
 
-    def located(self, rows: Pointer, step: Value, position: Value) -> Iterator[Pointer | None]:
+    def located(self, rows: Pointer, step: IrValue, position: IrValue) -> Iterator[Pointer | None]:
         """Emits a branch for each case: a step's address, or None where `output_len` drops it."""
         if not self.kept:
             yield rows
@@ -97,7 +97,7 @@ class ColumnCopier:
         for held in either(step >= dropped):
             yield self.view.at_step(step - dropped) if held else None
 
-    def pieces(self, rows: Pointer, position: Value) -> Iterator[tuple[Pointer, Index, int]]:
+    def pieces(self, rows: Pointer, position: IrValue) -> Iterator[tuple[Pointer, Index, int]]:
         """Writes loops over a row: (the caller's address, column, lanes; 0 for one element)."""
         layout, stride = self.frame.layout, self.view.column_stride
         row = Pointer(rows + self.rows[position] * self.view.row_stride, layout.element)
@@ -110,19 +110,19 @@ class ColumnCopier:
             with loop(start, at_most(stop, self.width)) as column:
                 yield row.bytes_on(column * stride), column, 0
 
-    def read(self, rows: Pointer, position: Value, *targets: Pointer) -> None:
+    def read(self, rows: Pointer, position: IrValue, *targets: Pointer) -> None:
         for address, column, valid in self.pieces(rows, position):
             value = address.load(valid)
             for target in targets:
                 (target + column).store(value.padded(self.frame.layout.lanes) if valid else value)
 
-    def write(self, rows: Pointer, position: Value, source: Pointer, add: bool = False) -> None:
+    def write(self, rows: Pointer, position: IrValue, source: Pointer, add: bool = False) -> None:
         for address, column, valid in self.pieces(rows, position):
             value = (source + column).load(valid)
             address.store(value + address.load(valid) if add else value)
 
 
-def _steps(chunk: Chunk) -> Iterator[tuple[Value, Value, Value]]:
+def _steps(chunk: Chunk) -> Iterator[tuple[IrValue, IrValue, IrValue]]:
     """Writes a loop over a chunk's steps: (step, first record, live rows)."""
     record = Variable(0)
     with loop(chunk.start, chunk.stop) as step:
@@ -150,7 +150,7 @@ def gather(node: OpNode, frame: Frame, context: LoopArguments, chunk: Chunk) -> 
 def _draw(node: OpNode, frame: Frame, context: LoopArguments, chunk: Chunk) -> None:
     layout, one = frame.layout, context.one
 
-    def low(value: Value) -> Any:
+    def low(value: IrValue) -> Any:
         return value.convert("trunc", I32)
 
     seed = low(context.call.seed), low(context.call.seed >> 32)
@@ -195,14 +195,14 @@ def pad(output: Output, frame: Frame, context: LoopArguments) -> None:
                 address.store(fill.splat(valid) if valid else fill)
 
 
-def fill_state(leaf: OpNode, initial: float, frame: Frame, position: Value) -> None:
+def fill_state(leaf: OpNode, initial: float, frame: Frame, position: IrValue) -> None:
     """Both buffers get a state that is set, as a row may sit out an odd number of steps."""
     home = frame.layout.home[leaf]
     for place in (home, home._replace(space="new")):
         _fill(frame, place, position, leaf.width, initial)
 
 
-def _fill(frame: Frame, place: Place, record: Value, width: int, number: float) -> None:
+def _fill(frame: Frame, place: Place, record: IrValue, width: int, number: float) -> None:
     value = const(frame.layout.element.times(frame.layout.lanes), number)
     with loop(*frame.own_vectors(width)) as vector:
         frame.at(place, record, vector).store(value)

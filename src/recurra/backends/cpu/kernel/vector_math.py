@@ -10,7 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from recurra.graph.operations import Op
-from recurra.jit.ir import I32, I64, Type, Value, at_least, at_most, const, elementwise, fma, select
+from recurra.jit.ir import (
+    I32,
+    I64,
+    IrValue,
+    Type,
+    at_least,
+    at_most,
+    const,
+    elementwise,
+    fma,
+    select,
+)
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
 _LN2_HIGH, _LN2_LOW = (
@@ -36,11 +47,11 @@ _SINGLE = FloatFormat(I32, 23, 127, 7, 5, (10.00215141, 1.0), (5.001075703, 0.08
 _DOUBLE = FloatFormat(I64, 52, 1023, 13, 11, (665280, 75600, 840, 1), (332640, 10080, 42))
 
 
-def _format(x: Value) -> FloatFormat:
+def _format(x: IrValue) -> FloatFormat:
     return _SINGLE if x.type.bits == 32 else _DOUBLE
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: IrValue, coefficients: Sequence[float]) -> IrValue:
     *rest, second, first = coefficients
     result = x + second if first == 1 else fma(x, first, second)
     for coefficient in reversed(rest):
@@ -48,7 +59,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _nearest(x: Value, scale: float, shift: int = 0) -> tuple[Value, Value]:
+def _nearest(x: IrValue, scale: float, shift: int = 0) -> tuple[IrValue, IrValue]:
     """`n`, the integer nearest to `scale * x`, and `2**(n + shift)`.
 
     Adding a large number rounds, and leaves the biased exponent in the sum's lowest bits. An
@@ -61,11 +72,11 @@ def _nearest(x: Value, scale: float, shift: int = 0) -> tuple[Value, Value]:
     return rounded - rounder, power.convert("bitcast", x.type)
 
 
-def _remainder(x: Value, n: Value) -> Value:
+def _remainder(x: IrValue, n: IrValue) -> IrValue:
     return fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
 
 
-def _even_and_odd(r: Value, scale: float) -> tuple[Value, Value]:
+def _even_and_odd(r: IrValue, scale: float) -> tuple[IrValue, IrValue]:
     """`Q` and `P` for `e**(scale * r)`, with `Q` monic."""
     form, square = _format(r), r * r
     lead = scale ** (2 * len(form.even) - 2)
@@ -74,7 +85,7 @@ def _even_and_odd(r: Value, scale: float) -> tuple[Value, Value]:
     return _polynomial(square, even), _polynomial(square, odd) * r
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: IrValue) -> IrValue:
     form = _format(x)
     x = at_least(at_most(x, form.bias * LN2), -(form.bias + 1) * LN2)
     n, power = _nearest(x, -LOG2E)
@@ -85,7 +96,7 @@ def sigmoid(x: Value) -> Value:
     return above / fma(power, below, above)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IrValue) -> IrValue:
     form = _format(x)
     sign = x.convert("bitcast", form.integer) & -(2 ** (x.type.bits - 1))
     size = at_most(elementwise("fabs", x), 20.0)
@@ -94,11 +105,11 @@ def tanh(x: Value) -> Value:
     even, odd = _even_and_odd(r, 2)
     weight, total = half_power - 0.5, even + odd  # the weight is exactly 0 near x = 0
     result = fma(weight, total, odd) / fma(weight, total, even)
-    bits: Value = result.convert("bitcast", form.integer) | sign
+    bits: IrValue = result.convert("bitcast", form.integer) | sign
     return bits.convert("bitcast", x.type)
 
 
-def _exponential(x: Value) -> tuple[Value, Value]:
+def _exponential(x: IrValue) -> tuple[IrValue, IrValue]:
     """`(s, m)` such that `e**x` is `2 * s * (1 + m)`."""
     form = _format(x)
     x = at_least(at_most(x, (form.bias + 1.25) * LN2), (1 - form.bias) * LN2)
@@ -108,17 +119,17 @@ def _exponential(x: Value) -> tuple[Value, Value]:
     return half_power, fma(_polynomial(r, series), r * r, r)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IrValue) -> IrValue:
     half_power, m = _exponential(x)
     return half_power * fma(m, 2.0, 2.0)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: IrValue) -> IrValue:
     half_power, m = _exponential(x)
     return fma(half_power, m, half_power - 0.5) * 2.0
 
 
-def log(x: Value) -> Value:
+def log(x: IrValue) -> IrValue:
     form = _format(x)
     # x is 2**n * m, with m within a factor of sqrt(2) of 1
     root = const(x.type, math.sqrt(0.5)).convert("bitcast", form.integer)
@@ -135,17 +146,17 @@ def log(x: Value) -> Value:
     return select(x.equals(0), -math.inf, select(x < 0, math.nan, result))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: IrValue) -> IrValue:
     total = x + 1.0
     lost = (x - (total - 1.0)) / total  # what rounding the sum took from the logarithm
     return log(total) + select(lost.equals(lost), lost, 0.0)
 
 
-def _number(truth: Value, like: Value) -> Value:
+def _number(truth: IrValue, like: IrValue) -> IrValue:
     return select(truth, const(like.type, 1), 0.0)
 
 
-FUNCTIONS: dict[Op, Callable[..., Value]] = {
+FUNCTIONS: dict[Op, Callable[..., IrValue]] = {
     Op.COPY: lambda a: a,
     Op.ADD: lambda a, b: a + b,
     Op.SUB: lambda a, b: a - b,

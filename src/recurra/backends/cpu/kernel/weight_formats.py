@@ -18,8 +18,8 @@ from recurra.jit.ir import (
     I8,
     I16,
     I32,
+    IrValue,
     Type,
-    Value,
     const,
     elementwise,
     fma,
@@ -59,7 +59,7 @@ class WeightFormat(NamedTuple):
         """The registers that a tile gives up for this format."""
         return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
 
-    def widened(self, level: Isa, paired: bool, weights: Value) -> list[Value]:
+    def widened(self, level: Isa, paired: bool, weights: IrValue) -> list[IrValue]:
         """The registers that one load gives. See `Panels.paired`."""
         if paired:
             words = weights.viewed(I32)
@@ -70,7 +70,9 @@ class WeightFormat(NamedTuple):
             return [weights.convert("bitcast", F16).convert("fpext", F32)]
         return [_widened_half(weights) if self.name == "float16" else weights]
 
-    def multiply_add(self, level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+    def multiply_add(
+        self, level: Isa, operand: IrValue, weights: IrValue, total: IrValue
+    ) -> IrValue:
         """`level` is the one whose instructions may be used; its vectors may be shorter."""
         if self.integer is None:
             return fma(operand, weights, total)
@@ -138,7 +140,7 @@ def matrix_bytes(stage: Products, form: WeightFormat) -> int:
     return terms * form.lane.bits // 8
 
 
-def _widened_half(halves: Value) -> Value:
+def _widened_half(halves: IrValue) -> IrValue:
     """Of finite numbers. LLVM would call a library for it."""
     bits = halves.convert("zext", I32)
     size = bits & 0x7FFF
@@ -147,7 +149,7 @@ def _widened_half(halves: Value) -> Value:
     return (magnitude | (bits & 0x8000) << 16).convert("bitcast", F32)
 
 
-def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+def _dot_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
     """No sum of two products overflows 16 bits: see `weight_dtypes.as_int8`."""
     size, shorts = 4 * total.type.lanes, I16.times(2 * total.type.lanes)
     if level.byte_dot == "vnni":
@@ -166,7 +168,7 @@ def _dot_bytes(level: Isa, operand: Value, weights: Value, total: Value) -> Valu
     return total + _pair_sums(level, pairs.convert("sext", I32))
 
 
-def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Value:
+def _dot_shorts(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
     if level.byte_dot == "vnni":
         name = f"x86.avx512.vpdpwssd.{32 * total.type.lanes}"
         return intrinsic(total.type, name, total, operand, weights)
@@ -179,7 +181,7 @@ def _dot_shorts(level: Isa, operand: Value, weights: Value, total: Value) -> Val
     return total + _pair_sums(level, left.convert("sext", I32) * right.convert("sext", I32))
 
 
-def _pair_sums(level: Isa, vector: Value) -> Value:
+def _pair_sums(level: Isa, vector: IrValue) -> IrValue:
     lanes = vector.type.lanes
     if level.architecture == "armv7":  # LLVM does not find this instruction by itself
         quarters = [vector.part(k, lanes // 4) for k in range(0, lanes, lanes // 4)]

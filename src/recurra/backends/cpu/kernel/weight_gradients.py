@@ -11,7 +11,7 @@ from recurra.backends.cpu.kernel.microkernel import Tile
 from recurra.graph.nodes import OpNode
 from recurra.graph.step import Gradient
 from recurra.jit.flow import Variable, loop, when
-from recurra.jit.ir import I64, Pointer, Value, at_most, coerce, const
+from recurra.jit.ir import I64, IrValue, Pointer, at_most, coerce, const
 
 _SUMS = 4  # independent accumulators of a vector's gradient
 
@@ -25,7 +25,7 @@ def emit_gradient(gradient: Gradient, frame: Frame, target: Pointer) -> None:
         _outer_products(gradient.left, gradient.right, frame, target, stride)
 
 
-def _add(target: Pointer, value: Value, valid: int) -> None:
+def _add(target: Pointer, value: IrValue, valid: int) -> None:
     target.store(target.load(valid) + value.part(0, valid))
 
 

@@ -1,4 +1,4 @@
-"""How threads share work: in phases, each of some items that any thread may claim.
+"""Work stealing: work comes in phases, each a set of items that any thread may claim.
 
 A host may grant fewer threads than we ask for, or run them one after another. So no thread waits
 for another to arrive: it takes its own item, then any that are left, and waits only for items
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from recurra.backends.cpu import abi
 from recurra.base.limits import MAX_THREADS
 from recurra.jit.flow import Variable, either, loop, when, while_
-from recurra.jit.ir import I32, I64, VOID, Pointer, Value, call, const, intrinsic, select
+from recurra.jit.ir import I32, I64, VOID, IrValue, Pointer, call, const, intrinsic, select
 from recurra.jit.target import Target
 
 # An item has two counters, each on a cache line of its own: the last phase in which it was
@@ -23,21 +23,21 @@ _GRACE_SPINS = 64  # for an item to get done, before we take its claim's line fr
 _SPINS_PER_YIELD = 512
 
 
-def _claimed_in(counters: Pointer, item: Value) -> Pointer:
+def _claimed_in(counters: Pointer, item: IrValue) -> Pointer:
     return counters + item * (2 * _WORDS)
 
 
-def _done_in(counters: Pointer, item: Value) -> Pointer:
+def _done_in(counters: Pointer, item: IrValue) -> Pointer:
     return _claimed_in(counters, item) + _WORDS
 
 
-def clear(counters: Pointer, items: Value) -> None:
+def clear(counters: Pointer, items: IrValue) -> None:
     with loop(0, items) as item:
         _claimed_in(counters, item).release(0)
         _done_in(counters, item).release(0)
 
 
-def join(team: abi.Team, index: Value | int, size: Value | int) -> None:
+def join(team: abi.Team, index: IrValue | int, size: IrValue | int) -> None:
     team.index, team.size, team.phase, team.tried, team.current, team.stole = (
         index,
         size,
@@ -48,7 +48,7 @@ def join(team: abi.Team, index: Value | int, size: Value | int) -> None:
     )
 
 
-def spin(condition: Callable[[Value], Value], relax: Value, target: Target) -> None:
+def spin(condition: Callable[[IrValue], IrValue], relax: IrValue, target: Target) -> None:
     """Waits while `condition(spins so far)` holds, now and then giving the core to others."""
     spins = Variable(0)
     with while_(lambda: condition(spins.value)):
@@ -62,11 +62,11 @@ def spin(condition: Callable[[Value], Value], relax: Value, target: Target) -> N
 
 
 @contextmanager
-def claimed(team: abi.Team, items: Value) -> Iterator[Value]:
+def claimed(team: abi.Team, items: IrValue) -> Iterator[IrValue]:
     """A loop over the items of one phase that fall to this thread."""
     item = Variable(-1)
 
-    def advance() -> Value:
+    def advance() -> IrValue:
         for alone in either(team.size.equals(1)):
             item.set(item.value + 1 if alone else call(I64, team.claim, team.words, items))
         return (item.value >= 0) & (item.value < items)
@@ -75,7 +75,7 @@ def claimed(team: abi.Team, items: Value) -> Iterator[Value]:
         yield item.value
 
 
-def emit_claim(target: Target, address: Value, items: Value) -> Value:
+def emit_claim(target: Target, address: IrValue, items: IrValue) -> IrValue:
     """Marks the thread's last item done, and gives the next; -1 once the whole phase is done."""
     team = abi.Team(address)
     counters, phase = team.counters, team.phase

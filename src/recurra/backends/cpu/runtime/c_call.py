@@ -1,4 +1,4 @@
-"""A program and its weights, laid out for native callers; see `guest_entry`."""
+"""A program and its weights, laid out for native callers; see `c_entry`."""
 
 import ctypes
 import functools
@@ -14,11 +14,11 @@ from recurra.backends.cpu.runtime.process import address_of, runtime
 from recurra.base.threads import Threads
 from recurra.stack.schedule import Array, Schedule
 
-_spares = np.zeros(c_entry.SPARES, np.uint64)
+_idle_blocks = np.zeros(c_entry.IDLE_BLOCKS, np.uint64)
 
 
-class Guest:
-    """Owns all that `address` leads to. `slots` gives the place of each buffer in a job's slots."""
+class NativeProgram:
+    """Owns the `ProgramRecord` at `address`. `slots` gives each buffer's index in a job."""
 
     def __init__(self, schedule: Schedule, weights: Mapping[str, Array], threads: int) -> None:
         self._program, self._plans = _planned(schedule, threads)
@@ -26,12 +26,12 @@ class Guest:
         tables, system = self._program.launch(1, 1, Threads(1)).tables, ctypes.CDLL(None)
         self.slots = {name: len(abi.Fixed) + k for k, name in enumerate(tables.buffers)}
         self._record = np.frombuffer(
-            c_entry.Guest.encode(
+            c_entry.ProgramRecord.encode(
                 plans=self._plans.ctypes.data,
                 packed=self._packed.ctypes.data,
                 slot_count=len(abi.Fixed) + len(tables.buffers) + len(tables.weights),
                 host=runtime().host_address,
-                spares=_spares.ctypes.data,
+                idle_blocks=_idle_blocks.ctypes.data,
                 allocate=address_of(system.aligned_alloc),
                 free=address_of(system.free),
             ),
@@ -42,7 +42,7 @@ class Guest:
 
 @functools.lru_cache(maxsize=64)
 def _planned(schedule: Schedule, threads: int) -> tuple[CpuProgram, Array]:
-    """Once a plan of several steps has all the threads, more steps change nothing."""
+    """The program, and its table of plans. Once a plan has all threads, more steps reuse it."""
     program, plans = CpuProgram(schedule), list[bytes]()
     for batch in c_entry.BATCHES:
         settled = False

@@ -5,7 +5,7 @@ from recurra.backends.cpu.abi import Fixed, Split
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.backends.cpu.kernel.frame import WHOLE
 from recurra.jit.flow import Variable, either, loop, when, while_
-from recurra.jit.ir import I64, VOID, Pointer, Value, at_least, at_most, select, stack
+from recurra.jit.ir import I64, VOID, IrValue, Pointer, at_least, at_most, select, stack
 from recurra.jit.ir import call as invoke
 from recurra.jit.mode import flushing_subnormals
 from recurra.jit.target import Target
@@ -13,7 +13,9 @@ from recurra.jit.target import Target
 _USUAL_SLOTS = 16
 
 
-def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, index: Value) -> None:
+def emit_work(
+    target: Target, claim: IrValue, run_slice: IrValue, address: IrValue, index: IrValue
+) -> None:
     call = abi.Call(address)
     with when(index > 0):  # the caller's core has just written these: fetch them all at once
         for word in range(0, len(abi.Call.fields), abi.LINE // 8):
@@ -29,18 +31,18 @@ def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, in
 
     first = Variable(0)
     with flushing_subnormals(target), while_(lambda: first.value < call.pass_count):
-        layer = abi.Pass.at(call.passes, first.value)
+        layer = abi.PassRecord.at(call.passes, first.value)
         siblings = at_most(layer.siblings, call.pass_count)
         first.add(siblings)
         with when(call.packs.differs(0)), work_sharing.claimed(everyone, call.threads) as item:
             share = item * WHOLE // call.threads, (item + 1) * WHOLE // call.threads
             with loop(0, siblings) as k:
-                one = abi.Pass.at(layer.words, k)
+                one = abi.PassRecord.at(layer.words, k)
                 invoke(VOID, one.pack, address, one.words, _packed(call, one), *share)
         for by_units in either(call.split.equals(Split.UNITS)):
             if by_units:
                 with loop(0, siblings) as k:
-                    one = abi.Pass.at(layer.words, k)
+                    one = abi.PassRecord.at(layer.words, k)
                     invoke(VOID, run_slice, address, one.words, 0, scratch, everyone.words)
                 continue
             apart = select(call.split.equals(Split.PASSES), siblings, 1)
@@ -48,30 +50,32 @@ def emit_work(target: Target, claim: Value, run_slice: Value, address: Value, in
             with work_sharing.claimed(everyone, call.slices * apart) as item:
                 start = item % apart
                 with loop(start, start + siblings - apart + 1) as k:
-                    one = abi.Pass.at(layer.words, k)
+                    one = abi.PassRecord.at(layer.words, k)
                     invoke(VOID, run_slice, address, one.words, item // apart, own, alone.words)
 
 
-def _packed(call: abi.Call, one: abi.Pass) -> Pointer:
+def _packed(call: abi.Call, one: abi.PassRecord) -> Pointer:
     offset = select(call.transient.differs(0), one.transient_offset, one.packed_offset)
     return call.slot(Fixed.PACKED).data + offset
 
 
-def emit_slice(address: Value, pass_: Value, number: Value, scratch: Value, crew: Value) -> None:
+def emit_slice(
+    address: IrValue, pass_: IrValue, number: IrValue, scratch: IrValue, crew: IrValue
+) -> None:
     """Runs one pass on one slice of the batch, in groups of nearly equal size.
 
     Rows of one length are sliced into ranges. Otherwise they come sorted by length and are dealt
     out in turn, which gives every slice about the same work.
     """
-    call, one, group = abi.Call(address), abi.Pass(pass_), abi.Group.local()
+    call, one, group = abi.Call(address), abi.PassRecord(pass_), abi.RowGroup.local()
     order, lengths = (Pointer(call.slot(s).data, I64) for s in (Fixed.ORDER, Fixed.LENGTHS))
     ragged, span = lengths.differs(0), call.span_stop - call.span_start
     size, longer = call.batch // call.slices, call.batch % call.slices
 
-    def rows_of(slice_: Value) -> Value:
+    def rows_of(slice_: IrValue) -> IrValue:
         return size + (slice_ < longer).convert("zext", I64)
 
-    def taped(length: Value) -> Value:
+    def taped(length: IrValue) -> IrValue:
         return at_most(at_least(length - call.span_start, 0), span)
 
     count, first = rows_of(number), number * size + at_most(number, longer)

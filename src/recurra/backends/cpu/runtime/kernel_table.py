@@ -15,41 +15,37 @@ from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import time_loop
 from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
+from recurra.base.caching import cached_property
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Cost, Op
 from recurra.graph.stage import Section
 from recurra.graph.step import Step
-from recurra.jit.library import Library
+from recurra.jit.library import JitLibrary
 from recurra.stack.schedule import Pass, Schedule, Window, plain_ports
 
 _FUNCTION_WORK, _CHEAP_WORK = 10, 2  # an element-wise operation, in multiply-adds
 _LEAST_WORK = 1000  # the smallest step still waits for the latency of its operations
 
 
-class Kernel:
+class CpuKernel:
     def __init__(self, step: Step, dtype: str, hardware: Hardware, variant: Variant) -> None:
         self.layout, self._target = KernelLayout(step, dtype, hardware, variant), hardware.target
         self._identity = step.digest, dtype, hardware.isa, hardware.l2_bytes, variant
         self._label = f"a {dtype} {hardware.isa.name} kernel of {len(step.nodes)} operations"
-        self._library: Library | None = None
 
-    def library(self) -> Library:
-        """Not a `cached_property`: in Python 3.11 its lock would be held in a forked child."""
-        if self._library is None:
-            code = functools.partial(time_loop.generate, self.layout)
-            self._library = Library(
-                self._label, self._identity, self._target, code, time_loop.ENTRIES
-            )
-        return self._library
+    @cached_property
+    def library(self) -> JitLibrary:
+        code = functools.partial(time_loop.generate, self.layout)
+        return JitLibrary(self._label, self._identity, self._target, code, time_loop.ENTRIES)
 
 
-_kernels: weakref.WeakValueDictionary[Any, Kernel] = weakref.WeakValueDictionary()
+_kernels: weakref.WeakValueDictionary[Any, CpuKernel] = weakref.WeakValueDictionary()
 
 
-def _kernel(schedule: Schedule, one: Pass, hardware: Hardware, **choices: Any) -> Kernel:
+def _kernel(schedule: Schedule, one: Pass, hardware: Hardware, **choices: Any) -> CpuKernel:
     rest = schedule.dtype, hardware, Variant.of(schedule, one)._replace(**choices)
     key = one.step.digest, *rest
-    return _kernels.get(key) or _kernels.setdefault(key, Kernel(one.step, *rest))
+    return _kernels.get(key) or _kernels.setdefault(key, CpuKernel(one.step, *rest))
 
 
 def tape_width(schedule: Schedule, hardware: Hardware) -> int:
@@ -91,7 +87,7 @@ def problem(schedule: Schedule, layouts: list[KernelLayout]) -> plan.Problem:
     )
 
 
-class Tables:
+class KernelTable:
     """A schedule in native form. A call's slots are the fixed ones, buffers, weights, gradients.
 
     `choices` are fields of `Variant`.
@@ -127,14 +123,14 @@ class Tables:
         )
         self.problem = problem(schedule, layouts)
 
-        libraries = [kernel.library() for kernel in self._kernels]
+        libraries = [kernel.library for kernel in self._kernels]
         self._memory: list[object] = [libraries]  # all that the tables point to
         self.packed_bytes, in_layer, records = 0, Counter[int](), []
         self.packed_offsets: list[int] = []
         for one, layout, library, own in zip(passes, layouts, libraries, windows, strict=True):
             ports = [encoded_port(window, slot[window.buffer]) for window in own]
             parameters = [
-                abi.Parameter.encode(
+                abi.ParameterRecord.encode(
                     slot=slot["weight", name],
                     gradient_slot=slot.get(("d", name), 0),
                     partial_offset=self.partial_offsets.get(name, 0),
@@ -142,7 +138,7 @@ class Tables:
                 for name in (p.name + one.suffix for p in one.step.parameters)
             ]
             records.append(
-                abi.Pass.encode(
+                abi.PassRecord.encode(
                     **library.addresses,
                     layer=one.layer,
                     index=one.index,
@@ -170,7 +166,7 @@ class Tables:
 def encoded_port(window: Window, slot: int) -> bytes:
     _, offset, add, pad, fill, keep = window
     bits = int(np.float64(fill).view(np.uint64))
-    return abi.Port.encode(slot=slot, offset=offset, add=add, pad=pad, fill=bits, keep=keep)
+    return abi.PortRecord.encode(slot=slot, offset=offset, add=add, pad=pad, fill=bits, keep=keep)
 
 
 def _starts(sizes: dict[Any, int]) -> dict[Any, int]:

@@ -1,4 +1,4 @@
-"""A planned call as native code wants it: its header, or the headers of its pieces."""
+"""Encodes a planned call for native code, and lays out its working memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from recurra.backends.cpu import abi, plan
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel import work_sharing
-from recurra.backends.cpu.runtime.kernel_table import Tables
+from recurra.backends.cpu.runtime.kernel_table import KernelTable
 from recurra.base import memory
 from recurra.base.caching import cached_property
 from recurra.base.threads import OpenMP, Threads
@@ -21,14 +21,14 @@ _shared = memory.aligned("the scratch memory", 0)
 
 
 class Launch:
-    """`packs` says that the call packs each layer's weights as it goes.
+    """A plan, encoded for the driver. With `packs`, it packs each layer's weights as it goes.
 
     Its working memory is one block: the threads' scratch, the packed weights, the partials.
     """
 
     def __init__(
         self,
-        tables: Tables,
+        tables: KernelTable,
         hardware: Hardware,
         shape: tuple[int, int, int],
         span: tuple[int, int],
@@ -111,7 +111,7 @@ class Launch:
         firsts, turns = range(0, problem.passes, together), range(self.plan.turns)
         for first, start, turn in ((f, s, t) for f in firsts for s in starts for t in turns):
             piece = {
-                "passes": fields["passes"] + first * len(abi.Pass.fields) * 8,
+                "passes": fields["passes"] + first * len(abi.PassRecord.fields) * 8,
                 "pass_count": together,
                 "start": start,
                 "stop": min(start + starts.step, starts.stop),
@@ -121,7 +121,7 @@ class Launch:
             yield abi.Call.encode(**fields | piece), start > starts.start
 
 
-def packing_header(tables: Tables) -> bytes:
+def packing_header(tables: KernelTable) -> bytes:
     """A call of no rows, which packs all layers side by side and does nothing else."""
     count = tables.problem.passes
     return abi.Call.encode(passes=tables.address, pass_count=count, packs=1, threads=1, slices=1)

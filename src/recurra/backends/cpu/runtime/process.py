@@ -13,7 +13,7 @@ from recurra.backends.cpu.runtime import python_entry, thread_pool
 from recurra.base import memory
 from recurra.base.limits import MAX_THREADS
 from recurra.base.threads import stack_size
-from recurra.jit.library import Library
+from recurra.jit.library import JitLibrary
 
 _FASTCALL = 0x80  # METH_FASTCALL
 _STACK_BYTES = 1 << 20  # of a worker
@@ -37,7 +37,7 @@ def address_of(function: Any) -> int | None:
 
 
 class Runtime:
-    """Workers are native threads that never touch Python; CPython only lends portable locks."""
+    """The loaded driver and its workers: native threads that use only CPython's portable locks."""
 
     workers: dict[int, object]  # those that have been claimed for starting, by index
     _threads: int
@@ -46,7 +46,7 @@ class Runtime:
         target, api = hardware.host().target, ctypes.pythonapi
         identity = "runtime", object.__basicsize__
         generate = functools.partial(python_entry.generate, target)
-        self._library = Library("the runtime", identity, target, generate, python_entry.ENTRIES)
+        self._library = JitLibrary("the runtime", identity, target, generate, python_entry.ENTRIES)
         lines = memory.aligned("the pool", (MAX_THREADS + 1) * abi.LINE)
         self._pool = lines.view(np.uint64).reshape(-1, thread_pool.WORDS)
         self._forget_workers()

@@ -1,4 +1,4 @@
-"""The native runtime, and its way in: a CPython function, at a tenth of the cost of ctypes.
+"""Generates the native runtime and its CPython entry point, which costs a tenth of ctypes.
 
 `run(header, *arrays)` takes an encoded `abi.Call` and one object for each slot: a NumPy array,
 an address or None. It reads the fields that both NumPy's and CPython's ABIs keep in place.
@@ -10,7 +10,7 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.backends.cpu.runtime import c_entry, driver, thread_pool
 from recurra.jit.flow import Module, Variable, either, loop, when
-from recurra.jit.ir import I32, I64, PTR, VOID, Pointer, Value, const, stack
+from recurra.jit.ir import I32, I64, PTR, VOID, IrValue, Pointer, const, stack
 from recurra.jit.ir import call as invoke
 from recurra.jit.record import Address, Integer, Record
 from recurra.jit.target import Target
@@ -41,12 +41,12 @@ def generate(target: Target) -> Module:
     return module
 
 
-def _array(item: Value) -> _Array:
+def _array(item: IrValue) -> _Array:
     return _Array(Pointer(item) + object.__basicsize__)
 
 
-def _emit_run(launch: Value, host_object: Value, arguments: Value, count: Value) -> Value:
-    host, words = abi.Host(_array(host_object).data), len(abi.Slot.fields)
+def _emit_run(launch: IrValue, host_object: IrValue, arguments: IrValue, count: IrValue) -> IrValue:
+    host, words = abi.Host(_array(host_object).data), len(abi.SlotRecord.fields)
     slots, result = Variable(stack(I64, words * _SLOTS_ON_STACK)), Variable(host.none)
     with when(many := count > _SLOTS_ON_STACK):
         slots.set(invoke(PTR, host.allocate, count * (8 * words)))
@@ -61,7 +61,7 @@ def _emit_run(launch: Value, host_object: Value, arguments: Value, count: Value)
     return result.value
 
 
-def _run(launch: Value, host: abi.Host, items: Pointer, count: Value, slots: Value) -> None:
+def _run(launch: IrValue, host: abi.Host, items: Pointer, count: IrValue, slots: IrValue) -> None:
     call, header = abi.Call.local(), Pointer(invoke(PTR, host.bytes_data, items[0]), I64)
     with loop(0, len(abi.Call.fields)) as k:
         call.words[k] = header[k]
@@ -85,8 +85,8 @@ def _run(launch: Value, host: abi.Host, items: Pointer, count: Value, slots: Val
         invoke(VOID, host.restore_thread, state.value)
 
 
-def _describe(slot: abi.Slot, array: _Array) -> None:
-    """An array of two axes is one step."""
+def _describe(slot: abi.SlotRecord, array: _Array) -> None:
+    """Fills a slot from a NumPy array. An array of two axes is one step."""
     axes = array.axes.convert("trunc", I32).convert("zext", I64)
     slot.data, slot.step_stride = array.data, 0
     with when(axes >= 2):

@@ -7,7 +7,7 @@ A worker whose thread was never started just never takes what is posted to it.
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.jit.flow import Variable, either, loop, when, while_
-from recurra.jit.ir import I32, I64, VOID, Pointer, Value, at_most, const
+from recurra.jit.ir import I32, I64, VOID, IrValue, Pointer, at_most, const
 from recurra.jit.ir import call as invoke
 from recurra.jit.record import Address, Integer, Record
 from recurra.jit.target import Target
@@ -29,7 +29,7 @@ class Worker(Record):
     host = Address()
 
 
-def emit_worker(target: Target, work: Value, address: Value) -> None:
+def emit_worker(target: Target, work: IrValue, address: IrValue) -> None:
     worker = Worker(address)
     state, host = worker.field("state"), abi.Host(worker.host)
     with while_(lambda: const(I64, 0).equals(0)):
@@ -47,7 +47,7 @@ def emit_worker(target: Target, work: Value, address: Value) -> None:
                 invoke(I32, host.acquire_lock, worker.lock, const(I32, 1))
 
 
-def emit_openmp_task(work: Value, address: Value) -> None:
+def emit_openmp_task(work: IrValue, address: IrValue) -> None:
     """The host's whole team is asked for, as libgomp ends the threads that a team leaves out.
 
     Those that the call has no work for return at once.
@@ -64,7 +64,7 @@ def emit_reset(call: abi.Call) -> None:
     work_sharing.clear(counters, at_most(2 * (call.threads + call.slices), work_sharing.MAX_ITEMS))
 
 
-def emit_launch(target: Target, work: Value, openmp_task: Value, address: Value) -> None:
+def emit_launch(target: Target, work: IrValue, openmp_task: IrValue, address: IrValue) -> None:
     call = abi.Call(address)
     for alone in either(call.threads.equals(1)):
         if alone:
@@ -79,8 +79,8 @@ def emit_launch(target: Target, work: Value, openmp_task: Value, address: Value)
                 _on_own_pool(target, work, call)
 
 
-def _on_own_pool(target: Target, work: Value, call: abi.Call) -> None:
-    """While another call has the pool, this one does all its items itself."""
+def _on_own_pool(target: Target, work: IrValue, call: abi.Call) -> None:
+    """Posts the call to the workers. While another call has them, it does all its items itself."""
     host = abi.Host(call.host)
     pool, helpers = PoolHeader(host.pool), Variable(0)
     acquired = pool.field("busy").replace(0, 1)
