@@ -149,13 +149,14 @@ def test_commands_name_the_operators_left_out(line):
     assert "left out" not in command(line.format("net.safetensors")).stderr
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.pt"])
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.pt", "mixed.pt"])
 def test_commands_name_the_arrays_left_out(name):
     arrays = {f"rnn.{key}": array.copy() for key, array in GRU.weights.items()}
     arrays["head.weight"] = np.ones((2, 4), "f")
     np.savez("a", **arrays)
     safetensors.numpy.save_file(arrays, "a.safetensors")
-    torch.save({key: torch.from_numpy(array) for key, array in arrays.items()}, "a.pt")
+    torch.save(tensors := {key: torch.from_numpy(array) for key, array in arrays.items()}, "a.pt")
+    torch.save(tensors | {"head.weight": arrays["head.weight"]}, "mixed.pt")
     assert "left out: the arrays head.weight\n" in command(f"convert {name} out.onnx").stderr
 
 

@@ -32,7 +32,13 @@ class _Skipped:
         """Likewise."""
 
 
-_STAND_INS: list[Any] = [(_Skipped, name) for name in _SKIPPED]
+class _SkippedArray(_Skipped):
+    """A NumPy array, which may be a weight of the model."""
+
+
+_STAND_INS: list[Any] = [
+    (_SkippedArray if name.endswith("_reconstruct") else _Skipped, name) for name in _SKIPPED
+]
 
 
 @contextlib.contextmanager
@@ -72,17 +78,20 @@ def _can_be_mapped(path: str) -> bool:
 class _Tensors(Mapping[str, Any]):
     def __init__(self, root: Any) -> None:
         self._tensors: dict[str, torch.Tensor] = {}
+        self.unread: list[str] = []  # the names of the NumPy arrays
         pending = [("", root, 0)]
         for name, value, depth in pending:  # it grows meanwhile
             if isinstance(value, torch.Tensor):
                 self._tensors[name[:-1]] = value
+            elif isinstance(value, _SkippedArray):
+                self.unread.append(name[:-1])
             elif isinstance(value, dict | list | tuple) and depth < MAX_DEPTH:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += (
                     (f"{name}{key}.", item, depth + 1)
                     for key, item in items
                     if isinstance(key, str | int)
-                    and isinstance(item, torch.Tensor | dict | list | tuple)
+                    and isinstance(item, torch.Tensor | _SkippedArray | dict | list | tuple)
                 )
             if len(pending) > MAX_ENTRIES:
                 raise ValueError(f"it has over {MAX_ENTRIES:,} tensors, dicts and lists")

@@ -81,7 +81,7 @@ class GraphLayer:
         """False if the model returns this layer's sequence, but never as a net of `layout` does."""
         axes, verdicts = (*LAYOUTS[layout], self._vector), []
         for edge, y in self._rearranged_outputs():
-            if edge.is_output and edge is not self.y:
+            if edge.is_output and y != self._output:  # the node's own layout is no surprise
                 in_order = y is not None and y.has_order("".join(axes))
                 verdicts.append(y and (y.is_laid_out(*axes) if len(y.shape) == 3 else in_order))
         return any(verdicts) or not verdicts

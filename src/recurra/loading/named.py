@@ -21,6 +21,7 @@ def read(
             )
         prefix = chosen(prefix, dict.fromkeys(prefixes, ""))
     others = [name for name in arrays if not _lies_at(prefix, name)]
+    others += getattr(arrays, "unread", ())  # a checkpoint has some that cannot be read safely
     left_out = [f"the arrays {listing(others)}"] if others else []
     return Selection(*read_state_dict(arrays, prefix, cell, overrides), left_out=left_out)
 
