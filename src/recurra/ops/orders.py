@@ -7,7 +7,7 @@ from typing import Any
 from recurra.ops.ports import Port, Ports
 
 
-class AxisView:
+class View:
     """A transposed view of a tensor. Axes of size 1 are dropped or added as needed."""
 
     def __init__(self, name: str, have: str, want: str) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from recurra.base.checks import as_array, checked_array
 from recurra.base.memory import allocate
 from recurra.net.net import Net
-from recurra.ops.orders import AxisView, in_place, net_order
+from recurra.ops.orders import View, in_place, net_order
 from recurra.ops.ports import ROLES, Ports, named_inputs, solved_sizes
 from recurra.stack.schedule import Array
 
@@ -56,15 +56,13 @@ class Prepared:
         self._constants = {name: array.copy() for name, array in fixed.items()}
         self._known: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = {}
 
-        self._reads: dict[str, list[AxisView]] = {role: [] for role in ROLES}
-        self._writes: dict[str, list[AxisView]] = {role: [] for role in ROLES}
+        self._reads: dict[str, list[View]] = {role: [] for role in ROLES}
+        self._writes: dict[str, list[View]] = {role: [] for role in ROLES}
         reorders = []
         for port in (*self._inputs.values(), *ports.outputs):
             name, own = port.name, net_order(port, ports, net.spec.layout)
             is_input, order = name in self._inputs, orders[name]
-            (self._reads if is_input else self._writes)[port.role].append(
-                AxisView(name, order, own)
-            )
+            (self._reads if is_input else self._writes)[port.role].append(View(name, order, own))
             if not in_place(port, order, ports):
                 copy = ("before", order, own) if is_input else ("after", own, order)
                 reorders.append(Reorder(name, *copy))
