@@ -10,6 +10,7 @@ __all__ = [
     "Value",
     "clip",
     "concat",
+    "cos",
     "elu",
     "exp",
     "expm1",
@@ -25,6 +26,7 @@ __all__ = [
     "relu",
     "sigmoid",
     "silu",
+    "sin",
     "softplus",
     "softsign",
     "sqrt",
@@ -70,6 +72,14 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     return _elementwise(_Op.LOG1P, x)
+
+
+def sin(x: Value) -> Value:
+    return _elementwise(_Op.SIN, x)
+
+
+def cos(x: Value) -> Value:
+    return _elementwise(_Op.COS, x)
 
 
 def tanh(x: Value) -> Value:

@@ -84,6 +84,7 @@ def test_the_floating_point_mode_is_ours_within_a_call(level, tmp_path):
 def every_function(p, x, h):
     a, b = math.normalize(p.linear("ih", x, 2) + p.linear("hh", h, 2)).split(2)
     a = math.minimum(math.softplus(a), math.elu(b)) + math.log(abs(b) + 1) * p.vector("v")
+    b = b + math.sin(a) * math.cos(1e9 * (a > 0))
     return math.maximum(math.tanh(a), math.sigmoid(b) / math.exp(-abs(a)) / 9)
 
 

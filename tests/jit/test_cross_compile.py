@@ -22,7 +22,7 @@ from recurra.stack import schedule
 def everything(p, x, h):
     a, b = math.normalize(p.linear("ih", x, 2) + p.linear("hh", h, 2)).split(2)
     a = math.minimum(math.softplus(a), math.elu(b)) + math.log(abs(b)) * p.vector("v")
-    return math.maximum(math.tanh(a), math.sigmoid(b))
+    return math.maximum(math.tanh(a), math.sigmoid(b) * math.cos(b))
 
 
 def kernels(machine, dtype):

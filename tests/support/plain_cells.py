@@ -33,6 +33,7 @@ def _sigmoid(x):
 _FUNCTIONS = {
     "clip": np.clip,
     "concat": lambda *values: np.concatenate(values),
+    "cos": np.cos,
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     "exp": np.exp,
     "expm1": np.expm1,
@@ -48,6 +49,7 @@ _FUNCTIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
+    "sin": np.sin,
     "softplus": lambda x: np.logaddexp(0, x),
     "softsign": lambda x: x / (1 + np.abs(x)),
     "sqrt": np.sqrt,

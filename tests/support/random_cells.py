@@ -33,6 +33,7 @@ ELEMENTWISE = [
     lambda m, a, b, c: m.log(a * a + 0.5),
     lambda m, a, b, c: m.log1p(a * a),
     lambda m, a, b, c: m.sigmoid(a) * b + (1 - m.sigmoid(a)) * c,
+    lambda m, a, b, c: m.sin(3 * a) * m.cos(b),
     lambda m, a, b, c: m.relu(a),
     lambda m, a, b, c: m.leaky_relu(a),
     lambda m, a, b, c: m.elu(a),

@@ -124,6 +124,8 @@ class Op(enum.StrEnum):
     LOG1P = "log1p", ELEMENTWISE, 1, SLOW, np.log1p, lambda g, y, a: (g / (a + 1),)
     TANH = "tanh", ELEMENTWISE, 1, SLOW, np.tanh, lambda g, y, a: (g * (1 - y * y),), True
     SIGMOID = "sigmoid", ELEMENTWISE, 1, SLOW, _sigmoid, lambda g, y, a: (g * (y - y * y),), True
+    SIN = "sin", ELEMENTWISE, 1, SLOW, np.sin, lambda g, y, a: (g * a.apply("cos"),), True
+    COS = "cos", ELEMENTWISE, 1, SLOW, np.cos, lambda g, y, a: (-(g * a.apply("sin")),), True
 
     @property
     def is_elementwise(self) -> bool:

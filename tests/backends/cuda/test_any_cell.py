@@ -10,7 +10,7 @@ from random_cells import random_cell_problem
 from recurra.backends.cuda.expressions import FUNCTIONS
 from recurra.backends.cuda.plan import METHODS
 from recurra.graph.operations import Op
-from recurra.math import concat, tanh
+from recurra.math import concat, cos, sin, tanh
 from recurra.stack.schedule import inference
 
 DEGENERATE = {
@@ -50,6 +50,12 @@ def test_a_degenerate_cell(name, method, monkeypatch):
     spec = recurra.Spec(recurra.cell(("a", "b"))(DEGENERATE[name]), 3, 3, dtype="float64")
     problem = random_problem(spec, 4, 3, lengths=[4, 0, 3], resets=True)
     assert_matches_reference(run_by(method, problem, monkeypatch))
+
+
+def test_sine_and_cosine(monkeypatch):
+    cell = recurra.cell(lambda p, x, h: sin(9 * p.linear("ih", x)) * cos(p.linear("hh", h)))
+    problem = random_problem(recurra.Spec(cell, 3, 3, dtype="float64"), 4, 3)
+    assert_matches_reference(run_by("block", problem, monkeypatch))
 
 
 def test_every_operation_of_the_graph_has_code():

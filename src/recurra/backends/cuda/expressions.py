@@ -30,6 +30,8 @@ FUNCTIONS = {
     Op.LOG1P: "log1pf({})",
     Op.TANH: "tanhf({})",
     Op.SIGMOID: "sigmoid({})",
+    Op.SIN: "sinf({})",
+    Op.COS: "cosf({})",
 }
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from recurra.backends.cpu.kernel.trigonometry import sine
 from recurra.graph.operations import Op
 from recurra.jit.ir import (
     I32,
@@ -177,4 +178,6 @@ FUNCTIONS: dict[Op, Callable[..., IrValue]] = {
     Op.LOG1P: log1p,
     Op.TANH: tanh,
     Op.SIGMOID: sigmoid,
+    Op.SIN: sine,
+    Op.COS: lambda a: sine(a, quarter_turns=1),
 }
