@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from recurra import export, ops, precision, train, weights
     from recurra.loading import load
     from recurra.loading.modules import from_state_dict, from_torch
+    from recurra.report import show
 
 __version__ = "0.1.0"
 
@@ -40,12 +41,18 @@ __all__ = [
     "ops",
     "precision",
     "set_num_threads",
+    "show",
     "train",
     "weights",
 ]
 
 # What running a net does not need is imported on first use.
-_HOMES = {"from_state_dict": "loading.modules", "from_torch": "loading.modules", "load": "loading"}
+_HOMES = {
+    "from_state_dict": "loading.modules",
+    "from_torch": "loading.modules",
+    "load": "loading",
+    "show": "report",
+}
 
 compat.register()
 

@@ -10,11 +10,12 @@ from recurra.cli.info import info
 from recurra.cli.inspect import inspect
 from recurra.cli.precision import precision
 from recurra.cli.run import run
+from recurra.cli.show import show
 
 app = typer.Typer(
     help="Recurra compiles recurrent layers to machine code.",
     add_completion=False,
     no_args_is_help=True,
 )
-for command in (info, bench, run, convert, precision, inspect, export):
+for command in (info, bench, run, convert, precision, inspect, export, show):
     app.command()(plain_errors()(command))

@@ -63,12 +63,17 @@ class Step:
     gradients: tuple[Gradient, ...] = ()
     tape: tuple[int, ...] = ()  # the width of every slot, whichever step fills it
 
+    @property
+    def roots(self) -> list[OpNode]:
+        """The values that it delivers."""
+        roots = [carry.new for carry in self.carries]
+        roots += [value for _, value in (*self.outputs, *self.saves)]
+        return roots + [factor for gradient in self.gradients for factor in gradient.factors]
+
     @cached_property
     def nodes(self) -> list[OpNode]:
         """Every node, operands first."""
-        roots = [carry.new for carry in self.carries]
-        roots += [value for _, value in (*self.outputs, *self.saves)]
-        return ordered(roots + [f for gradient in self.gradients for f in gradient.factors])
+        return ordered(self.roots)
 
     @cached_property
     def digest(self) -> str:

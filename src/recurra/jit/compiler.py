@@ -25,6 +25,18 @@ def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
 
     `fold` takes longer, and specialises general code for the constants that it is given.
     """
+    machine, module = _optimised(text, target, fold)
+    return bytes(machine.emit_object(module))
+
+
+@on_compiler_thread
+def compile_assembly(text: str, target: Target) -> str:
+    """What `compile_object` gives, as assembly."""
+    machine, module = _optimised(text, target, False)
+    return str(machine.emit_assembly(module))
+
+
+def _optimised(text: str, target: Target, fold: bool) -> tuple[Any, Any]:
     machine = _machine(target)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -39,7 +51,7 @@ def compile_object(text: str, target: Target, fold: bool = False) -> bytes:
         passes.add_instruction_combine_pass()
         passes.add_sroa_pass()
     passes.run(module, builder)
-    return bytes(machine.emit_object(module))
+    return machine, module
 
 
 @on_compiler_thread

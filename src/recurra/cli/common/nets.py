@@ -55,13 +55,12 @@ def opened(
     weight_dtype: str | None = None,
 ) -> Net:
     """The net in a file. Says on standard error what else the file holds, and any warning."""
-    overrides = {}
-    for name, text in pairs("--set", options).items():
-        checked_choice("an option for --set", name, _OPTIONS)
-        overrides[name] = _cell(text) if name == "reverse_cell" else _value(text)
-    if weight_dtype and overrides.setdefault("weight_dtype", weight_dtype) != weight_dtype:
-        raise ValueError("--weight-dtype and --set weight_dtype disagree")
-    found = select(source, prefix, None if cell is None else _cell(cell), overrides)
+    found = select(
+        source,
+        prefix,
+        None if cell is None else shipped_cell(cell),
+        overrides(options, weight_dtype),
+    )
     if found.left_out:
         typer.echo(f"note: only the recurrent layers of {source} are used", err=True)
     for part in found.left_out:
@@ -69,6 +68,17 @@ def opened(
     for warning in found.warnings:
         typer.echo(f"warning: {warning}", err=True)
     return Net(found.spec, found.weights, backend=backend)
+
+
+def overrides(options: list[str] | None, weight_dtype: str | None) -> dict[str, Any]:
+    """The options of a Spec that `--set` and `--weight-dtype` give."""
+    chosen = {}
+    for name, text in pairs("--set", options).items():
+        checked_choice("an option for --set", name, _OPTIONS)
+        chosen[name] = shipped_cell(text) if name == "reverse_cell" else _value(text)
+    if weight_dtype and chosen.setdefault("weight_dtype", weight_dtype) != weight_dtype:
+        raise ValueError("--weight-dtype and --set weight_dtype disagree")
+    return chosen
 
 
 def files(source: Path) -> set[Path]:
@@ -83,7 +93,7 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
     return dict(text.split("=", 1) for text in given or ())
 
 
-def _cell(text: str) -> Any:
+def shipped_cell(text: str) -> Any:
     try:
         call = ast.parse(text if "(" in text else f"{text}()", mode="eval").body
     except SyntaxError:
