@@ -10,7 +10,7 @@ from recurra.graph.cell import Cell, State
 
 
 def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, int]]:
-    """Checked copies of the cell's states and further inputs."""
+    """Checked copies of the cell's states and inputs. -0.0 becomes 0.0, as caches equate them."""
     states, inputs = cell.states, cell.inputs
     if not isinstance(states, Sequence) or not all(isinstance(s, State) for s in states):
         raise TypeError(
@@ -19,7 +19,7 @@ def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, int]]:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"the inputs of {cell!r} must map names to widths, got {inputs!r}")
     return (
-        tuple(State(s.name, float(s.initial), s.width) for s in states),
+        tuple(State(s.name, float(s.initial) + 0.0, s.width) for s in states),
         {name: checked_size(f"inputs[{name!r}]", width) for name, width in inputs.items()},
     )
 

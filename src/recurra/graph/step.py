@@ -101,7 +101,8 @@ def history_port(state: str) -> str:
     return f"history:{state}"
 
 
-def lower(trace: Trace, history: bool = False) -> Step:
+@functools.lru_cache(maxsize=256)
+def lower(trace: Trace, history: bool, /) -> Step:
     """With `history`, every state's new value is an output too."""
     nodes = ordered([*trace.roots, *(carry.leaf for carry in trace.carries)])
     blocks: dict[OpNode, dict[int, OpNode]] = {}  # each value's blocks, by first column

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Hashable, Mapping
@@ -180,7 +179,7 @@ class Spec:
         for layer in range(min(self.num_layers, 2)):
             for direction, cell in enumerate(traced_cells(self)):
                 cell.add(_setting(self, layer))
-                _check_lowering(traced := noisy_trace(self, layer, True, direction))
+                lower(traced := noisy_trace(self, layer, True, direction), False)
                 if traced.output.width != pass_width(self):
                     raise ValueError(
                         f"reverse_cell has outputs of width {traced.output.width}; "
@@ -235,11 +234,6 @@ class Spec:
 
 OPTIONS = tuple(field.name for field in fields(Spec))
 _CELLS = ("cell", "reverse_cell")
-
-
-@functools.lru_cache(maxsize=256)
-def _check_lowering(trace: Trace) -> None:
-    lower(trace)
 
 
 def check_overrides(overrides: Mapping[str, Any]) -> None:

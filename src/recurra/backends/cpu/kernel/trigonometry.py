@@ -6,6 +6,7 @@ of 1 / (2 pi) (Payne and Hanek's reduction). Vectors that hold no such argument 
 """
 
 import math
+import operator
 import struct
 
 from recurra.jit.flow import Variable, loop, table, when
@@ -41,7 +42,7 @@ def sine(x: IrValue, quarter_turns: int = 0) -> IrValue:
     integer, fraction_bits, terms = (I32, 23, 7) if x.type.bits == 32 else (I64, 52, 11)
     short = (fraction_bits + 1) // 2  # two numbers of so many bits have an exact product
     angle, large = Variable(x), elementwise("fabs", x) > 2.0**short
-    with when(large.convert("zext", I32).reduced(IrValue.__or__).differs(0)):
+    with when(large.convert("zext", I32).reduced(operator.or_).differs(0)):
         angle.set(select(large, _within_one_turn(x), x))
 
     r, rounder = angle.value, 1.5 * 2**fraction_bits  # adding it rounds to an integer
