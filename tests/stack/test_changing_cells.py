@@ -102,6 +102,18 @@ def test_a_pytorch_layer_keeps_its_maths(leaky):
         np.testing.assert_array_equal(output(one.spec), expected(leak))
 
 
+def test_the_first_layer_of_a_sweep_can_be_saved_and_copied():
+    layers = []
+    for leak in 0.5, 0.25:
+        cell = recurra.cell(lambda p, x, h: leak * h + x)  # noqa: B023
+        layers.append(recurra.torch.Recurrent(cell, 2, 2, 2, backend="reference"))
+    copies = [copy.copy(layers[0]), copy.deepcopy(layers[0])]
+    assert all(one.spec.cell is layers[0].spec.cell for one in copies)
+    for one in *copies, pickle.loads(pickle.dumps(layers[0])):
+        np.testing.assert_array_equal(one(torch.from_numpy(X))[0], expected(0.5))
+        np.testing.assert_array_equal(output(one.spec), expected(0.5))
+
+
 def test_other_sizes_need_a_cell_that_has_not_changed(leaky):
     spec = Spec(leaky(0.5), 2, 2)
     assert replace(spec, input_size=3, hidden_size=3) == Spec(leaky(0.5), 3, 3)

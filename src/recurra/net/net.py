@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, overload
@@ -155,7 +154,8 @@ class Net:
         self._fast_paths[shape] = fast_path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (_portable(self.spec), self._weights, self._backend, self._algorithm)
+        spec = storage.PortableSpec(self.spec, main_by_name=False)
+        return _rebuilt, (spec, self._weights, self._backend, self._algorithm)
 
     def __deepcopy__(self, memo: object = None) -> Net:
         return self
@@ -164,20 +164,6 @@ class Net:
 
     def __repr__(self) -> str:
         return f"Net({self.spec})"
-
-
-def _portable(spec: Spec) -> Any:
-    """What to pickle in place of `spec`. A cell that cannot be imported travels as its graph."""
-    try:
-        importable = b"_main__" not in pickle.dumps(spec)  # __main__, or a worker's __mp_main__
-    except (pickle.PicklingError, AttributeError, TypeError):
-        importable = False
-    return spec if importable else _SpecAsText(storage.describe(spec))
-
-
-class _SpecAsText(str):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return storage.parse, (str(self),)
 
 
 def _rebuilt(spec: Spec, weights: Mapping[str, Array], backend: str, algorithm: str) -> Net:

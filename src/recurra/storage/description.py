@@ -3,9 +3,11 @@
 A shipped cell is `{"type": name, "options": {...}}`, and any other is `{"graph": {...}}`.
 """
 
+import copy
 import dataclasses
 import json
 import numbers
+import pickle
 import reprlib
 from typing import Any
 
@@ -47,6 +49,26 @@ def parse(text: str) -> Spec:
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"the spec is invalid: {error}") from None
     return spec
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableSpec:
+    """Unpickles as its spec. A cell that `pickle` cannot name travels as its graph alone."""
+
+    spec: Spec
+    main_by_name: bool = True  # False: so does a cell of `__main__`, which other processes lack
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            data = pickle.dumps(self.spec)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return parse, (describe(self.spec),)
+        if b"_main__" in data and not self.main_by_name:  # __main__, or a worker's __mp_main__
+            return parse, (describe(self.spec),)
+        return copy.copy, (self.spec,)
+
+    def __deepcopy__(self, memo: object = None) -> Spec:
+        return self.spec
 
 
 def _encoded_options(options: dict[str, Any]) -> dict[str, Any]:

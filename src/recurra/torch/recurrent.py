@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
+from recurra import storage
 from recurra.base.memory import release_idle
 from recurra.graph.cell import Cell, chosen_options
 from recurra.stack.spec import Spec
@@ -134,3 +135,11 @@ class Recurrent(nn.Module):
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("torch.jit.script cannot compile a Recurrent; use torch.export")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_spec": storage.PortableSpec(self._spec)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        spec = getattr(state["_spec"], "spec", state["_spec"])  # copy.copy leaves it wrapped
+        super().__setstate__(state | {"_spec": spec})  # type: ignore[no-untyped-call]
