@@ -29,7 +29,8 @@ LINUX_ONLY = {
         "backends/cpu/test_functions.py::test_float64_accuracy"
     ],
     "PyTorch has no default quantisation engine on this system": [
-        "torch/test_accelerate.py::test_quantize_dynamic_needs_restore_first"
+        "torch/test_accelerate.py::test_quantize_dynamic_needs_restore_first",
+        "torch/test_accelerate.py::test_scripted_and_quantised_layers_are_named",
     ],
 }
 
