@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+import jobs
 import recurra.torch
-from benchmarks import jobs
 from recurra.torch import explain
 from torch_models import assert_close
 
