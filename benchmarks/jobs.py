@@ -44,13 +44,19 @@ def waves(*shape):
     return (np.sin(steps * speeds) + generator.normal(0, 0.1, shape)).astype(np.float32)
 
 
-def sb3(brief):
+def sb3(brief, environments=1, steps=384):
     """sb3-contrib RecurrentPPO `learn`: CartPole, its defaults (two LSTMs of 256)"""
     from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
 
-    model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0, device="cpu")
-    model.n_epochs = 1 if brief else model.n_epochs
-    return Job(model, lambda: model.learn(128 if brief else 384), model.policy.parameters)
+    env = make_vec_env("CartPole-v1", environments)
+    model = RecurrentPPO("MlpLstmPolicy", env, n_epochs=1 if brief else 10, seed=0, device="cpu")
+    return Job(model, lambda: model.learn(1 if brief else steps), model.policy.parameters)
+
+
+def sb3_parallel(brief):
+    """The same with four environments"""
+    return sb3(brief, 4, 512)
 
 
 def keras_job(layers, x, y, brief):
@@ -182,7 +188,7 @@ def torchscript(brief):
 
 
 KERAS = keras_lstm, keras_gru, keras_text, keras_dropout
-JOBS = sb3, *KERAS, deepar, darts, darts_gru, torch_lstm, torch_gru, torchscript
+JOBS = sb3, sb3_parallel, *KERAS, deepar, darts, darts_gru, torch_lstm, torch_gru, torchscript
 
 
 def flat(job):
@@ -238,6 +244,7 @@ def main():
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", "ReduceLROnPlateau")  # DeepAR, with no validation data
     logging.disable(logging.INFO)
     print("| Job | Stock, s | `accelerate` | `enable()` | Difference |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

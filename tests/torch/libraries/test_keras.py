@@ -1,6 +1,7 @@
 """Accelerated Keras layers against the same layers on Keras's own loop."""
 
 import copy
+import functools
 import logging
 import pickle
 
@@ -265,6 +266,17 @@ def test_compiled_and_exported(keras):
     exported = torch.export.export(ours, (x,))
     assert "recurra" not in str(exported.graph)
     torch.testing.assert_close(exported.module()(x), stock(x))
+
+
+def test_fit_with_jit_compile(keras, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    x = np.random.default_rng(0).normal(size=(ROWS, STEPS, WIDTH))
+    stock, ours = twins(lambda: keras.Sequential([keras.layers.LSTM(WIDTH)]), x)
+    for model in stock, ours:
+        model.compile("sgd", "mse", jit_compile=model is ours)
+        calls = explain(model.fit, x, x[:, 0], epochs=2, shuffle=False, verbose=0)
+    assert len(calls) == 2
+    torch.testing.assert_close(ours(x), stock(x))
 
 
 def test_another_back_end(tmp_path):
