@@ -18,7 +18,7 @@ MOVED = {
     "recurra.storage.graphs": "recurra.graph.stored",
     "recurra.stream": "recurra.net.stream",
     "recurra.threads": "recurra.base.threads",
-    "recurra.torch.checks": "recurra.torch.execution.checks",
+    "recurra.torch.checks": "recurra.torch.execution.errors",
 }
 
 

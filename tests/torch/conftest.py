@@ -20,7 +20,8 @@ def two_threads(seeded_on_one_thread):
 def unreported():
     """A fallback is reported once for each kind of layer, so forget the earlier tests' reports."""
     from recurra.torch import cells
-    from recurra.torch.execution import stack
+    from recurra.torch.execution import choice, stack
 
     stack.stack_of.cache_clear()
     cells._ask.cache_clear()
+    choice._log_once.cache_clear()

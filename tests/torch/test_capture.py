@@ -1,12 +1,15 @@
 """The operators, and every way in which PyTorch turns a model into a graph."""
 
+import functools
 import io
 
 import onnx
 import onnxruntime
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import recurra.torch
 from own_cells import readout
@@ -14,6 +17,7 @@ from processes import run_python
 from recurra import cells
 from recurra.torch import Recurrent
 from recurra.torch.execution import operators
+from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.stack import stack_for
 from torch_models import (
     WIDTH,
@@ -25,6 +29,7 @@ from torch_models import (
     random,
     random_state,
     twins,
+    with_gradients,
 )
 
 pytestmark = pytest.mark.filterwarnings(
@@ -48,9 +53,8 @@ def operator_arguments(form):
         operands[0], timing[1] = random(7, WIDTH), torch.tensor([3, 2, 2])
     key = layer._describe(), True, form == "ragged"
     stack = stack_for(*key, operands[0], form == "packed")
-    return (*key, operands, *timing), 0 if form == "no tape" else operators.tape_size(
-        stack, operands
-    )
+    size = 0 if form == "no tape" else operators.tape_size(LayerCall(stack, operands))
+    return (*key, operands, *timing), size
 
 
 @pytest.mark.parametrize("form", ["padded", "ragged", "packed", "no tape"])
@@ -82,6 +86,72 @@ def test_compile_one_graph_for_every_size(backend):
     assert_same_training(compiled, stock.eval(), random(3, 5, WIDTH), retain_graph=False)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_training(compiled, stock, random(4, 9, WIDTH), retain_graph=False)
+
+
+def graphs_of(model, *inputs, **options):
+    """The operators in each graph that training on each of the inputs compiles."""
+    graphs = []
+
+    def record(graph, example):
+        graphs.append([str(n.target) for n in graph.graph.nodes if n.op == "call_function"])
+        return make_boxed_func(graph)
+
+    compiled = torch.compile(model, backend=aot_autograd(fw_compiler=record), **options)
+    for x in inputs:
+        compiled(x).sum().backward()
+    return graphs
+
+
+class Squashed(Model):
+    def forward(self, x):
+        return self.layer(x.sin())[0].cos()
+
+
+def test_stock_layers_still_break_the_graph_and_ours_do_not():
+    stock, ours = map(Squashed, twins("GRU"))
+    assert not torch._dynamo.config.allow_rnn
+    assert "aten.sigmoid" not in str(graphs_of(stock, random(5, 3, WIDTH)))  # not unrolled
+    torch.compiler.reset()
+    forward, _ = graphs_of(ours, random(5, 3, WIDTH))
+    assert "recurra.forward.default" in forward
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("own", [False, True])
+def test_calls_that_pytorch_runs_stay_outside_the_graph(own):
+    make = functools.partial(Recurrent, cells.MinGRU()) if own else recurra.torch.LSTM
+    model, x = Squashed(make(WIDTH, WIDTH, device="meta")), torch.ones(9, 3, WIDTH, device="meta")
+    assert graphs_of(model, x)[:2] == [["aten.sin.default"], ["aten.cos.default"]]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_in_one_graph_pytorchs_kernels_are_one_node(dropout):
+    model = Model(recurra.torch.LSTM(WIDTH, WIDTH, 2, dropout=dropout, device="meta"))
+    inputs = [torch.ones(steps, 3, WIDTH, device="meta") for steps in (4, 5, 7)]
+    forward, backward = graphs_of(model, *inputs, fullgraph=True, dynamic=True)
+    count = 2 if dropout else 1
+    assert forward.count("recurra.vendor_rnn.default") == count
+    assert backward.count("recurra.vendor_rnn_backward.default") == count
+
+
+@pytest.mark.parametrize(("kind", "dropout"), [("projected", 0), ("GRU", 1e-30)])
+def test_that_node_gives_pytorchs_results(kind, dropout):
+    stock, ours = twins(kind, 2, bidirectional=True, dropout=dropout)
+    recurra.torch.accelerate(ours, backend="vendor")
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    x, hx = random(5, 3, WIDTH), random_state(stock, 3)
+    packed = pack_padded_sequence(x.detach(), LENGTHS, enforce_sorted=False)
+    for arguments in (x, hx), (packed,):
+        assert_same_training(compiled, stock, *arguments, retain_graph=False)
+
+
+def test_a_packed_output_goes_into_a_compiled_function():
+    def unpack(output):
+        return pad_packed_sequence(output)[0].sin()
+
+    x = pack_padded_sequence(random(5, 3, WIDTH), [5, 3, 2])
+    compiled = torch.compile(unpack, backend="aot_eager")
+    assert_close(*(with_gradients(compiled(m(x)[0]), x, retain_graph=False) for m in twins("GRU")))
 
 
 def test_compile_packed_input_and_a_bare_layer():
@@ -224,6 +294,18 @@ def test_onnx_export_with_lengths(cell, tmp_path):
     nodes, y = through_onnx(tmp_path / "model.onnx", model, example, given, dynamo=False)
     assert ("GRU" in nodes) == (cell == cells.GRU())
     assert_close(y, model(*given))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["layer", "scripted", "Recurrent"])
+def test_onnx_export_of_a_bare_layer(form):
+    layer = twins("GRU", dtype=torch.float32)[1].eval()
+    layer = Recurrent(cells.GRU(), WIDTH, WIDTH).eval() if form == "Recurrent" else layer
+    file, x = io.BytesIO(), torch.randn(5, 3, WIDTH)
+    model = torch.jit.script(Model(layer)) if form == "scripted" else layer
+    torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
+    y = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})[0]
+    assert_close(torch.from_numpy(y), layer(x)[0])
 
 
 def test_trace_checks_its_example():

@@ -126,7 +126,7 @@ def test_a_state_with_the_wrong_rows_for_packed_input(is_sorted, rows):
         ({"reset": torch.zeros(5, 3)}, TypeError, "reset has dtype torch.float32"),
         ({"reset": torch.zeros(3, 5).bool()}, ValueError, r"reset has shape \(3, 5\)"),
         ({"reset": torch.zeros(5, 3, device="meta").bool()}, ValueError, "reset has device meta"),
-        ({"hx": torch.zeros(2, 1, 3, WIDTH)}, ValueError, "hx must be a tuple of 2 tensors"),
+        ({"hx": torch.zeros(1, 3, WIDTH)}, ValueError, "hx must be a tuple of 2 tensors"),
         ({"hx": (None, None)}, TypeError, "hx must hold tensors"),
         ({"input": torch.zeros(5, 3, 7)}, RuntimeError, r"input has shape \(5, 3, 7\)"),
         ({"input": torch.zeros(WIDTH)}, ValueError, r"input has shape \(6,\)"),

@@ -1,6 +1,7 @@
 """The Cell modules against torch.nn's, on whichever kernels they choose."""
 
 import copy
+import itertools
 import logging
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import recurra.torch
+from recurra.torch import cells
 from torch_models import WIDTH, Model, assert_close, assert_same_training, flat, random
 
 KINDS = {
@@ -28,6 +30,10 @@ def random_state(kind, *rows):
     return (random(*rows, WIDTH), random(*rows, WIDTH)) if kind == "LSTM" else random(*rows, WIDTH)
 
 
+def ran(module, *arguments):
+    return [each.backend for each in recurra.torch.explain(module, *arguments)]
+
+
 @pytest.fixture
 def declined(caplog, unreported):
     caplog.set_level(logging.INFO, "recurra")
@@ -40,9 +46,12 @@ def declined(caplog, unreported):
 def test_one_step(kind, rows, given):
     stock, ours = twins(kind)
     x, hx = random(*rows, WIDTH), random_state(kind, *rows) if given else None
-    assert_same_training(ours, stock, x, hx)
+    assert_same_training(ours, stock, x, hx)  # through our checks, to PyTorch's kernels
     with torch.no_grad():
         assert_close(ours(x, hx), stock(x, hx))
+    recurra.torch.accelerate(ours, backend="cpu")
+    assert ran(ours, x, hx) == ["cpu"]
+    assert_same_training(ours, stock, x, hx)
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("LSTM", 1), ("GRU", 100), ("relu", 8000)])
@@ -76,6 +85,42 @@ def test_a_state_of_the_wrong_shape(kind, grad, rows, state_rows):
         twins(kind)[1](random(*rows, WIDTH), random_state(kind, *state_rows))
     assert str((*rows, WIDTH)) in str(caught.value)
     assert str((*state_rows, WIDTH)) in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "tanh"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("mode", ["no_grad", "grad", "autocast", "trace"])
+def test_no_wrong_shape_reaches_any_kernel(kind, mode, monkeypatch):
+    """PyTorch's LSTM cell crashes on an unbatched input with batched states."""
+    monkeypatch.setattr(cells, "_OPERATORS", {})
+    monkeypatch.setattr(type(cell := twins(kind)[1]), "_stock_forward", None)
+    shapes = [(), (3,), (WIDTH,), (3, 3), (3, WIDTH), (WIDTH, WIDTH), (1, 3, WIDTH)]
+    managers = {"no_grad": torch.no_grad, "autocast": lambda: torch.autocast("cpu")}
+    for x, h in itertools.product(shapes, shapes):
+        if x != h or x[-1:] != (WIDTH,) or len(x) > 2:
+            arguments = random(*x), (random(*h),) * 2 if kind == "LSTM" else random(*h)
+            with (
+                managers.get(mode, torch.enable_grad)(),
+                pytest.raises(RuntimeError, match="shape"),
+            ):
+                torch.jit.trace(cell, arguments) if mode == "trace" else cell(*arguments)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("change", ["no units", "wider", "bias_ih", "bias_hh", "shadowed"])
+def test_irregular_cells(change, grad, autocast):
+    cell, x = nn.GRUCell(WIDTH, WIDTH * (change != "no units")), torch.randn(3, WIDTH)
+    if change == "wider":
+        cell.weight_ih, x = nn.Parameter(torch.randn(3 * WIDTH, 9)), torch.randn(3, 9)
+    elif change == "shadowed":
+        vars(cell)["weight_ih"] = torch.zeros(3 * WIDTH, WIDTH)
+    elif "bias" in change:
+        setattr(cell, change, None)
+    expected = cell(x)
+    with torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=autocast):
+        found = recurra.torch.accelerate(cell)(x).detach_()
+    torch.testing.assert_close(found, expected.to(found.dtype))
 
 
 @pytest.mark.parametrize(

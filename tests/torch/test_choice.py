@@ -42,7 +42,7 @@ def test_what_is_forced_runs_and_gives_the_same_results(backend, algorithm, two_
 
 
 @pytest.mark.parametrize(
-    ("backend", "node"), [("cpu", "_Eager"), ("vendor", "Stack"), ("torch_ops", "Cat")]
+    ("backend", "node"), [("cpu", "Recurra"), ("vendor", "Stack"), ("torch_ops", "Cat")]
 )
 def test_autograd_bears_out_the_explanation(backend, node):
     layer = recurra.torch.GRU(WIDTH, WIDTH, backend=backend).double()

@@ -26,6 +26,11 @@ def build(kind, sample):
     return kind(*sample.constructor_input.args, **sample.constructor_input.kwargs)
 
 
+def on_our_kernels(name, sample):
+    """Left to itself, a cell gives every step that needs gradients to PyTorch's kernels."""
+    return recurra.torch.accelerate(build(getattr(recurra.torch, name), sample), backend="cpu")
+
+
 def call(module, sample):
     return module(*sample.forward_input.args, **sample.forward_input.kwargs)
 
@@ -37,13 +42,17 @@ def test_samples(name, entries):
     assert samples
     for sample in samples:
         stock = build(entry.module_cls, sample).to(dtype)
-        ours = build(getattr(recurra.torch, name), sample).to(dtype)
+        ours = on_our_kernels(name, sample).to(dtype)
         given = flat(sample.forward_input.args)
         expected = with_gradients(call(stock, sample), given, stock)
         assert_close(with_gradients(call(ours, sample), given, ours), expected)
         with torch.no_grad():
             results = flat(call(copy.deepcopy(ours).eval(), sample))
         assert_close(results, expected[: len(results)])
+        if "Cell" not in name:
+            with recurra.torch.enable():
+                assert recurra.torch.explain(call, stock, sample)
+                assert_close(with_gradients(call(stock, sample), given, stock), expected)
 
 
 @pytest.mark.slow
@@ -57,8 +66,7 @@ def test_float32_is_about_as_close_to_float64_as_pytorchs(name, entries):
             lambda t: t.double() if t is not None and t.is_floating_point() else t, given
         )
         truth = with_gradients(exact(*doubled), given, exact)
-        for k, kind in enumerate([entry.module_cls, getattr(recurra.torch, name)]):
-            module = build(kind, sample)
+        for k, module in enumerate([build(entry.module_cls, sample), on_our_kernels(name, sample)]):
             for got, want in zip(with_gradients(module(*given), given, module), truth, strict=True):
                 assert got.isfinite().all()
                 error = (got - want).abs().max() / want.abs().max().clamp(min=1)
@@ -75,3 +83,5 @@ def test_error_samples(name, entries):
         with pytest.raises(case.error_type, match=case.error_regex):
             sample = case.module_error_input
             call(build(getattr(recurra.torch, name), sample), sample)
+        with recurra.torch.enable(), pytest.raises(case.error_type, match=case.error_regex):
+            call(build(entry.module_cls, sample), sample)

@@ -5,7 +5,7 @@ import torch
 
 import emulator
 import probes
-from recurra.torch.execution.device import TensorDevice
+from recurra.torch.execution.gpu import TensorDevice
 from tools.gpu_check.results import Case, Outcome, verdict
 
 

@@ -1,4 +1,4 @@
-"""What every back end provides."""
+"""The interface that every back end implements."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,39 +44,47 @@ class Explanation:
 
 
 class Program(Protocol):
-    """A compiled schedule. It trusts its arguments, and may be run from many threads at once."""
+    """A compiled schedule. It trusts its arguments, and may be run from many threads at once.
 
-    def pack(self, weights: Mapping[str, Array]) -> Any:
-        """The weights in the form that runs fastest, for many calls of `run`."""
+    `host` is what the caller lends it to run on: `Threads` on the CPU, where None means the user's
+    setting, or a `cuda.device.Device`. Arrays are of that host's kind.
+    """
 
-    def tape_size(self, extent: Extent) -> int:
+    def tape_size(self, extent: Extent, /) -> int:
         """The elements of tape for a call. Without lengths, steps and batch may be symbolic.
 
         Unless the weights' gradients are deferred, a forward run writes every one of them. A
         backward run stays within its arrays whatever they hold.
         """
 
-    def workspace_size(
-        self, extent: Extent, threads: Threads | None = None, packed: bool = True
-    ) -> int:
-        """The bytes of `buffers["workspace"]` with which `run` allocates nothing large."""
-
-    def explain(self, extent: Extent, threads: Threads | None = None) -> Choice:
+    def explain(self, extent: Extent, host: Any = None, /) -> Choice:
         """The algorithm that `run` would use."""
 
     def run(
         self,
         extent: Extent,
-        buffers: Buffers,
+        buffers: Mapping[str, Any],
         weights: Any,
-        gradients: Mapping[str, Array] | None = None,
-        threads: Threads | None = None,
+        gradients: Mapping[str, Any] | None = None,
+        host: Any = None,
+        /,
     ) -> None:
-        """`weights` comes from `pack`, or is a dict of C-contiguous arrays, read as they are now.
+        """`weights` is a dict of C-contiguous arrays, which are read as they are now.
 
-        The weights' gradients are added to the C-contiguous arrays of `gradients`. Without
-        `threads`, the user's setting holds.
+        The weights' gradients are added to the C-contiguous arrays of `gradients`.
         """
+
+
+class NumpyProgram(Program, Protocol):
+    """A program for NumPy arrays, which a `Net` can also prepare ahead of its calls."""
+
+    def pack(self, weights: Mapping[str, Array]) -> Any:
+        """The weights in the form that runs fastest, for many calls of `run`."""
+
+    def workspace_size(
+        self, extent: Extent, threads: Threads | None = None, packed: bool = True
+    ) -> int:
+        """The bytes of `buffers["workspace"]` with which `run` allocates nothing large."""
 
     def bind(
         self,
@@ -96,7 +104,7 @@ class Program(Protocol):
 def bound_run(
     program: Program, extent: Extent, ports: Sequence[str], weights: Any, threads: Threads | None
 ) -> Callable[..., None]:
-    """`Program.bind` with nothing done ahead."""
+    """`NumpyProgram.bind` with nothing done ahead."""
     axes = {port: 2 if extent.offsets is None and is_batched(port) else None for port in ports}
 
     def run(*arrays: Any) -> None:

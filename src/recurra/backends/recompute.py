@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recurra.backends.interface import Buffers, Choice, Program, bound_run
+from recurra.backends.interface import Buffers, Choice, NumpyProgram, bound_run
 from recurra.base import memory
 from recurra.base.threads import Threads
 from recurra.graph.derive import gradient_port
@@ -31,7 +31,7 @@ class RecomputingProgram:
     Unless the weights' gradients are deferred, the backward run only reads the tape.
     """
 
-    def __init__(self, schedule: Schedule, compile: Callable[[Schedule], Program]) -> None:
+    def __init__(self, schedule: Schedule, compile: Callable[[Schedule], NumpyProgram]) -> None:
         assert schedule.recomputation
         self._schedule, self._dtype = schedule, np.dtype(schedule.dtype)
         self._role, self._checkpoints, replays = schedule.recomputation

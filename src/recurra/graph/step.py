@@ -75,6 +75,12 @@ class Step:
         """Every node, operands first."""
         return ordered(self.roots)
 
+    @property
+    def multiply_adds(self) -> int:
+        """Of the matrix products for one row, those for the weights' gradients included."""
+        products = (n.width * a.width for n in self.nodes if n.op is Op.PRODUCT for a in n.args)
+        return sum(products) + sum(g.left.width * g.right.width for g in self.gradients if g.right)
+
     @cached_property
     def digest(self) -> str:
         """Names this computation, alike in every process."""

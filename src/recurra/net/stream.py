@@ -11,7 +11,7 @@ import numpy as np
 from numpy import empty, ndarray
 from numpy.typing import ArrayLike
 
-from recurra.backends.interface import Program
+from recurra.backends.interface import NumpyProgram
 from recurra.base.checks import States, as_array, checked_array, checked_out
 from recurra.base.limits import checked_size
 from recurra.base.memory import allocate
@@ -34,7 +34,12 @@ class Stream:
     """
 
     def __init__(
-        self, net: _StreamSource, signature: Signature, program: Program, packed: Any, batch: int
+        self,
+        net: _StreamSource,
+        signature: Signature,
+        program: NumpyProgram,
+        packed: Any,
+        batch: int,
     ) -> None:
         spec = signature.spec
         if spec.direction != "forward" or spec.layout == "packed":

@@ -2,9 +2,10 @@
 
 import warnings
 
-import torch._dynamo
+import torch
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
+from recurra.torch.dispatcher import disable, enable
 from recurra.torch.execution.choice import explain
 from recurra.torch.functional import gru, lstm, rnn_relu, rnn_tanh
 from recurra.torch.layers import GRU, LSTM, RNN
@@ -20,6 +21,8 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "accelerate",
+    "disable",
+    "enable",
     "explain",
     "gru",
     "lstm",
@@ -28,11 +31,7 @@ __all__ = [
     "rnn_tanh",
 ]
 
-# Without this, torch.compile refuses every subclass of nn.RNN, nn.LSTM and nn.GRU. The default
-# is changed because an assignment to the setting would hold for this thread alone.
-torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
-
 # A trace warns of every check of a shape, though none enters the graph. PyTorch mutes its own too.
 warnings.filterwarnings(
-    "ignore", category=torch.jit._trace.TracerWarning, module=r"recurra\.torch\.execution\."
+    "ignore", category=torch.jit._trace.TracerWarning, module=r"recurra\.torch\."
 )

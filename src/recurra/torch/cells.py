@@ -14,12 +14,20 @@ from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
+from recurra.base.limits import MAX_SIZE
 from recurra.base.memory import release_idle
 from recurra.torch.execution import arguments, choice, context, fast_path, route
-from recurra.torch.execution.checks import ArgumentError
-from recurra.torch.execution.description import AUTO, describe_stock
+from recurra.torch.execution.description import (
+    AUTO,
+    STOCK_GATES,
+    Forced,
+    describe_operator,
+    describe_stock,
+)
+from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.scripting import refuse_forced, renamed
 from recurra.torch.execution.stack import Stack, stack_of
+from recurra.torch.execution.weights import named_weights
 
 _CPU = ("cpu", 0, False)
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -35,26 +43,20 @@ def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
     as_layer = cell._choice != AUTO
     if not (inferring := context.inferring(input)):
         if isinstance(input, Proxy):
-            return arguments.leaf(cell, input, hx, {})
+            return arguments.fx_leaf(cell, input, hx)
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
-        if not as_layer and not is_compiling() and context.tracing():
-            return cell._stock_forward(input, hx)
-        as_layer = as_layer or ((context.autocasting() or context.transforming()) and input.is_cpu)
+        cast_or_transformed = context.autocasting() or context.transforming()
+        as_layer = as_layer or (cast_or_transformed and input.is_cpu and not context.tracing())
     pair = mode == "LSTM"
-    weights, states = arguments.live_weights(cell, _NAMES), arguments.as_states(hx, 1 + pair)
-    asks = not as_layer and (inferring or not is_compiling())
+    weights, states = named_weights(cell, _NAMES), arguments.as_states(hx, 1 + pair)
+    asks = not as_layer and (inferring or not (is_compiling() or context.tracing()))
     if not (asks and (final := _on_kernels(cell, mode, input, weights, states, inferring))):
-        _check_shapes(cell, input, hx, states)
-        if as_layer:
-            final = _as_layer(cell, mode, input, weights, states)
+        _check_shapes(mode, input, weights, states)
+        if as_layer and (cell._choice != AUTO or all([*weights[0].shape, *weights[1].shape])):
+            final = _as_layer(mode, input, weights, states, cell._choice)
         else:
-            states = states or [input.new_zeros(*input.shape[:-1], cell.hidden_size)] * (1 + pair)
-            if input.dim() == 2:
-                return _OPERATORS[mode](input, states if pair else states[0], *weights)
-            rows = [state[None] for state in states]
-            result = _OPERATORS[mode](input[None], rows if pair else rows[0], *weights)
-            final = [state[0] for state in (result if pair else [result])]
+            final = _on_pytorch(mode, input, weights, states)
     return tuple(final) if pair else final[0]
 
 
@@ -68,20 +70,24 @@ def _on_kernels(
 ) -> Sequence[Tensor]:
     """The new states, or nothing where PyTorch's own kernels should run."""
     bias = weights[2] is not None or weights[3] is not None
+    sizes = cell.input_size, cell.hidden_size
+    if not (min(sizes) > 0 and max(sizes) <= MAX_SIZE):
+        choice.declined(type(cell).__name__, "its sizes are outside Recurra's limits")
+        return ()
     if inferring:
         rows, place = x.shape[0] if x.dim() == 2 else 1, _CPU
     else:  # no size makes such a step ours
         rows, place = 1, _CPU if x.is_cpu else choice.place(x)
-    sizes = cell.input_size, cell.hidden_size
     stack, chosen = _ask(mode, sizes, bias, x.dtype, place, rows, not inferring)
+    final: Sequence[Tensor] = ()
+    if chosen.backend == "cpu":
+        final = fast_path.step(stack, x, weights if bias else weights[:2], states)
+        if not final:
+            choice.declined(type(cell).__name__, "its tensors are empty or irregular")
+            return ()
     if choice.listener.get() is not None:
         choice.tell(stack, chosen)
-    if chosen.backend != "cpu":
-        return ()
-    if final := fast_path.step(stack, x, weights if bias else weights[:2], states):
-        return final
-    stack.report("PyTorch's own kernels", "its tensors are not all dense, and of one dtype")
-    return ()
+    return final
 
 
 @functools.lru_cache(maxsize=1024)
@@ -90,47 +96,78 @@ def _ask(
     sizes: tuple[int, int],
     bias: bool,
     dtype: torch.dtype,
-    place: tuple[str, int, bool],
+    place: choice.Place,
     rows: int,
     gradients: bool,
 ) -> tuple[Stack, choice.Chosen]:
-    stack = stack_of(
-        describe_stock(mode, *sizes, bias), False, False, dtype is torch.float64, False
-    )
-    return stack, choice.ask(stack, place, dtype, (1, rows), gradients, single_step=True)
+    description = describe_stock(mode, *sizes, bias)
+    stack = stack_of(description, False, False, dtype is torch.float64, False)
+    return stack, choice.ask(stack, place, dtype, (1, rows), gradients, (False, False), (), True)
+
+
+def _on_pytorch(
+    mode: str, input: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    pair, batched = mode == "LSTM", input.dim() == 2
+    if not batched:
+        input, states = input.unsqueeze(0), [state.unsqueeze(0) for state in states]
+    states = states or [input.new_zeros(input.size(0), weights[1].size(1))] * (1 + pair)
+    result = _OPERATORS[mode](input, states if pair else states[0], *weights)
+    final = result if pair else [result]
+    return final if batched else [state.squeeze(0) for state in final]
 
 
 def _as_layer(
-    cell: Any, mode: str, input: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+    mode: str, input: Tensor, weights: list[Tensor], states: Sequence[Tensor], forced: Forced
 ) -> Sequence[Tensor]:
     """As a sequence of one step, which brings the layers' rules for autocast and torch.func."""
-    weights = [weight for weight in weights if weight is not None]
-    options = len(weights) > 2, 1, False, 0, 0.0, 0.0, 0.0, 0.0, cell._choice
-    description = describe_stock(mode, cell.input_size, cell.hidden_size, *options)
+    matrices, biases = weights[:2], [bias for bias in weights[2:] if bias is not None]
+    if len(biases) == 1:
+        biases = [torch.zeros_like(biases[0]) if bias is None else bias for bias in weights[2:]]
+    description = describe_operator(mode, matrices + biases, bool(biases), 1, 0.0, False, forced)
     x, *states = [t[None] if t.dim() == 2 else t[None, None] for t in (input, *states)]
-    _, *final = route.run(description, False, False, [x, *weights, *states])
-    return [state[0] if input.dim() == 2 else state[0, 0] for state in final]
+    _, *final = route.run(description, False, False, False, [x, *matrices, *biases, *states])
+    # Copies, since a view could not be detached in place.
+    return [(state[0] if input.dim() == 2 else state[0, 0]).clone() for state in final]
 
 
-def _check_shapes(cell: Any, input: Tensor, hx: Any, states: Sequence[Tensor]) -> None:
-    shape, width = tuple(input.shape), cell.input_size
-    if len(shape) not in (1, 2) or shape[-1] != width:
-        problem = f"input has shape {shape}; expected (batch, {width}) or ({width},)"
-    else:
-        expected = (*shape[:-1], cell.hidden_size)
-        for state in states:
-            if state.shape != expected:
-                break
-        else:
-            return
-        problem = (
-            f"hx has shape {tuple(state.shape)}; expected {expected} for input of shape {shape}"
+def _check_shapes(mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> None:
+    """PyTorch's own cell operators can crash on wrong shapes, so they never see one.
+
+    Each message ends in torch.nn's words, which callers may match on.
+    """
+    shape, inputs, hidden = x.shape, weights[0].shape, weights[1].shape
+    if len(inputs) != 2 or len(hidden) != 2 or hidden[0] != STOCK_GATES[mode] * hidden[1]:
+        raise ArgumentError(
+            f"weight_ih and weight_hh have shapes {tuple(inputs)} and {tuple(hidden)}; "
+            f"expected matrices of {STOCK_GATES[mode]} x hidden_size rows"
         )
-    try:  # callers may match on torch.nn's words
-        cell._stock_forward(input, hx)
-    except (RuntimeError, ValueError) as error:
-        problem += f" ({error})"
-    raise ArgumentError(problem)
+    if len(shape) not in (1, 2) or shape[-1] != inputs[1]:
+        words = f"Expected input to be 1D or 2D, got {len(shape)}D instead"
+        if len(shape) in (1, 2):
+            words = f"input has inconsistent input_size: got {shape[-1]} expected {inputs[1]}"
+        raise ArgumentError(
+            f"input has shape {tuple(shape)}; "
+            f"expected (batch, {inputs[1]}) or ({inputs[1]},) ({words})"
+        )
+    expected = (*shape[:-1], hidden[1])
+    for k, state in enumerate(states):
+        if (given := state.shape) != expected:
+            raise ArgumentError(
+                f"hx has shape {tuple(given)}; expected {expected} for input of shape "
+                f"{tuple(shape)} ({_state_mismatch(mode, k, given, expected)})"
+            )
+
+
+def _state_mismatch(mode: str, k: int, given: Sequence[int], expected: Sequence[int]) -> str:
+    if len(given) not in (1, 2):
+        name = f"hx[{k}]" if mode == "LSTM" else "hidden"
+        return f"Expected {name} to be 1D or 2D, got {len(given)}D instead"
+    if len(given) != len(expected):
+        return "one is batched, and the other is not"
+    if given[-1] != expected[-1]:
+        return f"hidden{k} has inconsistent hidden_size: got {given[-1]}, expected {expected[-1]}"
+    return f"Input batch size {expected[0]} doesn't match hidden{k} batch size {given[0]}"
 
 
 class _Cell(nn.RNNCellBase):

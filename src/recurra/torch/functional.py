@@ -6,16 +6,15 @@
 Each also takes the keywords `backend` and `algorithm`.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch.execution import arguments
-from recurra.torch.execution.checks import ArgumentError
-from recurra.torch.execution.description import STOCK_GATES, Forced, describe_stock, forced
+from recurra.torch.execution import arguments, dynamo
+from recurra.torch.execution.description import Forced, describe_operator, forced
 
 
 def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -77,20 +76,11 @@ def _padded(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    passes, each = num_layers * (2 if bidirectional else 1), 4 if has_biases else 2
-    projected = mode == "LSTM" and len(params) == passes * (each + 1)
-    if passes < 1 or (len(params) != passes * each and not projected):
-        raise ArgumentError(
-            f"params has {len(params)} tensors; expected {each} for each of "
-            f"{passes} layers and directions"
-        )
-    if not all(isinstance(weight, Tensor) and weight.dim() == 2 for weight in params[:2]):
-        raise ArgumentError("params must start with the matrices weight_ih_l0 and weight_hh_l0")
-    input_size, width = operator.index(params[0].shape[1]), operator.index(params[1].shape[1])
-    hidden = operator.index(params[1].shape[0]) // STOCK_GATES[mode] if projected else width
-    options = has_biases, num_layers, bidirectional, width if projected else 0, dropout
-    description = describe_stock(mode, input_size, hidden, *options, 0.0, 0.0, 0.0, choice)
-    sizes = (width, hidden) if mode == "LSTM" else (hidden,)
-    layer = arguments.Layer(description, params, input_size, passes, sizes, batch_first, train)
-    output, final = arguments.call(layer, input, hx, None, None, {}, False)
+    options = has_biases, num_layers, dropout, bidirectional, choice
+    description, count = describe_operator(mode, params, *options), 2 if mode == "LSTM" else 1
+    call = description, count, params, train, batch_first, input, hx
+    if is_dynamo_compiling() and dynamo.breaks_graph(description, train, input, None, None, False):
+        output, final = dynamo.outside(arguments.call, *call)
+    else:
+        output, final = arguments.call(*call)
     return (output, *final) if mode == "LSTM" else (output, final)

@@ -3,13 +3,15 @@
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from recurra.base.memory import release_idle
-from recurra.torch.execution import arguments
+from recurra.torch.execution import arguments, dynamo
 from recurra.torch.execution.arguments import Lengths, Steps
 from recurra.torch.execution.description import AUTO, describe_stock, forced, spelled
-from recurra.torch.execution.scripting import NOISE_OPTIONS, OneState, TwoStates
+from recurra.torch.execution.scripting import EXTRA_OPTIONS, OneState, TwoStates
+from recurra.torch.execution.weights import flat_weights
 
 
 class _Layer(nn.RNNBase):
@@ -18,18 +20,19 @@ class _Layer(nn.RNNBase):
     input_dropout = 0.0
     recurrent_dropout = 0.0
     zoneout: Any = 0.0
+    recompute: int | None = None
     _choice = AUTO
 
     def __init__(
         self, *args: Any, backend: str = "auto", algorithm: str = "auto", **kwargs: Any
     ) -> None:
-        options = {name: kwargs.pop(name) for name in NOISE_OPTIONS if name in kwargs}
+        options = {name: kwargs.pop(name) for name in EXTRA_OPTIONS if name in kwargs}
         super().__init__(*args, **kwargs)
-        for name, rate in options.items():
-            setattr(self, name, tuple(rate) if isinstance(rate, list) else rate)
+        for name, value in options.items():
+            setattr(self, name, tuple(value) if isinstance(value, list) else value)
         if (choice := forced(backend, algorithm)) != AUTO:
             self._choice = choice
-        self._describe()  # refuses a bad rate now
+        self._describe()  # refuses a bad option now
 
     def forward(
         self,
@@ -41,25 +44,16 @@ class _Layer(nn.RNNBase):
         all_states: bool = False,
     ) -> Any:
         if isinstance(input, Proxy):
-            extras = {"lengths": lengths, "reset": reset, "all_states": all_states or None}
-            return arguments.leaf(self, input, hx, extras)
-        description = self._describe()
-        weights = arguments.live_weights(self, self._flat_weights_names)
-        if lengths is None and reset is None and not all_states:
-            call = description, self.training, input, weights, hx, self.batch_first
-            if results := arguments.quickly(*call):
-                return results
-        hidden = self.hidden_size
-        layer = arguments.Layer(
-            description,
-            weights,
-            self.input_size,
-            self.num_layers * (2 if self.bidirectional else 1),
-            (self.proj_size or hidden, hidden) if self.mode == "LSTM" else (hidden,),
-            self.batch_first,
-            self.training,
-        )
-        return arguments.call(layer, input, hx, lengths, reset, {}, all_states)
+            options = {"lengths": lengths, "reset": reset, "all_states": all_states or None}
+            return arguments.fx_leaf(self, input, hx, **options)
+        description, training = self._describe(), self.training
+        if is_dynamo_compiling() and dynamo.breaks_graph(
+            description, training, input, lengths, reset, all_states
+        ):
+            named: dict[str, Any] = {"lengths": lengths, "reset": reset, "all_states": all_states}
+            return dynamo.outside(_Layer.forward, self, input, hx, **named)
+        layer = description, 2 if self.mode == "LSTM" else 1, flat_weights(self), training
+        return arguments.call(*layer, self.batch_first, input, hx, lengths, reset, None, all_states)
 
     def _describe(self) -> str:
         return describe_stock(
@@ -71,27 +65,33 @@ class _Layer(nn.RNNBase):
             self.bidirectional,
             self.proj_size,
             self.dropout,
+            self._choice,
             self.input_dropout,
             self.recurrent_dropout,
             self.zoneout,
-            self._choice,
+            self.recompute,
         )
+
+    _slow_forward = arguments.traced_forward
 
     def __del__(self) -> None:
         release_idle()
 
     def extra_repr(self) -> str:
-        rates = [f"{name}={getattr(self, name)}" for name in NOISE_OPTIONS if getattr(self, name)]
-        return ", ".join([super().extra_repr(), *rates, *spelled(self._choice)])
+        options = [f"{name}={getattr(self, name)}" for name in EXTRA_OPTIONS if getattr(self, name)]
+        return ", ".join([super().extra_repr(), *options, *spelled(self._choice)])
 
 
 class RNN(_Layer, OneState, nn.RNN):
-    """`torch.nn.RNN`, plus variational dropout, zoneout, and a choice of back end."""
+    """`torch.nn.RNN`, plus variational dropout, zoneout, `recompute` and a choice of back end."""
 
 
 class LSTM(_Layer, TwoStates, nn.LSTM):
-    """`torch.nn.LSTM`, plus variational dropout, zoneout, and a choice of back end."""
+    """`torch.nn.LSTM`, plus variational dropout, zoneout, `recompute` and a choice of back end."""
 
 
 class GRU(_Layer, OneState, nn.GRU):
-    """`torch.nn.GRU`, plus variational dropout, zoneout, and a choice of back end."""
+    """`torch.nn.GRU`, plus variational dropout, zoneout, `recompute` and a choice of back end."""
+
+
+dynamo.admit(_Layer)

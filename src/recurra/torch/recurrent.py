@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from recurra import storage
 from recurra.base.memory import release_idle
 from recurra.graph.cell import Cell, chosen_options
 from recurra.stack.spec import Spec
-from recurra.torch.execution import arguments
+from recurra.torch.execution import arguments, dynamo
 from recurra.torch.execution.arguments import Lengths, Steps
-from recurra.torch.execution.checks import ArgumentError
+from recurra.torch.execution.context import dtype_name
 from recurra.torch.execution.description import Forced, describe, forced, spelled, weight_names
-from recurra.torch.execution.device import dtype_name
+from recurra.torch.execution.errors import ArgumentError
+from recurra.torch.execution.weights import named_weights
 
 
 class Recurrent(nn.Module):
@@ -25,6 +27,8 @@ class Recurrent(nn.Module):
     `options` are those of `recurra.Spec`. torch.nn's `batch_first`, `bidirectional` and boolean
     `bias` are taken too. The parameters are named as in `spec.parameters`.
     """
+
+    _recompute: int | None = None
 
     def __init__(
         self,
@@ -40,6 +44,7 @@ class Recurrent(nn.Module):
         dtype: torch.dtype | None = None,
         backend: str = "auto",
         algorithm: str = "auto",
+        recompute: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -62,16 +67,17 @@ class Recurrent(nn.Module):
         self.num_layers, self.output_size = spec.num_layers, spec.output_size
         self.batch_first = spec.layout == "batch_major"
         # Plain copies, as torch.compile cannot look into a Spec.
+        self._recompute = recompute
         self._force(forced(backend, algorithm))
         self._names = weight_names(spec)
-        self._passes, self._state_sizes = spec.num_layers * spec.directions, spec.state_sizes
+        self._state_sizes = spec.state_sizes
         self._inputs = tuple(cell.inputs)
         for name in self._names:
             empty = torch.empty(spec.parameters[name].shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(empty))
         self.reset_parameters()
 
-    __jit_unused_properties__ = ["spec"]  # noqa: RUF012
+    __jit_unused_properties__ = ["recompute", "spec"]  # noqa: RUF012
 
     @property
     def spec(self) -> Spec:
@@ -79,8 +85,17 @@ class Recurrent(nn.Module):
         names = (dtype_name(weight.dtype) for weight in self.parameters())
         return dataclasses.replace(self._spec, dtype=next(names, "float32"))
 
+    @property
+    def recompute(self) -> int | None:
+        """Training tapes only this many steps at a time, at the cost of a second forward run."""
+        return self._recompute
+
+    @recompute.setter
+    def recompute(self, interval: int | None) -> None:
+        self._description, self._recompute = describe(self._spec, self._choice, interval), interval
+
     def _force(self, choice: Forced) -> None:
-        self._choice, self._description = choice, describe(self._spec, choice)
+        self._choice, self._description = choice, describe(self._spec, choice, self._recompute)
 
     def reset_parameters(self) -> None:
         bound = self.hidden_size**-0.5
@@ -101,34 +116,36 @@ class Recurrent(nn.Module):
         all_states: bool = False,
     ) -> Any:
         if isinstance(input, Proxy):
-            extras = {"lengths": lengths, "reset": reset, "inputs": inputs}
-            return arguments.leaf(self, input, hx, extras | {"all_states": all_states or None})
+            named = {"lengths": lengths, "reset": reset, "inputs": inputs}
+            return arguments.fx_leaf(self, input, hx, **named, all_states=all_states or None)
+        description, training = self._description, self.training
+        if is_dynamo_compiling() and dynamo.breaks_graph(
+            description, training, input, lengths, reset, all_states
+        ):
+            named = {"lengths": lengths, "reset": reset, "inputs": inputs}
+            return dynamo.outside(
+                Recurrent.forward, self, input, hx, **named, all_states=all_states
+            )
         inputs = {} if inputs is None else inputs
         if not isinstance(inputs, Mapping) or set(inputs) != set(self._inputs):
-            given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
-            raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {given}")
-        weights = arguments.live_weights(self, self._names)
-        if lengths is None and reset is None and not all_states and not inputs:
-            call = self._description, self.training, input, weights, hx, self.batch_first
-            if results := arguments.quickly(*call):
-                return results
-        layer = arguments.Layer(
-            self._description,
-            weights,
-            self.input_size,
-            self._passes,
-            self._state_sizes,
-            self.batch_first,
-            self.training,
-        )
+            names = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+            raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {names}")
         ordered = {name: inputs[name] for name in self._inputs}
-        return arguments.call(layer, input, hx, lengths, reset, ordered, all_states)
+        layer = description, len(self._state_sizes), named_weights(self, self._names), training
+        options = lengths, reset, ordered, all_states
+        return arguments.call(*layer, self.batch_first, input, hx, *options)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing. Models that were written for `nn.LSTM` call it."""
 
     def extra_repr(self) -> str:
         options = [*chosen_options(self._spec).items()]
         leading = [repr(value) for _, value in options[:3]]  # the cell and the two sizes
         named = [f"{name}={value!r}" for name, value in options[3:]]
+        named += [f"recompute={self._recompute}"] if self._recompute else []
         return ", ".join([*leading, *named, *spelled(self._choice)])
+
+    _slow_forward = arguments.traced_forward
 
     def __del__(self) -> None:
         release_idle()

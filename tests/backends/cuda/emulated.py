@@ -7,10 +7,9 @@ import numpy as np
 import oracles
 from emulator import Emulator, NumpyDevice
 from gradients import assert_all_close
-from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED
 from recurra.backends.cuda.geometry import PRECISIONS, BlockTeam
 from recurra.backends.cuda.plan import LoopPlan
-from recurra.backends.cuda.program import Program
+from recurra.backends.cuda.program import CudaProgram
 from recurra.stack import schedule
 
 # As a share of each array's largest element: a few roundings of the format, over a few steps.
@@ -42,17 +41,15 @@ class Run:
         self.device, self.dtype = NumpyDevice(self.emulator), PRECISIONS[precision].dtype
         self.states = [state.name for state in self.spec.cell.states]
         self.weights = {name: self.given(w) for name, w in problem.weights.items()}
-        self.timing = {SEED: np.array([SEED_VALUE])}
-        self.steps, self.batch = len(problem.arrays["x"]), problem.dstate[0].shape[1]
-        self.total = None
-        if problem.lengths is not None:
-            self.timing[LENGTHS] = lengths = np.array(problem.lengths, np.int64)
-        if problem.reset is not None:
-            self.timing["reset"] = np.ascontiguousarray(problem.reset)
+        steps, batch = len(problem.arrays["x"]), problem.dstate[0].shape[1]
+        lengths = None if problem.lengths is None else np.array(problem.lengths, np.int64)
+        offsets = None
         if self.spec.layout == "packed":
-            self.total, self.steps = self.steps, int(lengths.max())
-            live = (lengths > np.arange(self.steps)[:, None]).sum(1)
-            self.timing[OFFSETS] = np.cumsum(live) - live
+            steps = int(lengths.max())
+            live = (lengths > np.arange(steps)[:, None]).sum(1)
+            offsets = np.cumsum(live) - live
+        self.extent = schedule.Extent(steps, batch, lengths, offsets, SEED_VALUE)
+        self.reset = None if problem.reset is None else np.ascontiguousarray(problem.reset)
 
     def given(self, array):
         return self.device.upload(array, self.dtype)
@@ -61,11 +58,11 @@ class Run:
         return self.device.empty(like.shape, self.dtype)
 
     def program(self, which):
-        return Program(which, self.precision, self.emulator.hardware, self.algorithm)
+        return CudaProgram(which, self.precision, self.emulator.hardware, self.algorithm)
 
     def execute(self, which, buffers, gradients=None):
-        call = self.steps, self.batch, buffers | self.timing, self.weights, gradients, self.total
-        self.program(which).run(self.device, *call)
+        buffers = buffers | {"reset": self.reset}
+        self.program(which).run(self.extent, buffers, self.weights, gradients, self.device)
         self.device.check_guards()
 
     def forward(self, which=None, **more):
@@ -84,8 +81,9 @@ class Run:
         """The results of `forward`, and the gradients under the names of the problem's arrays."""
         problem, zeros = self.problem, self.device.zeros
         training = schedule.training(schedule.inference(self.spec, True), frozen, defer_weights)
-        records = self.steps * self.batch if self.total is None else self.total
-        tape = self.device.empty((self.program(training.forward).tape_size(records),), "float32")
+        tape = self.device.empty(
+            (self.program(training.forward).tape_size(self.extent),), "float32"
+        )
         results = self.forward(training.forward, tape=tape)
         found = {name: zeros(array.shape, self.dtype) for name, array in problem.arrays.items()}
         found["x"] = self.fresh(found["x"])

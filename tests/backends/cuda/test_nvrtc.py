@@ -13,7 +13,7 @@ from nets import SHIPPED
 from recurra.backends.cuda import compiler
 from recurra.backends.cuda.hardware import A100, H100
 from recurra.backends.cuda.plan import METHODS
-from recurra.backends.cuda.program import Program
+from recurra.backends.cuda.program import CudaProgram
 from recurra.stack import schedule
 
 DROPOUTS = {"input_dropout": 0.1, "recurrent_dropout": 0.1, "zoneout": 0.1}
@@ -40,7 +40,7 @@ compiled = functools.cache(compiler.compile_kernel)
 def test_every_plan_compiles_without_spills(hardware, cell, hidden, batch, precision, options):
     spec = recurra.Spec(SHIPPED[cell], hidden, hidden, **options)
     training = schedule.training(schedule.inference(spec, True))
-    programs = [Program(one, precision, hardware, m) for one in training[:2] for m in METHODS]
+    programs = [CudaProgram(one, precision, hardware, m) for one in training[:2] for m in METHODS]
     kernels = {k for one in programs if not one.obstacle(batch) for k in one.kernels(batch)}
     assert sum("persistent" in kernel.label for kernel in kernels) >= 2
     for kernel in kernels:
@@ -73,6 +73,6 @@ def test_the_disk_cache_tells_targets_apart_and_outlives_damage(tmp_path, monkey
 @pytest.mark.parametrize(("version", "given"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
 def test_no_cache_is_given_only_to_compilers_that_know_it(version, given, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
-    with mock.patch("cuda.core.Program") as program:
+    with mock.patch("cuda.core.CudaProgram") as program:
         compiler.compile_kernel(probes.kernels(A100)[0], 80)
     assert (b"--no-cache" in program.call_args.args[2].as_bytes("nvrtc")) == given

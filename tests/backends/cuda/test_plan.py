@@ -11,14 +11,14 @@ from gradients import random_problem
 from nets import SHIPPED
 from recurra.backends.cuda.hardware import A100, H100
 from recurra.backends.cuda.plan import METHODS
-from recurra.backends.cuda.program import Program
+from recurra.backends.cuda.program import CudaProgram
 from recurra.backends.interface import CannotRun
 from recurra.stack import schedule
 
 
 def program(hidden, algorithm="auto", hardware=H100, precision="float16", cell="lstm", **options):
     spec = recurra.Spec(SHIPPED[cell], hidden, hidden, **options)
-    return Program(schedule.inference(spec), precision, hardware, algorithm)
+    return CudaProgram(schedule.inference(spec), precision, hardware, algorithm)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def program(hidden, algorithm="auto", hardware=H100, precision="float16", cell="
 def test_what_fits_a_16_bit_lstm_in_both_directions_of_training(hardware, hidden, fitting):
     spec = recurra.Spec(SHIPPED["lstm"], hidden, hidden)
     for which, batch in itertools.product(schedule.training(schedule.inference(spec))[:2], (1, 64)):
-        fit = {m for m in METHODS if not Program(which, "float16", hardware, m).obstacle(batch)}
+        fit = {m for m in METHODS if not CudaProgram(which, "float16", hardware, m).obstacle(batch)}
         assert fit == {"stepwise", *fitting}
 
 
@@ -46,7 +46,7 @@ def test_a_plan_says_why_each_other_method_was_not_taken():
     assert "estimated to take" in plan.refusals["stepwise"]
     assert "registers in each, of 255" in plan.refusals["block"]
     assert plan.refusals["cluster"] == "clusters need sm_90, and this is sm_80"
-    choice = program(512, hardware=A100).explain(8)
+    choice = program(512, hardware=A100).explain(schedule.Extent(1, 8))
     assert choice.algorithm == "persistent_static"
     assert all(why in choice.reason for why in plan.refusals.values())
 
@@ -82,8 +82,8 @@ def test_unknown_names_are_refused():
 
 def test_the_common_algorithms_are_explained_under_their_names():
     for algorithm in ("standard", "persistent_static", "persistent_dynamic"):
-        assert program(64, algorithm).explain(5).algorithm == algorithm
-    assert program(4096).explain(5).algorithm == "standard"
+        assert program(64, algorithm).explain(schedule.Extent(1, 5)).algorithm == algorithm
+    assert program(4096).explain(schedule.Extent(1, 5)).algorithm == "standard"
 
 
 def test_a_loop_without_products_is_persistent_at_any_width():

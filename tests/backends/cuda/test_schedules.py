@@ -9,7 +9,6 @@ import recurra
 from emulated import TOLERANCE, Run, assert_matches_reference, by_oracle, by_reference
 from gradients import assert_all_close, random_problem
 from nets import SHIPPED
-from recurra.backends.cuda.device import LENGTHS, SEED
 from recurra.backends.cuda.plan import METHODS
 from recurra.stack import schedule
 
@@ -129,13 +128,13 @@ class TestHardCases:
 
     def test_lengths_out_of_range_touch_no_other_memory(self, method):
         run = Run(problem_of(), method)
-        run.timing[LENGTHS] = np.array([3, 1 << 40, -7, 1, 4])
+        run.extent = run.extent._replace(lengths=np.array([3, 1 << 40, -7, 1, 4]))
         assert_matches_reference(run)
 
 
 def test_the_seed_is_read_from_memory_with_all_of_its_bits():
     problem = problem_of(**DROPOUTS)
     run, seed = Run(problem, "stepwise"), 0xFEDCBA9876543210
-    run.timing[SEED] = np.array([seed], np.uint64)
+    run.extent = run.extent._replace(seed=seed)
     expected = problem.forward("reference", seed=seed)[0]
     np.testing.assert_allclose(run.train()[0]["y"], expected, atol=1e-5)

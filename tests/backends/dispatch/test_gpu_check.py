@@ -12,7 +12,7 @@ import torch
 import mishaps
 from recurra.backends.cuda.plan import METHODS
 from recurra.backends.dispatch import record
-from recurra.torch.execution.device import TensorDevice
+from recurra.torch.execution.gpu import TensorDevice
 from tools.gpu_check import accuracy, race, report, workers
 from tools.gpu_check.__main__ import PARTS
 from tools.gpu_check.machine import Machine

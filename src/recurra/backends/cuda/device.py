@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from recurra.backends.cuda.hardware import Gpu
+from recurra.stack.schedule import Array
 
 # The host's array in device memory. It has `shape`, `reshape` and `T`, and slices are views.
 DeviceArray = Any
@@ -50,6 +51,9 @@ class Device(Protocol):
         """Contiguous and aligned to 16 bytes, of "float32", "float16" or "bfloat16"."""
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> DeviceArray: ...
+
+    def upload(self, array: Array) -> DeviceArray:
+        """A copy of a small NumPy array."""
 
     def address(self, array: DeviceArray) -> int: ...
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from recurra.backends.cuda.arguments import DeviceCall, PassArrays, argument_bytes
-from recurra.backends.cuda.device import OFFSETS, Device, DeviceArray, Kernel
+from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED, Device, DeviceArray, Kernel
 from recurra.backends.cuda.geometry import PRECISIONS, BlockTeam, Precision, power_of_two
 from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, OLDEST, Gpu
 from recurra.backends.cuda.layer import LayerKernels, segmented
@@ -20,7 +23,7 @@ from recurra.backends.interface import ALGORITHMS, CannotRun, Choice
 from recurra.base.limits import checked_choice
 from recurra.graph.operations import Op
 from recurra.graph.step import Step
-from recurra.stack.schedule import Pass, Schedule
+from recurra.stack.schedule import Extent, Pass, Schedule
 
 logger = logging.getLogger("recurra")
 _MAX_COUNT = 1 << 30  # of steps times rows, which the kernels count in 32 bits
@@ -41,8 +44,8 @@ class _Group(NamedTuple):
     ports: SpecialPorts
 
 
-class Program:
-    """It trusts its arguments, and may be run from many threads at once.
+class CudaProgram:
+    """The cuda back end's `Program`.
 
     All of a call's arrays but the tape have the dtype of `precision`. `algorithm` is one of the
     back ends' common algorithms, or one of `plan.METHODS`.
@@ -63,9 +66,9 @@ class Program:
         self._tape_start = dict(zip(passes, starts, strict=True))
         self._prepared = functools.lru_cache(maxsize=64)(self._prepare)
 
-    def tape_size(self, records: int) -> int:
-        """The float32 elements for `records` rows of per-step arrays, padding included."""
-        return records * self._tape_width
+    def tape_size(self, extent: Extent) -> int:
+        """In float32 elements. Padded steps are taped too."""
+        return math.prod(extent.shape(self._tape_width))
 
     def obstacle(self, batch: int) -> str | None:
         try:
@@ -82,8 +85,8 @@ class Program:
         layers = (layer for _, layer in self._layers(batch))
         return list(dict.fromkeys(r.kernel for one in layers for r in one.routines.values()))
 
-    def explain(self, batch: int) -> Choice:
-        plans = self.plans(batch)
+    def explain(self, extent: Extent, device: Device | None = None) -> Choice:
+        plans = self.plans(extent.batch)
         algorithm = "persistent_dynamic" if self._is_dynamic else "persistent_static"
         if all(one.team is None for one in plans):
             algorithm = "standard"
@@ -91,27 +94,28 @@ class Program:
 
     def run(
         self,
-        device: Device,
-        steps: int,
-        batch: int,
+        extent: Extent,
         buffers: Mapping[str, DeviceArray | None],
         weights: Mapping[str, DeviceArray],
         gradients: Mapping[str, DeviceArray] | None = None,
-        total: int | None = None,
+        device: Device | None = None,
     ) -> None:
-        """Queues the work. Arrays are contiguous; packed ones have `total` rows.
+        """Queues the work. Arrays are contiguous, and weights are read when the work runs.
 
-        Weights are read as they are when the work runs, and their gradients are added to.
+        Lengths or a seed that are on the device already come as buffers, not in the extent.
         """
+        assert device and not extent.span
+        steps, batch, records = extent.steps, extent.batch, math.prod(extent.shape(1))
         layers = self._layers(batch)
         if max(steps, 1) * batch > _MAX_COUNT:
             raise CannotRun(
                 f"{steps} steps of {batch} rows are over a GPU's limit, {_MAX_COUNT} in all"
             )
         arrays = {name: array for name, array in buffers.items() if array is not None}
-        if OFFSETS in arrays and total is None:
-            raise TypeError("packed data needs its total number of rows")
-        records = steps * batch if total is None else total
+        seed = np.array([extent.seed], np.uint64).view(np.int64) if extent.seed else None
+        for name, array in (LENGTHS, extent.lengths), (OFFSETS, extent.offsets), (SEED, seed):
+            if array is not None:
+                arrays[name] = device.upload(array)
         if not batch:
             return
         for name, width in self._schedule.spares.items():

@@ -9,7 +9,7 @@ from recurra.backends import reference
 from recurra.backends.cpu import program as cpu
 from recurra.backends.dispatch import table
 from recurra.backends.dispatch.request import Request
-from recurra.backends.interface import Choice, Explanation, Program
+from recurra.backends.interface import Choice, Explanation, NumpyProgram
 from recurra.backends.recompute import RecomputingProgram
 from recurra.stack.schedule import Extent, Schedule
 
@@ -22,20 +22,20 @@ def missing(backend: str) -> str | None:
     return table.TABLE[backend].missing()
 
 
-def program(schedule: Schedule, backend: str = "auto", algorithm: str = "auto") -> Program:
+def program(schedule: Schedule, backend: str = "auto", algorithm: str = "auto") -> NumpyProgram:
     """For NumPy arrays. A forced choice that cannot run is an error; "auto" falls back."""
     table.check_names(backend, algorithm)
     return _program(schedule, backend, algorithm)
 
 
 @functools.lru_cache(maxsize=256)
-def _program(schedule: Schedule, backend: str, algorithm: str) -> Program:
+def _program(schedule: Schedule, backend: str, algorithm: str) -> NumpyProgram:
     decision = table.decide(Request(schedule, backend, algorithm))
     logger.info("back end: %s, as %s", decision.backend, decision.reason)
     if decision.slow:
         message = f"Recurra runs on NumPy, slowly, as the cpu back end cannot: {decision.reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    compile: Callable[[Schedule], Program] = reference.ReferenceProgram
+    compile: Callable[[Schedule], NumpyProgram] = reference.ReferenceProgram
     if decision.backend == "cpu":
         compile = functools.partial(cpu.CpuProgram, algorithm=algorithm)
     return RecomputingProgram(schedule, compile) if schedule.recomputation else compile(schedule)

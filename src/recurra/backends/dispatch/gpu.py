@@ -9,11 +9,11 @@ from recurra.backends.dispatch import record, vendor
 from recurra.backends.dispatch.request import Request, Tensors
 from recurra.backends.interface import Choice
 from recurra.stack import schedule
-from recurra.stack.schedule import Schedule
+from recurra.stack.schedule import Extent, Schedule
 
 if TYPE_CHECKING:
     from recurra.backends.cuda.device import Launcher
-    from recurra.backends.cuda.program import Program
+    from recurra.backends.cuda.program import CudaProgram
 
 _DTYPES = ("float16", "bfloat16", "float32")
 
@@ -31,10 +31,10 @@ def launcher(index: int) -> Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def program(schedule: Schedule, precision: str, index: int, algorithm: str) -> Program:
-    from recurra.backends.cuda.program import Program
+def program(schedule: Schedule, precision: str, index: int, algorithm: str) -> CudaProgram:
+    from recurra.backends.cuda.program import CudaProgram
 
-    return Program(schedule, precision, launcher(index).hardware, algorithm)
+    return CudaProgram(schedule, precision, launcher(index).hardware, algorithm)
 
 
 def obstacle(request: Request) -> str | None:
@@ -78,10 +78,10 @@ def reluctance(request: Request, has_rival: bool) -> str | None:
 
 def choice(request: Request) -> Choice:
     assert request.tensors and request.size
-    return _programs(request, request.tensors)[0].explain(request.size[1])
+    return _programs(request, request.tensors)[0].explain(Extent(*request.size))
 
 
-def _programs(request: Request, tensors: Tensors) -> list[Program]:
+def _programs(request: Request, tensors: Tensors) -> list[CudaProgram]:
     forward = request.schedule
     training = schedule.training(forward) if tensors.gradients else None
     schedules = [training.forward, training.backward] if training else [forward]

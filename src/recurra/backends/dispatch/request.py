@@ -27,7 +27,7 @@ class Tensors(NamedTuple):
     dtype: str
     training: bool = False  # dropout is on
     gradients: bool = False
-    arguments: tuple[str, ...] = ()  # of "packed", "lengths", "reset" and "all_states"
+    arguments: tuple[str, ...] = ()  # of "packed", "lengths", "reset", "all_states", "recompute"
     tf32: bool = False  # PyTorch allows it for recurrent layers
     eager: bool = True  # nothing watches the tensors, or stands in for them
     compiling: bool = False

@@ -59,8 +59,13 @@ def _kernel_reluctance(request: Request) -> str | None:
     return vendor.advantage(request, tensors) if request.device == "cpu" else None
 
 
+def _recompute_obstacle(request: Request) -> str | None:
+    asked = request.tensors and "recompute" in request.tensors.arguments
+    return "recompute= is only for the CPU; use torch.utils.checkpoint" if asked else None
+
+
 def _cuda_obstacle(request: Request) -> str | None:
-    return _kernel_obstacle(request) or gpu.obstacle(request)
+    return _kernel_obstacle(request) or _recompute_obstacle(request) or gpu.obstacle(request)
 
 
 def _cuda_reluctance(request: Request) -> str | None:
@@ -88,7 +93,7 @@ TABLE = {
     "vendor": Backend(_torch_missing, _vendor_obstacle, algorithms=("auto",)),
     "torch_ops": Backend(
         _torch_missing,
-        lambda request: None if request.tensors else _ONLY_TENSORS,
+        lambda request: _recompute_obstacle(request) if request.tensors else _ONLY_TENSORS,
         algorithms=_STANDARD,
         slow=True,
     ),

@@ -49,6 +49,7 @@ def lacking(request: Request, tensors: Tensors) -> str | None:
             return f"{name}={value!r}"
     absent = {
         "reset": "reset" in arguments,
+        "recompute": "recompute" in arguments,
         "all_states": "all_states" in arguments,
         "lengths in a captured graph": "lengths" in arguments and tensors.compiling,
         "empty input": 0 in (request.size or ()) and not tensors.single_step,

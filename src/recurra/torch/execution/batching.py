@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.torch.execution.stack import Stack, Timing
+from recurra.torch.execution.call import AUXILIARY
+from recurra.torch.execution.stack import Stack
 
 Axes = Sequence[int | None]  # of each argument, the axis that is mapped over
 
@@ -25,7 +26,7 @@ def looped(
 
 def can_fold(stack: Stack, axes: Axes) -> bool:
     """Rows share their weights, and the masks of dropout depend on the row."""
-    weights = axes[len(Timing._fields) :][stack.first_weight : stack.first_state]
+    weights = axes[AUXILIARY:][stack.first_weight : stack.first_state]
     return not stack.packed and not stack.random and all(axis is None for axis in weights)
 
 
@@ -36,8 +37,8 @@ def folded(
     axes: Axes,
     arguments: Sequence[Any],
 ) -> list[Tensor]:
-    """One call, with the samples as more rows. `arguments` are the timing, then the operands."""
-    first_weight = len(Timing._fields) + stack.first_weight
+    """One call, with the samples as more rows. `arguments` are the call's tensors."""
+    first_weight = AUXILIARY + stack.first_weight
     merged = list(arguments)
     for k, (value, axis) in enumerate(zip(arguments, axes, strict=True)):
         if value is not None and not 0 <= k - first_weight < len(stack.weight_names):

@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +12,20 @@ from torch import Tensor
 from recurra.backends import dispatch
 from recurra.backends.dispatch import gpu, table
 from recurra.backends.dispatch.request import Request, Tensors
-from recurra.backends.interface import Choice, Explanation
+from recurra.backends.interface import CannotRun, Choice, Explanation
 from recurra.stack.schedule import Extent
 from recurra.stack.spec import checked_fill
 from recurra.torch.execution import context
-from recurra.torch.execution.device import allows_tf32, dtype_name
+from recurra.torch.execution.call import LayerCall
+from recurra.torch.execution.context import allows_tf32, dtype_name
 from recurra.torch.execution.host import threads
-from recurra.torch.execution.stack import Stack, Timing
+from recurra.torch.execution.stack import Stack
 
+logger = logging.getLogger("recurra")
 _FOREIGN = {"vendor": "PyTorch's own kernels", "torch_ops": "plain PyTorch operations"}
-_ARGUMENTS = ("lengths", "reset", "packed", "all_states")
+_ARGUMENTS = ("lengths", "reset", "packed", "all_states", "recompute")
+_VENDORS_CHOICE = Choice("auto", "PyTorch chooses it")
+Place = tuple[str, int, bool]  # the type and the index of a device, and whether it may use TF32
 listener: contextvars.ContextVar[list[Explanation] | None]
 listener = contextvars.ContextVar("explanations", default=None)
 
@@ -41,22 +46,17 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Exp
     return explanations
 
 
-def backend(
-    stack: Stack,
-    timing: Timing,
-    operands: Sequence[Tensor],
-    dtype: torch.dtype,
-    size: tuple[int, int] | None,
-    eager: bool,
-) -> str:
-    """`dtype` is that of the input, or autocast's."""
-    x = operands[0]
-    gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    given = timing.lengths is not None, timing.reset is not None
+def backend(call: LayerCall, dtype: torch.dtype, eager: bool) -> str:
+    """The name of the back end for a checked call. `dtype` is the input's, or autocast's."""
+    size = call.extent[:2] if call.extent else None
+    if size is None and not call.stack.packed:  # a compiler's sizes may be symbols
+        steps, batch, _ = call.x.shape
+        size = (steps, batch) if type(steps) is type(batch) is int else None
+    given = call.lengths is not None, call.reset is not None
     watching = () if eager else (context.watcher(), torch.compiler.is_compiling())
-    chosen = ask(stack, place(x), dtype, size, gradients, given, watching)
+    chosen = ask(call.stack, place(call.x), dtype, size, call.needs_gradients, given, watching)
     if listener.get() is not None:
-        tell(stack, chosen)
+        tell(call.stack, chosen)
     return chosen.backend
 
 
@@ -65,29 +65,50 @@ def require_plain_operations(stack: Stack, x: Tensor, watcher: str) -> None:
     ask(stack, place(x), x.dtype, None, True, (False, False), (watcher, False))
 
 
-def place(x: Tensor) -> tuple[str, int, bool]:
-    """The type and the index of the device, and whether it may use TF32."""
+def place(x: Tensor) -> Place:
     if (kind := context.device_type(x)) != "cuda":
         return kind, 0, False
     return kind, x.device.index or 0, allows_tf32()
 
 
+def compiles_to_kernels(
+    stack: Stack, place: Place, dtype: torch.dtype, given: tuple[bool, bool]
+) -> bool:
+    """Whether a call in a compiled graph would run on Recurra's own kernels. It tells no one."""
+    try:
+        request = _request(stack, place, dtype, None, torch.is_grad_enabled(), given, (None, True))
+        return table.decide(request).backend not in _FOREIGN
+    except CannotRun:
+        return False  # the call raises it, outside the graph
+
+
 @functools.lru_cache(maxsize=4096)
-def ask(
+def ask(stack: Stack, *call: Any) -> Chosen:
+    """The table's decision, which is reported the first time. `_request` has the arguments."""
+    request = _request(stack, *call)
+    decision = table.decide(request)
+    if decision.backend != "cpu":
+        name = _FOREIGN.get(decision.backend, f"the {decision.backend} back end")
+        stack.report(name, decision.reason, decision.slow)
+    return Chosen(decision.backend, request)
+
+
+def _request(
     stack: Stack,
-    place: tuple[str, int, bool],
+    place: Place,
     dtype: torch.dtype,
     size: tuple[int, int] | None,
     gradients: bool,
     given: tuple[bool, bool] = (False, False),
     watching: tuple[()] | tuple[str | None, bool] = (),
     single_step: bool = False,
-) -> Chosen:
+) -> Request:
     """`given` is for lengths and reset. `watching` is the watcher and whether it is a compiler."""
     (device, index, tf32), (watcher, compiling) = place, watching or (None, False)
     if dtype in (torch.float16, torch.bfloat16):  # the stack's spec has 32 or 64 bits
         checked_fill(stack.spec.fill, dtype_name(dtype))
-    present = zip(_ARGUMENTS, (*given, stack.packed, stack.history), strict=True)
+    recomputes = bool(stack.recompute) and gradients and watcher is None
+    present = zip(_ARGUMENTS, (*given, stack.packed, stack.history, recomputes), strict=True)
     tensors = Tensors(
         stack.spec,
         dtype_name(dtype),
@@ -100,12 +121,17 @@ def ask(
         single_step=single_step,
         watcher=watcher,
     )
-    request = Request(stack.schedule, stack.backend, stack.algorithm, size, device, index, tensors)
-    decision = table.decide(request)
-    if decision.backend != "cpu":
-        name = _FOREIGN.get(decision.backend, f"the {decision.backend} back end")
-        stack.report(name, decision.reason, decision.slow)
-    return Chosen(decision.backend, request)
+    return Request(stack.schedule, stack.backend, stack.algorithm, size, device, index, tensors)
+
+
+def declined(what: str, reason: str) -> None:
+    """Tells the user of a call that went to PyTorch's own kernels without reaching the table."""
+    _log_once(f"{what} runs on {_FOREIGN['vendor']}: {reason}")
+    if (explanations := listener.get()) is not None:
+        explanations.append(Explanation("vendor", reason, *_VENDORS_CHOICE, {"cpu": reason}))
+
+
+_log_once = functools.lru_cache(maxsize=256)(logger.info)
 
 
 def tell(stack: Stack, chosen: Chosen) -> None:
@@ -116,7 +142,7 @@ def tell(stack: Stack, chosen: Chosen) -> None:
 
 def _algorithm(stack: Stack, backend: str, request: Request) -> Choice:
     if backend == "vendor":
-        return Choice("auto", "PyTorch chooses it")
+        return _VENDORS_CHOICE
     if backend == "torch_ops":
         return Choice("standard", "it is a Python loop over the steps")
     if request.size is None:

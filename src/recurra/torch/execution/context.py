@@ -1,19 +1,36 @@
-"""Whether PyTorch is really computing, or is watching a call in order to transform it."""
+"""PyTorch's mode at a call: plain eager execution, or under a tracer, a transform or autocast."""
 
-from collections.abc import Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _functorch
+from torch._C import DispatchKey, _functorch
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import _FlopCounterMode
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_OR_ABSENT = PLAIN | {type(None)}
 transforming = torch._C._are_functorch_transforms_active
 autocasting = torch._C._is_any_autocast_enabled
 tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def never_traced(function: Function) -> Function:
+    """After a graph break Dynamo compiles each function that is called. This one it leaves alone.
+
+    It is `torch.compiler.disable` at no cost for each call, and covers all that `function` calls.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def forward_mode() -> bool:
@@ -39,12 +56,55 @@ def device_type(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else tensor.device.type
 
 
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def allows_tf32() -> bool:
+    """The setting that cuDNN's recurrent kernels obey. `cudnn.allow_tf32` sets it too."""
+    return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+def compiling_kernels() -> bool:
+    """Whether `torch.compile` is at work, which takes apart operators that an export keeps."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting() and not watcher()
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Inside an operator's kernel, autograd is switched off at the dispatcher."""
+    keep = torch._C._SetExcludeDispatchKeyGuard
+    with (
+        keep(DispatchKey.AutogradFunctionality, False),
+        keep(DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast asks for, if it applies to `x`."""
+    if not autocasting() or x.dtype is torch.float64 or not x.is_floating_point():
+        return None
+    device = x.device.type
+    on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if on else None
+
+
 def eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether the tensors' memory may be used behind PyTorch's back."""
+    """Whether the tensors' memory may be used directly: no subclass or tracer needs to see it."""
     return _PLAIN_OR_ABSENT.issuperset(map(type, tensors)) and not _watching()
 
 
-def inferring(x: object) -> bool:
+def eager_but_for_flop_counters(tensors: Iterable[Tensor | None]) -> bool:
+    if _dispatch_modes() and not (transforming() or tracing() or forward_mode()):
+        counting = all(type(m) is _FlopCounterMode for m in _get_current_dispatch_mode_stack())
+        return counting and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
+    return eager(tensors)
+
+
+def inferring(x: object) -> TypeGuard[Tensor]:
     """Whether `x` is a plain CPU tensor, and no gradient, cast or graph is being made of it."""
     return (
         not (is_dynamo_compiling() or is_grad_enabled() or autocasting() or _watching())

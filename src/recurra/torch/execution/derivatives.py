@@ -1,4 +1,4 @@
-"""Joins the kernels to autograd.
+"""Joins the kernels to autograd and to `torch.func`.
 
 First derivatives always come from the kernels. Only when one of them is itself differentiated
 is the call run again as plain PyTorch operations.
@@ -13,59 +13,86 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
-from recurra.stack.schedule import Extent
-from recurra.torch.execution import batching, choice, context, operators, torch_ops
+from recurra.base.limits import require_memory
+from recurra.torch.execution import batching, choice, context, operators, runner, torch_ops
+from recurra.torch.execution.call import AUXILIARY, LayerCall
 from recurra.torch.execution.checks import check_operands
-from recurra.torch.execution.kernels import check_tape, kernels_of, tape_for
-from recurra.torch.execution.stack import Stack, Timing, stack_for
+from recurra.torch.execution.stack import Stack, stack_for
 
 Gradients = Sequence[Tensor | None]
-_TIMING = len(Timing._fields)
 
 
-class _Eager(torch.autograd.Function):
-    """Bypasses the operators, whose dispatch costs more than a small layer does."""
+def differentiable(call: LayerCall, autocast: bool) -> Sequence[Tensor]:
+    """The results of a call on the kernels, by a way that PyTorch's present mode can follow."""
+    if call.needs_gradients:
+        call = _with_copies(call, autocast)
+    if call.extent:
+        return _apply_eager(call, *call.operands)
+    if context.transforming():
+        return _transformed(call.stack, *call.tensors)
+    operands, size = list(call.operands), operators.tape_size(call)
+    results: Sequence[Tensor] = operators.forward(*call.stack.key, operands, *call.auxiliary, size)
+    return results[:-1]
+
+
+def _with_copies(call: LayerCall, autocast: bool) -> LayerCall:
+    """Autograd saves our operands, and then forbids writes to them, as in `x += layer(x)[0]`.
+
+    A stock layer allows such a write wherever it happens to save a copy of its input, or nothing.
+    So we save a copy there too.
+    """
+    sequences, weights, states = call.split()
+    stock_saves = (
+        not autocast and weights and weights[0].requires_grad and weights[-1].requires_grad
+    )
+    if stock_saves and all(t.is_contiguous() for t in (*sequences, *states)):
+        return call
+    if call.extent and call.x.is_cpu:
+        require_memory("a copy of the input", call.x.numel() * call.x.itemsize)
+    copies = [t if stock_saves and t.is_contiguous() else t.clone() for t in (*sequences, *states)]
+    return call._replace(operands=[*copies[: len(sequences)], *weights, *copies[len(sequences) :]])
+
+
+class Recurra(torch.autograd.Function):
+    """The eager way, named for `grad_fn`. An operator's dispatch costs more than a small layer."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Stack, Timing, Extent], *operands: Tensor
-    ) -> tuple[Tensor, ...]:
-        stack, timing, extent = call
-        if timing.lengths is not None or timing.reset is not None:  # the caller may reuse them
-            timing = Timing(*(None if each is None else each.clone() for each in timing))
-        ctx.call = stack, timing, extent
-        tape = tape_for(stack, operands[0], extent)
-        ctx.save_for_backward(tape, *operands)
+    def forward(ctx: Any, call: LayerCall, *operands: Tensor) -> tuple[Tensor, ...]:
+        stack, _, lengths, batch_sizes, reset, seed, extent = call
+        # The caller may reuse these two before the backward pass.
+        lengths = None if lengths is None else lengths.clone()
+        reset = None if reset is None else reset.clone()
+        ctx.stack, ctx.rest = stack, (lengths, batch_sizes, reset, seed, extent)
+        ctx.save_for_backward(tape := runner.new_tape(call), *operands)
         ctx.set_materialize_grads(False)
-        return tuple(kernels_of(stack).forward(stack, extent, timing, operands, tape))
+        return tuple(runner.forward(call, tape))
 
     @staticmethod
+    @context.never_traced
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (stack, timing, extent), (tape, *operands) = ctx.call, ctx.saved_tensors
-        needed = ctx.needs_input_grad[1:]
-        direct = not torch.is_grad_enabled() and context.eager(cotangents)
-        if not direct or _legacy_batched(cotangents):
-            return None, *_gradients(stack, timing, operands, tape, cotangents, needed)
-        check_operands(stack, operands, extent.batch)  # `weight.data = ...` goes unnoticed
-        check_tape(stack, operands[0], tape, extent)
-        return None, *kernels_of(stack).backward(
-            stack, extent, timing, operands, tape, cotangents, needed
-        )
+        (tape, *operands), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        call = LayerCall(ctx.stack, operands, *ctx.rest)
+        if torch.is_grad_enabled() or not context.eager(cotangents) or _legacy_batched(cotangents):
+            return None, *_gradients(call, tape, cotangents, needed)
+        # Hooks on saved tensors, and `weight.data = ...`, can have changed what was checked.
+        assert call.extent
+        check_operands(call, (call.extent.batch,))
+        runner.check_tape(call, tape)
+        return None, *runner.backward(call, tape, cotangents, needed)
 
 
-def transformed(stack: Stack, *arguments: Any) -> Sequence[Tensor]:
-    """A call under `torch.func`. `arguments` are the timing, then the operands."""
-    size = operators.tape_size(stack, arguments[_TIMING:])
-    return _apply_forward(stack, size, *arguments)[:-1]
+def _transformed(stack: Stack, *tensors: Any) -> Sequence[Tensor]:
+    size = operators.tape_size(LayerCall.from_tensors(stack, tensors))
+    return _apply_forward(stack, size, *tensors)[:-1]
 
 
 class _Forward(torch.autograd.Function):
     """`torch.func` cannot use the derivative that is registered with an operator."""
 
     @staticmethod
-    def forward(stack: Stack, tape_size: int, *arguments: Any) -> tuple[Tensor, ...]:
-        timing, operands = arguments[:_TIMING], arguments[_TIMING:]
-        return tuple(operators.forward(*stack.key, operands, *timing, tape_size))
+    def forward(stack: Stack, tape_size: int, *tensors: Any) -> tuple[Tensor, ...]:
+        call = LayerCall.from_tensors(stack, tensors)
+        return tuple(operators.forward(*stack.key, call.operands, *call.auxiliary, tape_size))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -73,27 +100,27 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        skipped = 2 + _TIMING
+        skipped = 2 + AUXILIARY
         return *[None] * skipped, *_resume(ctx, cotangents, ctx.needs_input_grad[skipped:])
 
     @staticmethod
-    def vmap(info: Any, axes: Any, stack: Stack, tape_size: int, *arguments: Any) -> Any:
-        call = functools.partial(transformed, stack)
+    def vmap(info: Any, axes: Any, stack: Stack, tape_size: int, *tensors: Any) -> Any:
+        function = functools.partial(_transformed, stack)
         if batching.can_fold(stack, axes[2:]):
-            results = batching.folded(call, stack, info.batch_size, axes[2:], arguments)
+            results = batching.folded(function, stack, info.batch_size, axes[2:], tensors)
         else:
-            results = batching.looped(call, info.batch_size, axes[2:], arguments)
+            results = batching.looped(function, info.batch_size, axes[2:], tensors)
         return (*results, torch.empty(0, device=results[0].device)), (*[0] * len(results), None)
 
 
 class _Backward(torch.autograd.Function):
-    """`arguments` are the timing, the operands, then the cotangents."""
+    """`tensors` are the call's, then the cotangents."""
 
     @staticmethod
-    def forward(stack: Stack, needed: str, tape: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        timing, (operands, cotangents) = arguments[:_TIMING], _halves(stack, arguments[_TIMING:])
-        flags = [flag == "y" for flag in needed]
-        return tuple(operators.backward(*stack.key, operands, *timing, tape, cotangents, flags))
+    def forward(stack: Stack, needed: str, tape: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        (call, cotangents), flags = _split(stack, tensors), [flag == "y" for flag in needed]
+        arguments = *stack.key, call.operands, *call.auxiliary
+        return tuple(operators.backward(*arguments, tape, cotangents, flags))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -102,15 +129,13 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seconds: Tensor) -> tuple[Tensor | None, ...]:
-        stack, saved, skipped = ctx.stack, ctx.saved_tensors, 3 + _TIMING
-        choice.require_plain_operations(stack, saved[_TIMING], "second")
+        stack, saved, wanted = ctx.stack, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        choice.require_plain_operations(stack, saved[AUXILIARY], "second")
 
         def first(*tensors: Any) -> Sequence[Tensor]:
-            timing = Timing(*saved[:_TIMING])
-            return _lowered_gradients(stack, timing, *_halves(stack, tensors), ctx.needed)
+            return _plain_gradients(*_split(stack, tensors), ctx.needed)
 
-        wanted = ctx.needs_input_grad[skipped:]
-        return *[None] * skipped, *_spread(_pull(first, saved[_TIMING:], wanted, seconds), wanted)
+        return None, None, None, *_spread(_vjp(first, saved, wanted, seconds), wanted)
 
     @staticmethod
     def vmap(info: Any, axes: Any, *arguments: Any) -> Any:
@@ -118,38 +143,33 @@ class _Backward(torch.autograd.Function):
         return tuple(results), (0,) * len(results)
 
 
-eager: Callable[..., Sequence[Tensor]] = _Eager.apply
+_apply_eager: Callable[..., Sequence[Tensor]] = Recurra.apply
 _apply_forward: Callable[..., Sequence[Tensor]] = _Forward.apply
 _apply_backward: Callable[..., Sequence[Tensor]] = _Backward.apply
 
 
 def _gradients(
-    stack: Stack,
-    timing: Timing,
-    operands: Sequence[Tensor],
-    tape: Tensor,
-    cotangents: Gradients,
-    needed: Sequence[bool],
+    call: LayerCall, tape: Tensor, cotangents: Gradients, needed: Sequence[bool]
 ) -> Gradients:
+    """First derivatives that can be transformed, or differentiated again."""
     if context.forward_mode() or _legacy_batched(cotangents):
-        choice.require_plain_operations(stack, operands[0], "batched")
-        return _spread(_lowered_gradients(stack, timing, operands, cotangents, needed), needed)
+        choice.require_plain_operations(call.stack, call.x, "batched")
+        return _spread(_plain_gradients(call, cotangents, needed), needed)
     flags = "".join("y" if need else "n" for need in needed)  # torch.func would look into a list
-    return _spread(_apply_backward(stack, flags, tape, *timing, *operands, *cotangents), needed)
+    return _spread(_apply_backward(call.stack, flags, tape, *call.tensors, *cotangents), needed)
 
 
-def _lowered_gradients(
-    stack: Stack,
-    timing: Timing,
-    operands: Sequence[Tensor],
-    cotangents: Gradients,
-    needed: Sequence[bool],
+def _plain_gradients(
+    call: LayerCall, cotangents: Gradients, needed: Sequence[bool]
 ) -> Sequence[Tensor]:
-    with torch.autocast(operands[0].device.type, enabled=False):
-        return _pull(lambda *each: torch_ops.run(stack, timing, each), operands, needed, cotangents)
+    def forward(*operands: Tensor) -> Sequence[Tensor]:
+        return torch_ops.run(call._replace(operands=operands))
+
+    with torch.autocast(call.x.device.type, enabled=False):
+        return _vjp(forward, call.operands, needed, cotangents)
 
 
-def _pull(
+def _vjp(
     function: Callable[..., Sequence[Tensor]],
     tensors: Sequence[Any],
     wanted: Sequence[bool],
@@ -167,42 +187,41 @@ def _pull(
 
 
 def _spread(values: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+    """The values at the wanted places, and None at the others."""
     remaining = iter(values)
     return [next(remaining) if want else None for want in wanted]
 
 
-def _halves(stack: Stack, tensors: Sequence[Any]) -> tuple[Sequence[Tensor], Gradients]:
+def _split(stack: Stack, tensors: Sequence[Any]) -> tuple[LayerCall, Gradients]:
     count = len(stack.result_ports)
-    return tensors[:-count], tensors[-count:]
+    return LayerCall.from_tensors(stack, tensors[:-count]), tensors[-count:]
 
 
 def _legacy_batched(cotangents: Gradients) -> bool:
     return any(c is not None and is_legacy_batchedtensor(c) for c in cotangents)
 
 
-def _save(ctx: Any, stack: Stack, arguments: Sequence[Any], tape: Tensor) -> None:
+def _save(ctx: Any, stack: Stack, tensors: Sequence[Any], tape: Tensor) -> None:
     ctx.stack = stack
     ctx.mark_non_differentiable(tape)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(tape, *arguments)
+    ctx.save_for_backward(tape, *tensors)
 
 
 def _resume(ctx: Any, cotangents: Gradients, needed: Sequence[bool]) -> Gradients:
-    tape, *arguments = ctx.saved_tensors
-    timing, operands = Timing(*arguments[:_TIMING]), arguments[_TIMING:]
-    return _gradients(ctx.stack, timing, operands, tape, cotangents[:-1], needed)
+    tape, *tensors = ctx.saved_tensors
+    return _gradients(LayerCall.from_tensors(ctx.stack, tensors), tape, cotangents[:-1], needed)
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    description, training, history, operands, *timing, _ = inputs
-    packed = Timing(*timing).batch_sizes is not None
-    stack = stack_for(description, training, history, operands[0], packed)
-    _save(ctx, stack, (*timing, *operands), output[-1])
+    description, training, history, operands, lengths, batch_sizes, reset, seed, _ = inputs
+    stack = stack_for(description, training, history, operands[0], batch_sizes is not None)
+    _save(ctx, stack, (lengths, batch_sizes, reset, seed, *operands), output[-1])
 
 
 def _differentiate_operator(ctx: Any, cotangents: Gradients) -> tuple[Any, ...]:
     gradients = _resume(ctx, cotangents, ctx.needs_input_grad[3])
-    return None, None, None, list(gradients), *[None] * _TIMING, None
+    return None, None, None, list(gradients), *[None] * AUXILIARY, None
 
 
 operators.forward.register_autograd(_differentiate_operator, setup_context=_setup_operator)

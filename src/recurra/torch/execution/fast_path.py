@@ -1,75 +1,102 @@
-"""The commonest call, checked and launched in one pass: plain CPU tensors and no gradient.
+"""Fast path for inference on plain CPU tensors: one pass checks a call and launches it.
 
 For a small step the general route costs several times what the kernel does. These functions
 return nothing when a call is in any way unusual or wrong, and leave it to that route. They may be
 called only where `context.inferring` holds.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-from torch import Tensor, from_numpy, strided
+from torch import Tensor, float64, strided
+from torch._C._profiler import _RecordFunctionFast as profiled
 
-from recurra.base.memory import allocate
-from recurra.graph.step import Y
-from recurra.graph.trace import X
-from recurra.stack.schedule import Array, Extent
-from recurra.torch.execution.context import PLAIN
+from recurra.base.threads import Threads
+from recurra.stack.schedule import Extent, plain_ports
+from recurra.torch.execution import choice
+from recurra.torch.execution.context import PLAIN, never_traced
+from recurra.torch.execution.cpu import empty_strided, view
 from recurra.torch.execution.host import threads
-from recurra.torch.execution.native import Lender
-from recurra.torch.execution.stack import Shape, Stack
+from recurra.torch.execution.stack import Shape, Stack, stack_of
+
+_LARGEST_OUTPUT = 1 << 18  # elements; the general route costs a larger call next to nothing
 
 
+@never_traced
 def sequence(
-    stack: Stack, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor], batch_first: bool
+    description: str,
+    training: bool,
+    batch_first: bool,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    states: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The output and the final states, for an `x` of three axes."""
-    spec, (first, second, _) = stack.spec, x.shape
-    steps, batch = (second, first) if batch_first else (first, second)
-    if not (addresses := _addresses(stack, weights)) or stack.random or spec.output_len:
+    """The output and the final states of a layer."""
+    if len(shape := x.shape) != 3 or choice.listener.get() is not None:
         return []
-    if (array := _view(stack, x, (first, second, spec.input_size))) is None:
+    stack = stack_of(description, training, False, x.dtype is float64, False)
+    spec, (steps, batch) = stack.spec, (shape[1], shape[0]) if batch_first else shape[:2]
+    width, dtype = spec.output_size, stack.dtype
+    if not 0 < steps * batch * width <= _LARGEST_OUTPUT or stack.random or spec.output_len:
         return []
-    y = allocate(Y, (steps, batch, spec.output_size), stack.array_dtype)
-    buffers = {X: array.swapaxes(0, 1) if batch_first else array, Y: y}
-    results = [from_numpy(y.swapaxes(0, 1) if batch_first else y)]
-    for k, width in enumerate(spec.state_sizes):
-        shape = stack.passes, batch, width
+    source = _checked_view(stack, x, (shape[0], shape[1], spec.input_size))
+    if source is None or not (addresses := _addresses(stack, weights)):
+        return []
+    initial, finals = [None] * len(spec.state_sizes), []
+    for k, size in enumerate(spec.state_sizes):
+        state_shape = stack.passes, batch, size
         if states:
-            if (array := _view(stack, states[k], shape)) is None:
+            initial[k] = array = _checked_view(stack, states[k], state_shape)
+            if array is None:
                 return []
-            buffers[stack.initial_ports[k]] = array
-        buffers[stack.result_ports[k + 1]] = array = allocate("the state", shape, y.dtype)
-        results.append(from_numpy(array))
-    stack.inference.run(Extent(steps, batch), buffers, addresses, None, threads())
-    return results
+        finals.append(empty_strided(state_shape, (batch * size, size, 1), dtype))
+    if batch_first:  # with time-major strides, as a stock layer's has
+        y = empty_strided((batch, steps, width), (width, batch * width, 1), dtype)
+        source, target = source.swapaxes(0, 1), view(y).swapaxes(0, 1)
+    else:
+        target = view(y := empty_strided((steps, batch, width), (batch * width, width, 1), dtype))
+    run = _bound(stack, steps, batch, threads())
+    with profiled(stack.label):
+        run(*initial, *map(view, finals), source, target, *addresses)
+    return [y, *finals]
 
 
+@never_traced
 def step(
     stack: Stack, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor]
 ) -> list[Tensor]:
     """The new states of a stock cell, for an `x` of one or two axes."""
-    spec, given = stack.spec, x.shape
-    rows, axes = ((given[0],), (None,)) if len(given) == 2 else ((), (None, None))
-    if not (addresses := _addresses(stack, weights)):
+    spec, rows = stack.spec, tuple(x.shape)[:-1]
+    source = _checked_view(stack, x, (*rows, spec.input_size)) if len(rows) < 2 else None
+    if source is None or not (addresses := _addresses(stack, weights)):
         return []
-    if (array := _view(stack, x, (*rows, spec.input_size))) is None:
+    shape, count = (*rows, spec.hidden_size), len(spec.state_sizes)
+    initial = [_checked_view(stack, state, shape) for state in states]
+    if any(array is None for array in initial):
         return []
-    buffers, shape, results = {X: array[axes]}, (*rows, spec.hidden_size), []
-    for k, port in enumerate(stack.initial_ports):
-        if states:
-            if (array := _view(stack, states[k], shape)) is None:
-                return []
-            buffers[port] = array[axes]
-        array = allocate(Y, shape, stack.array_dtype)
-        buffers[stack.result_ports[k + 1] if k else Y] = array[axes]  # the first is the output
-        results.append(from_numpy(array))
-    stack.inference.run(Extent(1, rows[0] if rows else 1), buffers, addresses, None, threads())
+    strides = (spec.hidden_size, 1) if rows else (1,)
+    results = [empty_strided(shape, strides, stack.dtype) for _ in range(count)]
+    h, *others = map(view, results)  # h is written once, as the output
+    arrays = [*(initial or [None] * count), None, *others, source, h]
+    if not rows:
+        arrays = [array if array is None else array[None] for array in arrays]
+    run = _bound(stack, 1, rows[0] if rows else 1, threads())
+    with profiled(stack.label):
+        run(*arrays, *addresses)
     return results
 
 
-def _view(stack: Stack, tensor: Tensor, shape: Shape) -> Array | None:
-    if (
+@functools.lru_cache(maxsize=512)
+def _bound(stack: Stack, steps: int, batch: int, threads: Threads) -> Callable[..., object]:
+    ports = plain_ports([state.name for state in stack.spec.states])
+    return stack.inference.bind(
+        Extent(steps, batch), [*ports, *stack.spec.parameters], None, threads
+    )
+
+
+def _checked_view(stack: Stack, tensor: Tensor, shape: Shape) -> Any:
+    usual = (
         type(tensor) in PLAIN
         and tensor.is_cpu
         and tensor.dtype is stack.dtype
@@ -77,27 +104,27 @@ def _view(stack: Stack, tensor: Tensor, shape: Shape) -> Array | None:
         and tensor.shape == shape
         and not tensor.is_neg()
         and tensor.data_ptr()
-    ):
-        lender = Lender()
-        lender.tensor = tensor
-        return np.from_dlpack(lender)
-    return None
+    )
+    return view(tensor) if usual else None
 
 
-def _addresses(stack: Stack, weights: Sequence[Tensor]) -> dict[str, int]:
-    addresses, dtype = {}, stack.dtype
-    if not stack.takes_addresses or len(weights) != len(stack.weight_names):
-        return {}
-    for k, weight in enumerate(weights):
+def _addresses(stack: Stack, weights: Sequence[Tensor]) -> list[int]:
+    """In the order of the spec's parameters."""
+    if not stack.takes_addresses or len(weights) != len(stack.weight_shapes):
+        return []
+    addresses, dtype = [], stack.dtype
+    for k, shape in stack.declared_weights:
+        weight = weights[k]
         if not (
             type(weight) in PLAIN
             and weight.is_cpu
             and weight.dtype is dtype
-            and weight.shape == stack.weight_shapes[k]
+            and weight.layout is strided
+            and weight.shape == shape
             and weight.is_contiguous()
             and not weight.is_neg()
             and (address := weight.data_ptr())
         ):
-            return {}
-        addresses[stack.weight_names[k]] = address
+            return []
+        addresses.append(address)
     return addresses

@@ -1,97 +1,134 @@
-"""Takes a call to the back end that the dispatch table names."""
+"""The way of a call: it is checked, made time-major, and given to the back end that was chosen."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from recurra.stack.schedule import Extent
-from recurra.torch.execution import choice, context, derivatives, operators, torch_ops, vendor
-from recurra.torch.execution.checks import ArgumentError, check_shapes, checked_call, checked_extent
-from recurra.torch.execution.kernels import kernels_of
-from recurra.torch.execution.stack import Stack, Timing, stack_for
+from recurra.base.checks import checked_lengths
+from recurra.torch.execution import choice, context, derivatives, runner, torch_ops, vendor
+from recurra.torch.execution.call import LayerCall
+from recurra.torch.execution.checks import check_call
+from recurra.torch.execution.errors import ArgumentError
+from recurra.torch.execution.stack import stack_for
 
-_HALVES = (torch.float16, torch.bfloat16)
+Packing = tuple[Tensor, Tensor | None, Tensor | None]  # a PackedSequence without its data
+HALVES = (torch.float16, torch.bfloat16)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
-_DTYPES = frozenset({torch.float32, torch.float64, *_HALVES, *_COMPLEX})
+_DTYPES = frozenset({torch.float32, torch.float64, *HALVES, *_COMPLEX})
+
+
+class _Layout(NamedTuple):
+    """Converts between the caller's axes and the kernels' `[steps, batch, width]`."""
+
+    time_major: bool
+    unbatched: bool
+
+    def to_time_major(self, tensor: Tensor) -> Tensor:
+        if self.unbatched:
+            return tensor.unsqueeze(1)
+        return tensor if self.time_major else tensor.transpose(0, 1)
+
+    def from_time_major(self, tensor: Tensor) -> Tensor:
+        return tensor.squeeze(1) if self.unbatched else self.to_time_major(tensor)
+
+    def batched(self, state: Tensor, order: Tensor | None) -> Tensor:
+        if self.unbatched:
+            return state.unsqueeze(1)
+        return state if order is None else state.index_select(1, order)
+
+    def as_given(self, state: Tensor, inverse: Tensor | None) -> Tensor:
+        return state.squeeze(1) if self.unbatched else self.batched(state, inverse)
+
+
+_TIME_MAJOR = _Layout(time_major=True, unbatched=False)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@context.never_traced
 def run(
     description: str,
     training: bool,
     history: bool,
+    batch_first: bool,
     operands: Sequence[Tensor],
     lengths: Tensor | None = None,
-    batch_sizes: Tensor | None = None,
     reset: Tensor | None = None,
+    packing: Packing | None = None,
 ) -> Sequence[Tensor]:
-    """The results of a call; `recurra.torch.execution.stack` has the order of the tensors."""
-    x = operands[0]
-    stack = stack_for(description, training, history, x, batch_sizes is not None)
-    timing = Timing(lengths, batch_sizes, reset)
-    if context.autocasting() and x.dtype is not torch.float64 and x.is_floating_point():
-        device = x.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return _autocast(stack, timing, operands, device)
-    return _run(stack, timing, operands, x.dtype)
+    """The results of a call, in the layout of its operands. `LayerCall` has their order."""
+    x, (batch_sizes, order, inverse) = operands[0], packing or (None, None, None)
+    if x.dtype not in _DTYPES:
+        raise ArgumentError(f"input has dtype {x.dtype}; expected a float of 16 bits or more")
+    if autocast := context.autocast_dtype(x):
+        operands = [t.float() if getattr(t, "dtype", None) in HALVES else t for t in operands]
+    stack = stack_for(description, training, history, x, packing is not None)
+    call = LayerCall(stack, operands, lengths, batch_sizes, reset)
+    eager = context.eager(call.tensors)
+    extent = check_call(call, eager and not x.is_meta, batch_first, order)
+
+    if order is not None and not extent and len(operands) == stack.first_state:
+        # With states, a compiler knows the batch, which otherwise only `batch_sizes` could tell.
+        pairs = zip(stack.spec.states, stack.spec.state_sizes, strict=True)
+        rows = stack.passes, order.shape[0]
+        operands = [*operands, *(operands[0].new_full((*rows, w), s.initial) for s, w in pairs)]
+        call = call._replace(operands=operands)
+    layout = _Layout(stack.packed or not batch_first, not stack.packed and x.dim() == 2)
+    if layout != _TIME_MAJOR or order is not None:
+        sequences, weights, states = call.split()
+        states = [layout.batched(state, order) for state in states]
+        operands = [*map(layout.to_time_major, sequences), *weights, *states]
+        reset = None if reset is None else layout.to_time_major(reset)
+    call = LayerCall(stack, operands, lengths, batch_sizes, reset, None, extent)
+
+    results = _autocast(call, autocast, eager) if autocast else _dispatch(call, None, eager)
+
+    if history:
+        first = 1 + len(stack.initial_ports)
+        histories = [torch.unflatten(each, -1, (stack.passes, -1)) for each in results[first:]]
+        results = [*results[:first], *histories]
+    if layout == _TIME_MAJOR and inverse is None:
+        return results
+    return [
+        layout.from_time_major(result) if stack.is_per_step(k) else layout.as_given(result, inverse)
+        for k, result in enumerate(results)
+    ]
 
 
-def _run(
-    stack: Stack, timing: Timing, operands: Sequence[Tensor], dtype: torch.dtype
-) -> Sequence[Tensor]:
-    """`dtype` is that of the operands, unless autocast is on for them."""
-    x = operands[0]
-    if dtype not in _DTYPES:
-        raise ArgumentError(f"input has dtype {dtype}; expected a float of 16 bits or more")
-    eager = context.eager((*operands, *timing))
-    extent = checked_call(stack, timing, operands) if eager and not x.is_meta else None
-    size = check_shapes(stack, timing, operands) if extent is None else extent[:2]
-    backend = choice.backend(stack, timing, operands, dtype, size, eager)
-    if extent and timing.lengths is not None and extent.lengths is None and backend != "cuda":
-        checked_extent(timing, x, wait=True)  # only our CUDA kernels check them on the GPU
+def _dispatch(call: LayerCall, autocast: torch.dtype | None, eager: bool) -> Sequence[Tensor]:
+    """Under autocast, `autocast` is the dtype to compute in."""
+    stack, x, extent = call.stack, call.x, call.extent
+    dtype = autocast or x.dtype
+    backend = choice.backend(call, dtype, eager)
+    if extent and call.lengths is not None and extent.lengths is None and backend != "cuda":
+        # They lie on a GPU, and only our CUDA kernels check them there.
+        checked_lengths(call.lengths.numpy(force=True), extent.batch, extent.steps)
     if backend == "vendor":
-        return vendor.run(stack, timing, operands)
+        return vendor.run(call)
 
     if stack.random:
-        seed = torch.randint(2**63 - 1, (), device=x.device if backend == "cuda" else "cpu")
-        timing = timing._replace(seed=seed)
-        if extent and backend != "cuda":
-            extent = extent._replace(seed=int(seed))
+        device = x.device if backend == "cuda" else "cpu"
+        call = call._replace(seed=torch.randint(2**63 - 1, (), device=device))
     if backend == "cuda":
-        stack, working = stack.on_gpu, dtype
+        call, working = call._replace(stack=stack.on_gpu), dtype
     else:
         working = x.dtype if x.is_complex() else stack.dtype
-    cast = operands if x.dtype is working else [tensor.to(working) for tensor in operands]
+    if x.dtype is not working:
+        call = call._replace(operands=[tensor.to(working) for tensor in call.operands])
+    results: Sequence[Tensor]
     if backend == "torch_ops":
-        results: Sequence[Tensor] = torch_ops.run(stack, timing, cast)
+        results = torch_ops.run(call)
+    elif extent and not call.needs_gradients:
+        results = runner.forward(call)
     else:
-        results = _on_kernels(stack, timing, cast, extent)
+        results = derivatives.differentiable(call, autocast is not None)
     return results if dtype is working else [result.to(dtype) for result in results]
 
 
-def _on_kernels(
-    stack: Stack, timing: Timing, operands: Sequence[Tensor], extent: Extent | None
-) -> Sequence[Tensor]:
-    """There is an extent unless PyTorch is watching the call."""
-    if extent:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-            return derivatives.eager((stack, timing, extent), *operands)
-        return kernels_of(stack).forward(stack, extent, timing, operands)
-    if context.transforming():
-        return derivatives.transformed(stack, *timing, *operands)
-    size = operators.tape_size(stack, operands)
-    results: Sequence[Tensor] = operators.forward(*stack.key, list(operands), *timing, size)
-    return results[:-1]
-
-
-def _autocast(
-    stack: Stack, timing: Timing, operands: Sequence[Tensor], device: str
-) -> Sequence[Tensor]:
+def _autocast(call: LayerCall, dtype: torch.dtype, eager: bool) -> Sequence[Tensor]:
     """One rule: the results have the autocast dtype. On the CPU the work is done in float32."""
-    dtype, on_cpu = torch.get_autocast_dtype(device), context.device_type(operands[0]) == "cpu"
-    operands = [t.float() if getattr(t, "dtype", None) in _HALVES else t for t in operands]
-    lowers = not on_cpu and stack.dtype is torch.float32
-    with torch.autocast(device, dtype, enabled=lowers):
-        results = _run(stack, timing, operands, dtype if lowers else torch.float32)
+    lowers = context.device_type(call.x) != "cpu" and call.stack.dtype is torch.float32
+    with torch.autocast(call.x.device.type, dtype, enabled=lowers):
+        results = _dispatch(call, dtype if lowers else torch.float32, eager)
         return [result.to(dtype) for result in results]

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra.torch.execution.description import AUTO, spelled
 
-NOISE_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout")
+EXTRA_OPTIONS = ("input_dropout", "recurrent_dropout", "zoneout", "recompute")  # torch.nn lacks
 
 
 def renamed(method: Any, name: str) -> Any:
@@ -35,7 +35,7 @@ class _Scriptable(nn.RNNBase):
     __overloads__ = {"forward": ["_script_padded", "_script_packed"]}  # noqa: RUF012
 
     def __prepare_scriptable__(self) -> Self:
-        for option in NOISE_OPTIONS:
+        for option in EXTRA_OPTIONS:
             if getattr(self, option):
                 raise RuntimeError(f"torch.jit.script cannot express {option}; use torch.export")
         refuse_forced(self)

@@ -1,17 +1,8 @@
-"""All that is the same from one call of a layer to the next, worked out once.
-
-Below the modules, a call is a `Stack`, a `Timing` and one flat list of tensors:
-
-    operands   x, the cell's further inputs, the weights, then all initial states or none
-    results    y, the final states, then with `history` each state at every step
-
-Per-step tensors are `[steps, batch, width]`, or `[total, width]` when packed.
-"""
+"""Per-layer cache: the Spec, its schedules and its compiled programs."""
 
 import functools
 import logging
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +10,8 @@ import torch
 from torch import Tensor
 
 from recurra.backends import dispatch
-from recurra.backends.interface import Program
+from recurra.backends.dispatch import vendor
+from recurra.backends.interface import NumpyProgram
 from recurra.base.caching import cached_property
 from recurra.graph.derive import gradient_port
 from recurra.graph.operations import Op
@@ -33,15 +25,6 @@ logger = logging.getLogger("recurra")
 Shape = tuple[int, ...]
 
 
-class Timing(NamedTuple):
-    """The tensors of a call that have no gradient."""
-
-    lengths: Tensor | None = None  # [batch] integers
-    batch_sizes: Tensor | None = None  # [steps], as in a PackedSequence
-    reset: Tensor | None = None  # booleans, shaped like x without its last axis
-    seed: Tensor | None = None  # one int64
-
-
 class GradientTarget(NamedTuple):
     """Where a backward schedule leaves an operand's gradient."""
 
@@ -51,12 +34,14 @@ class GradientTarget(NamedTuple):
 
 
 class Stack:
+    """A layer in one mode, dtype and layout. Ports are listed in the order of a `LayerCall`."""
+
     def __init__(
         self, description: str, training: bool, history: bool, double: bool, packed: bool
     ) -> None:
         self.key = description, training, history
         self.training, self.history, self.packed = training, history, packed
-        self.device, self.backend, self.algorithm, spec = parse(
+        self.device, self.backend, self.algorithm, self.recompute, spec = parse(
             description,
             dtype="float64" if double else "float32",
             layout="packed" if packed else "time_major",
@@ -66,11 +51,15 @@ class Stack:
         self.spec, self.array_dtype = spec, np.dtype(spec.compute_dtype)
         self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
         self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
+        self.label = f"recurra::{(vendor.mode(spec) or 'recurrent').lower()}"  # for the profiler
         self.passes = spec.num_layers * spec.directions
         self.sequence_ports = (X, *map(input_port, spec.inputs))
         self.sequence_sizes = (spec.input_size, *spec.inputs.values())
         self.weight_names = weight_names(spec)
         self.weight_shapes = [spec.parameters[name].shape for name in self.weight_names]
+        self.declared_weights = [  # the place and shape of each, in the spec's order
+            (self.weight_names.index(name), each.shape) for name, each in spec.parameters.items()
+        ]
         self.first_weight = len(self.sequence_ports)
         self.first_state = self.first_weight + len(self.weight_names)
 
@@ -104,7 +93,7 @@ class Stack:
         self.random = any(n.op is Op.NOISE for one in noisy.passes for n in one.step.nodes)
         self.schedule = noisy if self.random else plain
         self._backward: dict[tuple[bool, ...], Schedule] = {}
-        self._programs: dict[Schedule, Program] = {}
+        self._programs: dict[Schedule, NumpyProgram] = {}
         self._reported: set[str] = set()
 
     @cached_property
@@ -115,25 +104,26 @@ class Stack:
 
     @cached_property
     def taping_schedule(self) -> Schedule:
-        return schedule.training(self.schedule).forward
+        return schedule.training(self.schedule, recompute=self.recompute).forward
 
     def backward_schedule(self, needed: tuple[bool, ...]) -> Schedule:
         """What gives the gradients of just the `needed` operands."""
         if needed not in self._backward:
             pairs = zip(self.operand_ports[: self.first_state], needed, strict=False)
             frozen = frozenset(port for port, need in pairs if not need)
-            self._backward[needed] = schedule.training(self.schedule, frozen).backward
+            training = schedule.training(self.schedule, frozen, recompute=self.recompute)
+            self._backward[needed] = training.backward
         return self._backward[needed]
 
     @cached_property
-    def inference(self) -> Program:
+    def inference(self) -> NumpyProgram:
         return self.program(self.schedule)
 
     @cached_property
-    def taping(self) -> Program:
+    def taping(self) -> NumpyProgram:
         return self.program(self.taping_schedule)
 
-    def program(self, schedule: Schedule) -> Program:
+    def program(self, schedule: Schedule) -> NumpyProgram:
         """For data on the CPU."""
         if schedule not in self._programs:
             self._programs[schedule] = dispatch.program(schedule, self.backend, self.algorithm)
@@ -142,23 +132,6 @@ class Stack:
     def is_per_step(self, result: int) -> bool:
         """Such a result's cotangent cannot be absent, as a final state's can."""
         return not 0 < result <= len(self.initial_ports)
-
-    def split(self, operands: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
-        """The per-step inputs, the weights and the initial states."""
-        weights, states = self.first_weight, self.first_state
-        return operands[:weights], operands[weights:states], operands[states:]
-
-    def result_shapes(self, leading: Shape, batch: int) -> list[Shape]:
-        """`leading` is the shape of x without its last axis."""
-        spec, passes = self.spec, self.passes
-        shapes = [(*leading, spec.output_size)]
-        if spec.output_len:
-            kept = torch.sym_min(leading[0], spec.output_len)  # type: ignore[no-untyped-call]
-            shapes = [(kept, *shapes[0][1:])]
-        shapes += [(passes, batch, width) for width in spec.state_sizes]
-        if self.history:
-            shapes += [(*leading, passes * width) for width in spec.state_sizes]
-        return shapes
 
     def report(self, route: str, reason: str, slow: bool = False) -> None:
         """Says, once, why calls do not run on Recurra's CPU kernels."""

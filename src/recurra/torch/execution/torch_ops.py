@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,7 @@ from recurra.graph.operations import Op
 from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
 from recurra.stack.spec import noisy_trace
-from recurra.torch.execution.stack import Stack, Timing
+from recurra.torch.execution.call import LayerCall
 
 # The operations that torch does not have under the same name and meaning.
 _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
@@ -34,16 +34,16 @@ _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
 }
 
 
-def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor]:
-    if timing.batch_sizes is not None:
-        return _run_packed(stack, timing, timing.batch_sizes, operands)
-    spec, (sequences, weights, states) = stack.spec, stack.split(operands)
+def run(call: LayerCall) -> list[Tensor]:
+    if call.batch_sizes is not None:
+        return _run_packed(call, call.batch_sizes)
+    stack, spec, (sequences, weights, states) = call.stack, call.stack.spec, call.split()
     inputs = dict(zip(stack.sequence_ports, sequences, strict=True))
     named = dict(zip(stack.weight_names, weights, strict=True))
     x, live = inputs[X], None
-    if timing.lengths is not None:
+    if call.lengths is not None:
         steps = torch.arange(x.shape[0], device=x.device)
-        live = (steps[:, None] < timing.lengths.to(x.device))[..., None]
+        live = (steps[:, None] < call.lengths.to(x.device))[..., None]
     finals: list[list[Tensor]] = []
     histories = []
     for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
@@ -52,7 +52,7 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
             trace = noisy_trace(spec, layer, stack.training, direction)
             own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
             source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
-            timed = live, timing, layer, one.index, one.reverse
+            timed = live, call, layer, one.index, one.reverse
             loop = _TorchLoop(trace, own, inputs | {X: source}, *timed)
             (y, *history), final = loop.run([state[one.index] for state in states], stack.history)
             outputs.append(outputs.pop() + y if one.windows[Y].add else y)
@@ -60,7 +60,7 @@ def run(stack: Stack, timing: Timing, operands: Sequence[Tensor]) -> list[Tensor
             histories.append(history)
         x = torch.cat(outputs, -1)
     return [
-        _as_output(x, timing.lengths, spec.output_len, spec.fill),
+        _as_output(x, call.lengths, spec.output_len, spec.fill),
         *(torch.stack(each) for each in zip(*finals, strict=True)),
         *(torch.cat(each, -1) for each in zip(*histories, strict=True)),
     ]
@@ -77,23 +77,21 @@ def _as_output(y: Tensor, lengths: Tensor | None, keep: int | None, fill: float)
     return torch.where((steps < lengths)[..., None], y, fill)
 
 
-def _run_packed(
-    stack: Stack, timing: Timing, batch_sizes: Tensor, operands: Sequence[Tensor]
-) -> list[Tensor]:
+def _run_packed(call: LayerCall, batch_sizes: Tensor) -> list[Tensor]:
     steps, batch = len(batch_sizes), int(batch_sizes[0]) if len(batch_sizes) else 0
     live = torch.arange(batch, device="cpu") < batch_sizes[:, None]
-    places = live.flatten().nonzero()[:, 0].to(operands[0].device)
+    places = live.flatten().nonzero()[:, 0].to(call.x.device)
 
     def padded(data: Tensor) -> Tensor:
         blank = data.new_zeros(steps * batch, *data.shape[1:])
         return torch.unflatten(blank.index_copy(0, places, data), 0, (steps, batch))
 
-    sequences, weights, states = stack.split(operands)
-    reset = None if timing.reset is None else padded(timing.reset)
-    timing = Timing(live.sum(0), None, reset, timing.seed)
-    results = run(stack, timing, [*map(padded, sequences), *weights, *states])
+    sequences, weights, states = call.split()
+    reset = None if call.reset is None else padded(call.reset)
+    operands = [*map(padded, sequences), *weights, *states]
+    results = run(LayerCall(call.stack, operands, live.sum(0), None, reset, call.seed))
     return [
-        result.flatten(0, 1)[places] if stack.is_per_step(k) else result
+        result.flatten(0, 1)[places] if call.stack.is_per_step(k) else result
         for k, result in enumerate(results)
     ]
 
@@ -110,7 +108,7 @@ class _TorchLoop:
     weights: Mapping[str, Tensor]
     inputs: Mapping[str, Tensor]
     live: Tensor | None  # [steps, batch, 1]
-    timing: Timing
+    call: LayerCall
     layer: int
     index: int
     reverse: bool
@@ -149,9 +147,9 @@ class _TorchLoop:
         return [torch.stack(each) for each in zip(*in_time_order, strict=True)], state
 
     def _cross_boundary(self, t: int, live: Tensor | None, state: list[Tensor]) -> list[Tensor]:
-        if self.timing.reset is None:
+        if self.call.reset is None:
             return state
-        flags = self.timing.reset[t, :, None]
+        flags = self.call.reset[t, :, None]
         flags = flags if live is None else flags & live
         pairs = zip(self.trace.carries, state, strict=True)
         return [torch.where(flags, carry.initial, value) for carry, value in pairs]
@@ -189,7 +187,7 @@ class _TorchLoop:
 
     def _noise(self, node: OpNode) -> Tensor:
         """The very draws that the kernels make."""
-        x, seed = self.inputs[X], self.timing.seed
+        x, seed = self.inputs[X], self.call.seed
         assert seed is not None
         count = functools.partial(torch.arange, device=x.device)
         halves = [_Bits(half.to(x.device)) for half in (seed, seed >> 32)]

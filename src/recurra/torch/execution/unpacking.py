@@ -22,8 +22,8 @@ class BatchSizes(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if func is torch._pad_packed_sequence and not kwargs and _is_ordinary(*args[:2]):
-                return _padded(*args)
+            if func is torch._pad_packed_sequence and not kwargs and can_pad(*args[:2]):
+                return padded(*args)
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -45,12 +45,15 @@ def plain(batch_sizes: Tensor) -> Tensor:
     return batch_sizes.detach() if isinstance(batch_sizes, BatchSizes) else batch_sizes
 
 
-def _is_ordinary(data: Tensor, batch_sizes: Tensor) -> bool:
+def can_pad(data: Tensor, batch_sizes: Tensor) -> bool:
     usual = context.eager((data,)) and data.is_cpu and data.requires_grad and data.dim() > 0
-    return usual and 0 < len(data) == int(batch_sizes.sum())
+    if not usual or batch_sizes.dim() != 1 or batch_sizes.dtype is not torch.int64:
+        return False
+    sizes = batch_sizes.tolist()
+    return 0 < len(data) == sum(sizes) and sizes[-1] > 0 and sizes == sorted(sizes, reverse=True)
 
 
-def _padded(
+def padded(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
     sizes = np.array(batch_sizes.tolist())
@@ -58,5 +61,7 @@ def _padded(
     steps, batch = max(total_length, len(sizes)), int(sizes[0])
     flat = data.new_full((steps * batch, *data.shape[1:]), fill)
     flat.index_copy_(0, torch.from_numpy(np.flatnonzero(live)), data)
-    padded = flat.view(steps, batch, *data.shape[1:])
-    return padded.transpose(0, 1) if batch_first else padded, torch.from_numpy(conjugate(sizes))
+    # Autograd does not take this for a view, so it can be detached in place, as PyTorch's can.
+    result = torch.ops.aten._unsafe_view(flat, (steps, batch, *data.shape[1:]))
+    lengths = torch.tensor(conjugate(sizes), device="cpu")
+    return result.transpose(0, 1) if batch_first else result, lengths

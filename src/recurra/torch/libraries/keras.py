@@ -300,8 +300,8 @@ def _run(
     """One time-major layer, on weights that no module holds."""
     width = weights["weight_ih_l0"].shape[1]
     description, names = _described(cell, width, units, len(weights) > 2, choice)
-    ordered, sizes = [weights[name] for name in names], [units] * len(cell.states)
+    ordered = [weights[name] for name in names]
     training = torch.is_grad_enabled()  # without it, cuDNN has no backward pass
-    layer = arguments.Layer(description, ordered, width, 1, sizes, False, training)
-    y, final = arguments.call(layer, x, hx, lengths, None, inputs, False)
+    layer = description, len(cell.states), ordered, training, False
+    y, final = arguments.call(*layer, x, hx, lengths, None, inputs)
     return y, [state.squeeze(0) for state in (final if isinstance(final, tuple) else [final])]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
-from recurra.torch.execution.scripting import NOISE_OPTIONS
+from recurra.torch.execution.scripting import EXTRA_OPTIONS
 from recurra.torch.layers import GRU, LSTM, RNN
 from recurra.torch.libraries.interface import Asked, CannotReplace, function_of
 from recurra.torch.recurrent import Recurrent
@@ -75,7 +75,7 @@ def restore(part: Any) -> bool:
     if not issubclass(type(part), tuple(_STOCK)):
         return False
     kind: Class = parametrize.type_before_parametrizations(part)
-    for option in NOISE_OPTIONS:
+    for option in EXTRA_OPTIONS:
         if getattr(part, option, 0) and hasattr(kind, option):  # our cells have no such options
             raise CannotReplace(f"torch.nn has no {option}")
     if (original := _STOCK.get(kind) or vars(kind).get("_original_class")) is None:

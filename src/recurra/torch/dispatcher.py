@@ -1,0 +1,157 @@
+"""`enable` and `disable`: Recurra under PyTorch's own recurrent operators, where cuDNN plugs in.
+
+Modules, pickles and captured graphs stay stock, since only the CPU kernels of `aten::lstm`, `gru`,
+`rnn_tanh` and `rnn_relu` are replaced. A call that we cannot run goes to the stock kernel.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.base.memory import release_idle
+from recurra.torch.execution import choice, context, fast_path, route, unpacking
+from recurra.torch.execution.description import STOCK_GATES, describe_operator
+from recurra.torch.execution.errors import ArgumentError
+from recurra.torch.execution.vendor import stock_kernel
+
+_KEYS = "AutogradCPU", "CPU"  # the second serves inference mode
+_libraries: list[torch.library.Library] = []
+
+
+def enable() -> AbstractContextManager[None]:
+    """Runs every stock RNN, LSTM and GRU of this process on Recurra, until `disable`.
+
+    In `with enable():`, it holds until the block ends, unless it was on before.
+    """
+    undo = contextlib.ExitStack()
+    if not _libraries:
+        _libraries.append(library := torch.library.Library("aten", "IMPL"))  # type: ignore[no-untyped-call]
+        for name, kernel in _kernels().items():
+            for key in _KEYS:
+                library.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+        undo.callback(disable)
+    return undo  # type: ignore[return-value]
+
+
+def disable() -> None:
+    """Undoes `enable`. Layers from `accelerate`, and Recurra's own, are not affected."""
+    while _libraries:
+        _libraries.pop()._destroy()  # type: ignore[no-untyped-call]
+    release_idle()
+
+
+def _kernels() -> dict[str, Callable[..., Any]]:
+    """By the name of the ATen overload."""
+    kernels: dict[str, Callable[..., Any]] = {"_pad_packed_sequence": _pad_packed}
+    for mode in STOCK_GATES:
+        kernels[f"{mode.lower()}.input"] = functools.partial(_padded, mode)
+        kernels[f"{mode.lower()}.data"] = functools.partial(_packed, mode)
+    return kernels
+
+
+@context.never_traced
+def _padded(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
+    x, hx, weights, bias, layers, dropout, train, bidirectional, batch_first = arguments
+    states = hx if mode == "LSTM" else [hx]
+    try:
+        description = describe_operator(mode, weights, bias, layers, dropout, bidirectional)
+        if context.inferring(x) and len(states) == 1 + (mode == "LSTM"):
+            quick = fast_path.sequence(description, train, batch_first, x, weights, states)
+            if quick:
+                return tuple(quick)
+        return _run(mode, description, train, batch_first, x, None, states, weights)
+    except (ArgumentError, _Declined) as reason:
+        choice.declined(f"torch.{mode.lower()}", str(reason))
+    results: tuple[Tensor, ...] = stock_kernel(mode.lower(), "input", *arguments)
+    return results
+
+
+@context.never_traced
+def _packed(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
+    x, batch_sizes, hx, weights, bias, layers, dropout, train, bidirectional = arguments
+    states = hx if mode == "LSTM" else [hx]
+    try:
+        description = describe_operator(mode, weights, bias, layers, dropout, bidirectional)
+        return _run(mode, description, train, False, x, batch_sizes, states, weights)
+    except (ArgumentError, _Declined) as reason:
+        choice.declined(f"torch.{mode.lower()}", str(reason))
+    results: tuple[Tensor, ...] = stock_kernel(mode.lower(), "data", *arguments)
+    return results
+
+
+@context.never_traced
+def _pad_packed(data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
+    """PyTorch's own has a backward pass that can take longer than the layer's."""
+    if context.eager((batch_sizes,)) and unpacking.can_pad(data, batch_sizes):
+        return unpacking.padded(data, batch_sizes, *options)
+    return stock_kernel("_pad_packed_sequence", "default", data, batch_sizes, *options)
+
+
+class _Declined(Exception):
+    """The reason why a call is left to the stock kernel."""
+
+
+def _run(
+    mode: str,
+    description: str,
+    train: bool,
+    batch_first: bool,
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    operands, packed = [x, *weights, *states], batch_sizes is not None
+    if not context.eager_but_for_flop_counters((*operands, batch_sizes)):
+        raise _Declined("it is being traced or transformed, or its tensors are of a subclass")
+    if x.dim() != 3 - packed or not x.numel() or not states:
+        raise _Declined("its input is empty, or has the wrong number of axes")
+    if any(tensor.layout is not torch.strided for tensor in operands):
+        raise _Declined("its tensors are not all dense")
+    run = functools.partial(route.run, description, train, False, batch_first)
+    packing = (batch_sizes, None, None) if packed else None
+    if not (autocast := context.autocast_dtype(x)):
+        return tuple(run(operands, None, None, packing))
+
+    kinds = tuple([tensor.dtype for tensor in (x, weights[0], *states)])
+    projected = states[0].shape[-1:] != states[-1].shape[-1:]
+    settings = autocast, torch.backends.mkldnn.enabled, torch.is_grad_enabled()
+    dtypes = _stock_dtypes(mode, packed, projected, kinds, settings)
+    with torch.autocast("cpu", enabled=False):
+        # Stock saves a cast copy of its input, so the caller may go on to change the original.
+        operands = [t.float() if t.dtype in route.HALVES else t for t in (x.clone(), *operands[1:])]
+        results = run(operands, None, None, packing)
+        return tuple([result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)])
+
+
+@functools.cache
+def _stock_dtypes(
+    mode: str, packed: bool, projected: bool, kinds: tuple[torch.dtype, ...], settings: Any
+) -> list[torch.dtype]:
+    """The dtypes of the stock kernel's results under autocast, found by a tiny call of it.
+
+    They follow no rule: they vary with the cell, the processor and the `settings` in force.
+    `kinds` are the dtypes of x, the weights and the states.
+    """
+
+    def zeros(kind: int, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=kinds[kind], device="cpu")
+
+    rows, width = 2 * STOCK_GATES[mode], 2 - projected
+    shapes = [(rows, 2), (rows, width), *[(width, 2)] * projected]
+    hx = [zeros(2, 1, 1, width), zeros(-1, 1, 1, 2)] if mode == "LSTM" else zeros(2, 1, 1, 2)
+    rest = hx, [zeros(1, *shape) for shape in shapes], False, 1, 0.0, False, False
+    try:
+        if packed:
+            sizes = torch.ones(1, dtype=torch.int64, device="cpu")
+            results = stock_kernel(mode.lower(), "data", zeros(0, 1, 2), sizes, *rest)
+        else:
+            results = stock_kernel(mode.lower(), "input", zeros(0, 1, 1, 2), *rest, False)
+    except RuntimeError as error:
+        raise _Declined("the stock kernel refuses these dtypes under autocast") from error
+    return [result.dtype for result in results]

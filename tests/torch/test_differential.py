@@ -1,0 +1,60 @@
+"""`accelerate` and `enable` against stock, under PyTorch's transforms and exporters."""
+
+import pytest
+
+import differential
+from differential import CELL_FORMS, CHANGES, LAYER_FORMS, USES, Case, Sorted, Unsorted, drawn
+
+FORMS = (*LAYER_FORMS, *CELL_FORMS)
+
+
+def assert_agree(cases, least):
+    """`least` of them must run on stock, or the test would prove nothing."""
+    compared = 0
+    for case in cases:
+        try:
+            compared += differential.check(case)
+        except Exception as error:
+            error.add_note(f"in the case {case}")
+            raise
+    assert compared >= least
+
+
+@pytest.mark.parametrize("use", USES)
+def test_each_use_of_each_form(use):
+    assert_agree((drawn(f"{use} {k}", (), use, form) for k, form in enumerate(FORMS)), 1)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_change(change):
+    forms = LAYER_FORMS[0], Unsorted, CELL_FORMS[0]
+    assert_agree((drawn(change, (change,), "train", form) for form in forms), 1)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("LSTM", Sorted, ("trace",), "no_grad"),
+        Case("GRU", Sorted, ("compile",), "train"),
+        Case("LSTM", Sorted, (), "onnx"),
+        Case("LSTM", LAYER_FORMS[0], ("script",), "onnx"),
+        Case("GRU", LAYER_FORMS[2], ("script",), "onnx"),
+    ],
+    ids=str,
+)
+def test_capture_leaves_the_batch_free(case):
+    assert_agree([case], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_change_of_each_form(change):
+    uses = "train", "no_grad"
+    assert_agree((drawn(f"{change} {f}", (change,), use, f) for f in FORMS for use in uses), 4)
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(20, 200, 20))]
+)
+def test_pairs_of_changes(first):
+    assert_agree(map(drawn, range(first, first + 20)), 4)
