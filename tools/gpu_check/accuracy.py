@@ -6,12 +6,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from recurra.torch.execution.device import TensorDevice
 
 from recurra import cells
 from recurra.backends.cuda.plan import METHODS
 from recurra.backends.interface import CannotRun
 from recurra.torch import Recurrent, accelerate
+from recurra.torch.execution.gpu import TensorDevice
 from tools.gpu_check.results import NO_FIT, Case, Outcome, verdict
 
 CELLS = {
