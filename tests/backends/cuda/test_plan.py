@@ -64,13 +64,13 @@ def test_a_plan_says_why_each_other_method_was_not_taken():
 )
 def test_what_cannot_run_is_refused_before_anything_is_touched(chosen, reason):
     with pytest.raises(CannotRun, match=reason) as error:
-        chosen().run(None, 3, 4, {}, {})
+        chosen().run(schedule.Extent(3, 4), {}, {}, None, object())
     assert chosen().obstacle(4) == str(error.value)
 
 
 def test_a_call_past_the_limit_is_refused():
     with pytest.raises(CannotRun, match="over a GPU's limit"):
-        program(8).run(None, 1 << 20, 1 << 11, {}, {})
+        program(8).run(schedule.Extent(1 << 20, 1 << 11), {}, {}, None, object())
 
 
 def test_unknown_names_are_refused():
