@@ -85,6 +85,14 @@ def test_a_forward_that_calls_super(kind, caplog):
         assert type(restore(twin)) is kind and vars(twin).keys() == vars(stock).keys()
 
 
+@pytest.mark.parametrize("kind", [Diamond, Cell])
+def test_fx_refuses_it_as_it_does_stock(kind):
+    model = nn.Sequential(kind(3, 4))
+    for each in copy.deepcopy(model), accelerate(model):
+        with pytest.raises(torch.fx.proxy.TraceError):
+            torch.fx.symbolic_trace(each)
+
+
 class Direct(nn.LSTM):
     def forward(self, x):
         return nn.LSTM.forward(self, x)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.proxy import TraceError
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra.torch.execution import context, fast_path, route, unpacking
@@ -80,6 +81,11 @@ def as_states(hx: Any, count: int) -> Sequence[Tensor]:
 
 def fx_leaf(module: nn.Module, input: Any, hx: Any, **options: Any) -> Any:
     """One node in a `torch.fx` trace, which by itself stops only at the modules of torch.nn."""
+    if not type(module).forward.__module__.startswith("recurra.torch."):  # it would run twice
+        raise TraceError(
+            f"torch.fx cannot trace into the forward of {type(module).__name__}; "
+            "use a Tracer whose is_leaf_module holds for it"
+        )
     given = {name: value for name, value in options.items() if value is not None}
     tracer = input.tracer
     return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, hx), given)
