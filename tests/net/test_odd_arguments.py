@@ -65,8 +65,8 @@ def test_an_interrupted_chunk_leaves_the_state_as_it_was(net, monkeypatch):
     stream, pieces = net.stream(), Launch.pieces
     stream.step(FRAME)
 
-    def interrupted(launch):
-        yield next(pieces(launch))
+    def interrupted(launch, lengths):
+        yield next(pieces(launch, lengths))
         raise KeyboardInterrupt
 
     monkeypatch.setattr(plan, "_WORK_PER_RETURN", 10_000)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import recurra.torch
 from processes import run_python
 from recurra.backends import dispatch
+from recurra.backends.cpu import abi, plan
+from recurra.backends.cpu.runtime.launch import Launch
 from torch_models import (
     WIDTH,
     assert_close,
@@ -274,3 +277,20 @@ def test_autocast_leaves_float64_alone():
     stock, ours = twins()
     with torch.autocast("cpu", torch.bfloat16):
         assert_same_training(ours, stock, random(5, 3, WIDTH))
+
+
+def test_a_call_in_pieces_packs_its_weights_once(monkeypatch):
+    monkeypatch.setattr(plan, "_WORK_PER_RETURN", 50_000)
+    headers = []
+
+    def recorded(self, lengths, pieces=Launch.pieces):
+        headers.extend(found := list(pieces(self, lengths)))
+        return found
+
+    monkeypatch.setattr(Launch, "pieces", recorded)
+    (stock, ours), x = twins("GRU", 2, bidirectional=True), random(41, 7, WIDTH)
+    assert_close(ours(x), stock(x))
+    packs = [
+        np.frombuffer(header, np.int64)[abi.Call.fields.index("packs")] for header, _ in headers
+    ]
+    assert sum(packs) == 2 < len(packs)

@@ -1,5 +1,7 @@
 """The dropouts and zoneout as options of a layer."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -107,3 +109,22 @@ def test_a_bad_rate_is_refused_at_once():
         noisy(recurrent_dropout=1.5)
     with pytest.raises(ValueError, match="zoneout has 2 rates"):
         noisy(zoneout=[0.1, 0.2])
+
+
+@pytest.mark.parametrize("option", ["dropout", "input_dropout", "recurrent_dropout", "zoneout"])
+def test_a_new_rate_takes_effect_with_no_compile(option, caplog):
+    layer = recurra.torch.GRU(WIDTH, WIDTH, 2, **{option: 0.5}).double()
+    x = random(5, 3, WIDTH)
+
+    def results(backend):
+        recurra.torch.accelerate(layer, backend=backend)
+        torch.manual_seed(0)
+        return with_gradients(layer.train()(x), x, layer), layer.eval()(x)
+
+    before = results("cpu")
+    setattr(layer, option, 0.2)
+    with caplog.at_level(logging.INFO, "recurra"):
+        after = results("cpu")
+    assert not [message for message in caplog.messages if "kernel of" in message]
+    assert not after[0][0].equal(before[0][0])
+    assert_close(after, results("torch_ops"))

@@ -5,7 +5,7 @@ makes the same mask again, and no mask depends on threads or on the back end.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,14 +37,28 @@ def random_integer(key: Any, unit: Any) -> Any:
     return mix(mix(unit + 0x9E3779B9) ^ key) >> (32 - RANDOM_BITS)
 
 
-def _hit(width: int, noise: Noise, rate: float) -> OpNode:
-    return apply(Op.LESS, OpNode(Op.NOISE, width, attr=noise), rate)
+def scalars(dropouts: Mapping[str, float], zoneout: Sequence[float]) -> dict[str, float]:
+    """The numbers that the rewritten traces name. `dropouts` has the rates by a Spec's names.
+
+    They are no constants of the graph, so that a rate can change in training without a compile.
+    """
+    numbers = dict(dropouts)
+    numbers |= {f"{name}_scale": 1 / ((1 - rate) or 1) for name, rate in dropouts.items()}
+    for k, rate in enumerate(zoneout):
+        numbers |= {f"zoneout{k}": rate, f"zoneout{k}_rest": 1 - rate}
+    return numbers
 
 
-def _dropped(value: OpNode, noise: Noise, rate: float) -> OpNode:
-    if not rate:
-        return value
-    return value * apply(Op.WHERE, _hit(value.width, noise, rate), 0, 1 / ((1 - rate) or 1))
+def _scalar(name: str, like: OpNode) -> OpNode:
+    return OpNode(Op.SCALAR, like.width, attr=name)
+
+
+def _hit(like: OpNode, noise: Noise, rate: str) -> OpNode:
+    return apply(Op.LESS, OpNode(Op.NOISE, like.width, attr=noise), _scalar(rate, like))
+
+
+def _dropped(value: OpNode, noise: Noise, rate: str) -> OpNode:
+    return value * apply(Op.WHERE, _hit(value, noise, rate), 0, _scalar(f"{rate}_scale", value))
 
 
 def _rewritten(trace: Trace, new: dict[OpNode, OpNode]) -> Trace:
@@ -59,8 +73,12 @@ def with_input_dropout(
     masked = {}
     for node in ordered(trace.roots):
         if node.op is Op.INPUT and node.attr.name == X:
-            value = _dropped(node, Noise(_BETWEEN_LAYERS, True, not shared), per_step)
-            masked[node] = _dropped(value, Noise(_INPUT, False, True), per_sequence)
+            value = node
+            if per_step:
+                value = _dropped(value, Noise(_BETWEEN_LAYERS, True, not shared), "dropout")
+            if per_sequence:
+                value = _dropped(value, Noise(_INPUT, False, True), "input_dropout")
+            masked[node] = value
     return _rewritten(trace, substitute(trace.roots, masked))
 
 
@@ -69,7 +87,8 @@ def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
     if not rate:
         return trace
     state = trace.carries[0].leaf
-    plain, masked = {state: state}, {state: _dropped(state, Noise(_RECURRENT, False, True), rate)}
+    plain = {state: state}
+    masked = {state: _dropped(state, Noise(_RECURRENT, False, True), "recurrent_dropout")}
     for node in ordered(trace.roots, {state}):
         masked[node] = OpNode(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
         plain[node] = OpNode(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
@@ -86,10 +105,10 @@ def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
     for k, (carry, rate) in enumerate(zip(trace.carries, rates, strict=True)):
         new = carry.new
         if rate and training:
-            kept = _hit(new.width, Noise(_ZONEOUT + k, True, True), rate)
+            kept = _hit(new, Noise(_ZONEOUT + k, True, True), f"zoneout{k}")
             new = apply(Op.WHERE, kept, carry.leaf, new)
         elif rate:
-            new = carry.leaf * rate + new * (1 - rate)
+            new = carry.leaf * _scalar(f"zoneout{k}", new) + new * _scalar(f"zoneout{k}_rest", new)
             if math.isinf(carry.initial):  # an average with infinity would never leave it
                 new = apply(Op.WHERE, apply(Op.EQUAL, carry.leaf, carry.initial), carry.new, new)
         if output is carry.new:

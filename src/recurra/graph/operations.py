@@ -91,6 +91,7 @@ class Op(enum.StrEnum):
 
     # The comment says what the node's `attr` holds.
     CONSTANT = "constant", LEAF, 0, FREE  # the number
+    SCALAR = "scalar", LEAF, 0, FREE  # the name of a number that a pass gives at run time
     INPUT = "input", LEAF, 0, LOST  # Columns of a per-step input
     STATE = "state", LEAF, 0, LOST  # Columns of a state, as the previous step left it
     VECTOR = "vector", LEAF, 0, LOAD  # Columns of a vector parameter

@@ -101,6 +101,8 @@ class Listing:
         match node.op:
             case Op.CONSTANT:
                 return f"{node.attr:.8g}"
+            case Op.SCALAR:
+                return str(node.attr)
             case Op.BROADCAST:
                 return self.text(node.args[0], _ATOM)
             case Op.SAVED:

@@ -21,7 +21,6 @@ from recurra.graph.nodes import (
     Product,
     WeightBlock,
     apply,
-    constant,
     ordered,
 )
 from recurra.graph.operations import Op
@@ -76,6 +75,11 @@ class Step:
         return ordered(self.roots)
 
     @property
+    def scalars(self) -> list[str]:
+        """The names of the numbers that it is given at run time."""
+        return list(dict.fromkeys(node.attr for node in self.nodes if node.op is Op.SCALAR))
+
+    @property
     def multiply_adds(self) -> int:
         """Of the matrix products for one row, those for the weights' gradients included."""
         products = (n.width * a.width for n in self.nodes if n.op is Op.PRODUCT for a in n.args)
@@ -99,7 +103,7 @@ class Step:
         """Raises ValueError if a pass has built something that no code generator may be given."""
         leaves = {carry.leaf for carry in self.carries}
         leaves |= {OpNode(Op.SAVED, width, attr=slot) for slot, width in enumerate(self.tape)}
-        leaves |= {node for node in self.nodes if node.op in (Op.INPUT, Op.NOISE)}
+        leaves |= {node for node in self.nodes if node.op in (Op.INPUT, Op.NOISE, Op.SCALAR)}
         verify(self.nodes, Scope({p.name: p.shape for p in self.parameters}, leaves, lowered=True))
 
 
@@ -171,8 +175,8 @@ def _block(node: OpNode, start: int, width: int, blocks: dict[OpNode, dict[int, 
     """Columns `start` to `start + width` of a value, from the blocks of its operands."""
     operands = [blocks[a] for a in node.args]
     match node.op:
-        case Op.CONSTANT:
-            return constant(node.attr, width)
+        case Op.CONSTANT | Op.SCALAR:
+            return OpNode(node.op, width, attr=node.attr)
         case Op.INPUT | Op.STATE | Op.VECTOR | Op.NOISE:
             return OpNode(node.op, width, attr=node.attr._replace(offset=start))
         case Op.SLICE:

@@ -14,7 +14,7 @@ class Scope(NamedTuple):
     """What a graph may read."""
 
     shapes: Mapping[str, tuple[int, ...]]  # of the parameters
-    leaves: Container[OpNode]  # inputs, states, noise and slots of the tape
+    leaves: Container[OpNode]  # inputs, states, noise, scalars and slots of the tape
     lowered: bool = False  # it may read parts of parameters, and has no slice or concat
 
 

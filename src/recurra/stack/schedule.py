@@ -26,7 +26,7 @@ from recurra.graph.step import Step, Y, history_port, lower
 from recurra.graph.tape import taped
 from recurra.graph.trace import X, input_port
 from recurra.stack.recompute import Recomputation, recomputing
-from recurra.stack.spec import Spec, noisy_trace, pass_width, suffix
+from recurra.stack.spec import Spec, noise_scalars, noisy_trace, pass_width, suffix
 
 RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
 
@@ -92,6 +92,7 @@ class Pass:
     reverse: bool  # the layer runs from the last step; `reset[0]` then lies outside it
     descending: bool  # this pass runs from the last step
     windows: Mapping[str, Window]  # by the step's port
+    scalars: Mapping[str, float]  # by the step's names: rates of dropout and zoneout
 
     def state_widths(self) -> dict[str, int]:
         leaves = (carry.leaf for carry in self.step.carries)
@@ -189,7 +190,7 @@ def check_trainable(weight_dtype: str | None) -> None:
 
 def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) -> Schedule:
     passes: list[Pass] = []
-    source, spares = X, {}
+    source, spares, scalars = X, {}, noise_scalars(spec)
 
     @functools.cache
     def lowered(layer: int, direction: int) -> Step:
@@ -211,7 +212,8 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
             reverse = direction == 1 or spec.direction == "reverse"
             step = lowered(min(layer, 1), direction if spec.reverse_cell else 0)
             ending = suffix(layer, direction)
-            passes.append(Pass(step, layer, len(passes), ending, reverse, reverse, windows))
+            index = len(passes)
+            passes.append(Pass(step, layer, index, ending, reverse, reverse, windows, scalars))
         source = result
     inputs = {input_port(name): width for name, width in spec.inputs.items()}
     return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)

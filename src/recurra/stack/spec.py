@@ -14,7 +14,7 @@ import numpy as np
 from recurra.base.caching import cached_property
 from recurra.base.limits import MAX_LAYERS, checked_choice, checked_size
 from recurra.graph.cell import Cell, State, spelled
-from recurra.graph.noise import with_input_dropout, with_recurrent_dropout, with_zoneout
+from recurra.graph.noise import scalars, with_input_dropout, with_recurrent_dropout, with_zoneout
 from recurra.graph.step import lower
 from recurra.graph.trace import Parameter, Setting, Trace
 from recurra.stack.traced_cell import TracedCell
@@ -281,9 +281,18 @@ def noisy_trace(spec: Spec, layer: int, training: bool, direction: int = 0) -> T
         between, shared = spec.dropout if layer else 0, spec.merge_at != "end"
         result = with_recurrent_dropout(result, spec.recurrent_dropout)
         result = with_input_dropout(result, between, spec.input_dropout, shared)
+    return with_zoneout(result, _zoneout_rates(spec), training)
+
+
+def noise_scalars(spec: Spec) -> dict[str, float]:
+    """The values of the scalars in `noisy_trace`."""
+    names = "dropout", "input_dropout", "recurrent_dropout"
+    return scalars({name: getattr(spec, name) for name in names}, _zoneout_rates(spec))
+
+
+def _zoneout_rates(spec: Spec) -> tuple[float, ...]:
     rates = spec.zoneout
-    each = rates if isinstance(rates, tuple) else (rates,) * len(result.carries)
-    return with_zoneout(result, each, training)
+    return rates if isinstance(rates, tuple) else (rates,) * len(spec.states)
 
 
 def checked_fill(fill: Any, dtype: str) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 from recurra.backends.cpu import hardware, plan
@@ -64,3 +65,28 @@ def test_container_quota(tmp_path, files, cores):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert cpu_quota(tmp_path) == cores
+
+
+def long_call(steps, batch, lengths=None):
+    problem = plan.Problem(1, 1, True, 100_000, 50_000, 400_000, False, 200_000)
+    isa = hardware.ISAS["avx2"]
+    chosen = plan.plan(problem, hardware.Hardware(isa, isa.target()), steps, batch, 1)
+    return list(plan.pieces(problem, chosen, steps, batch, lengths))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_cover_the_steps_and_each_is_short_in_both_directions(seed):
+    random = np.random.default_rng(seed)
+    steps, batch = (int(2 ** random.uniform(0, 17)) for _ in range(2))
+    lengths = (steps * random.random(batch) ** (2 * seed)).astype(np.int64)
+    live = batch - np.searchsorted(np.sort(lengths), np.arange(steps), "right")
+    pieces = long_call(steps, batch, lengths)
+    assert [p.start for p in pieces] + [steps] == [0] + [p.stop for p in pieces]
+    for start, stop, turns in pieces:
+        rows = max(live[start:stop].sum(), live[::-1][start:stop].sum())
+        assert rows * 100_000 <= turns * plan._WORK_PER_RETURN
+
+
+def test_one_long_row_among_many_short_ones_takes_few_pieces():
+    lengths = np.array([10_000] + [4] * 9_999)
+    assert len(long_call(10_000, 10_000, lengths)) < 30 < len(long_call(10_000, 10_000))

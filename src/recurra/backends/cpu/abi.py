@@ -2,7 +2,7 @@
 
 import enum
 
-from recurra.jit.ir import I64
+from recurra.jit.ir import F64, I64
 from recurra.jit.record import Address, Integer, Record
 
 LINE = 64  # bytes in a cache line
@@ -86,6 +86,7 @@ class PassRecord(Record):
     tape_start = Integer()  # the tape's elements for each step of a row, in earlier passes
     ports = Address()  # in the order of the kernel's layout
     parameters = Address()  # in the order of the step's parameters
+    scalars = Address(F64)  # likewise
 
 
 class PortRecord(Record):

@@ -1,11 +1,15 @@
 """Planning: pure functions from a problem and a description of the hardware to decisions."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from recurra.backends.cpu.abi import GROUP_ROWS, Split
 from recurra.backends.cpu.hardware import Hardware, Isa
 from recurra.backends.interface import CannotRun, Choice
+from recurra.stack.schedule import Array
 
 # Work is counted in multiply-adds at the full rate: some 40 to the nanosecond.
 _WORK_PER_THREAD = 100_000  # below this, a thread costs more to call on than it saves
@@ -38,7 +42,14 @@ class Plan(NamedTuple):
     split: Split
     slices: int
     releases_gil: bool
-    steps_per_return: int  # 0: the call is short enough to run in one piece
+    in_pieces: bool  # it is so long that it returns to Python on the way; see `pieces`
+
+
+class Piece(NamedTuple):
+    """Steps that one native call runs, in as many `turns` as it takes to keep each short."""
+
+    start: int
+    stop: int
     turns: int
 
 
@@ -88,15 +99,37 @@ def plan(
     else:
         problem = problem._replace(splittable=problem.splittable and algorithm == "auto")
         division = _division(problem, hardware, steps, batch, threads, slices)
-    step = max(batch, _ROWS_AT_FULL_RATE) * problem.work
-    if division[1] == Split.UNITS:  # a forced team may spend nearly all its time at barriers
-        step = max(step, (division[0] - 1) * _WORK_PER_BARRIER)
-    work = steps * step * problem.passes
-    steps_per_return, turns = 0, 1
-    if work > _WORK_PER_RETURN:
-        steps_per_return = max(1, _WORK_PER_RETURN // (step * problem.siblings))
-        turns = -(-step * problem.siblings // _WORK_PER_RETURN)
-    return Plan(*division, work > _WORK_WITH_GIL, steps_per_return, turns)
+    work = steps * _step_work(problem, *division[:2], batch) * problem.passes
+    return Plan(*division, work > _WORK_WITH_GIL, work > _WORK_PER_RETURN)
+
+
+def pieces(
+    problem: Problem, chosen: Plan, steps: int, batch: int, lengths: Array | None
+) -> Iterator[Piece]:
+    """Cuts a long call's steps into runs of bounded work. Rows that have ended count for nothing.
+
+    A descending pass takes each run's mirror image, so the bound holds for that too.
+    """
+    ends = np.sort(lengths) if lengths is not None else None
+    start = 0
+    while start < steps:
+        stop, rows = steps, batch
+        # No step has more rows than the one before it, so a run is priced by its earliest.
+        while True:
+            if ends is not None:
+                rows = batch - int(ends.searchsorted(min(start, steps - stop), "right"))
+            work = _step_work(problem, chosen.threads, chosen.split, rows) * problem.siblings
+            if (stop - start) * work <= _WORK_PER_RETURN or stop - start == 1:
+                break
+            stop = start + max((stop - start) // 2, _WORK_PER_RETURN // work)
+        yield Piece(start, stop, -(-work // _WORK_PER_RETURN))
+        start = stop
+
+
+def _step_work(problem: Problem, threads: int, split: Split, rows: int) -> int:
+    work = max(rows, _ROWS_AT_FULL_RATE) * problem.work
+    # A forced team may spend nearly all its time at barriers.
+    return max(work, (threads - 1) * _WORK_PER_BARRIER) if split == Split.UNITS else work
 
 
 def persistence_obstacle(

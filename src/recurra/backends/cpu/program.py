@@ -134,9 +134,9 @@ class CpuProgram:
         if gradients:
             parameters += [gradients[name] for name in tables.gradients]
         self._runtime.ensure_threads(chosen.own_threads)
-        if chosen.plan.steps_per_return:  # between the pieces, Python can answer Ctrl-C
+        if chosen.plan.in_pieces:  # between the pieces, Python can answer Ctrl-C
             arrays = [[*map(own.get, tables.buffers)] for own in self._carrying(buffers, batch)]
-            for header, resumes in chosen.pieces():
+            for header, resumes in chosen.pieces(lengths):
                 self._runtime.run(header, *fixed, *arrays[resumes], *parameters)
         else:
             self._runtime.run(chosen.header, *fixed, *map(buffers.get, tables.buffers), *parameters)

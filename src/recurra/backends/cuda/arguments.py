@@ -83,6 +83,8 @@ class PassArrays:
             weight = call.weights[source.name + one.suffix]
             stride = weight.shape[-1]
             base = call.device.address(weight) + (source.row * stride + source.column) * size
+        elif source.kind == "scalar":
+            base, stride, fill = 0, 0, one.scalars[source.name]
         elif source.kind == "tape":
             base = call.address(TAPE) + self._tape_start * call.records * 4
             stride = tape_columns(one.step)[-1]

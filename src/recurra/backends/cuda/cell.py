@@ -109,6 +109,9 @@ class CellWriter:
                 lines += self._vector(node)
             elif node.op is Op.NOISE:
                 lines.append(draw(self._value(node), node.width, node.attr))
+            elif node.op is Op.SCALAR:  # it travels as the fill of an array with no memory
+                index = self._array(Source("scalar", node.attr))
+                lines.append(self._assign(node, f"pass.arrays[{index}].fill"))
             elif node.op is Op.CONSTANT:
                 lines.append(self._assign(node, literal(node.attr)))
             elif node.op is not Op.STATE:

@@ -15,11 +15,12 @@ class Source(NamedTuple):
     state     this pass's part of an initial or final state
     weight    a parameter, from `[row, column]` on
     tape      this pass's part of the tape
+    scalar    no memory, but a number that the step names
     records   scratch with a row for each row of each step
     turns     scratch of the stepwise loop, with rows for this step and the one before
     """
 
-    kind: Literal["port", "state", "weight", "tape", "records", "turns"]
+    kind: Literal["port", "state", "weight", "tape", "scalar", "records", "turns"]
     name: str = ""
     row: int = 0
     column: int = 0

@@ -17,7 +17,7 @@ def columns(array: Array, offset: int, width: int) -> Array:
 def evaluate(
     step: Step, weights: Mapping[str, Array], rows: int, dtype: str, read: Callable[[OpNode], Array]
 ) -> dict[OpNode, Array]:
-    """`read` gives the leaves that differ from row to row."""
+    """`read` gives the leaves that are neither constants nor weights."""
 
     def vector(where: Columns, width: int) -> Array:
         return columns(weights[where.name], where.offset, width)

@@ -150,6 +150,8 @@ class _PassRun:
     def _read(self, t: int, rows: Array, node: OpNode) -> Array:
         if node.op is Op.STATE:
             return self.state[node][rows]
+        if node.op is Op.SCALAR:
+            return np.asarray(self.one.scalars[node.attr])
         if node.op is Op.SAVED:
             return self._slot(t, node.attr)
         if node.op is Op.INPUT:

@@ -165,6 +165,9 @@ class _TorchLoop:
             match node.op:
                 case Op.CONSTANT:
                     value = x.new_full((), node.attr).expand(*leading, node.width)
+                case Op.SCALAR:
+                    number = self.call.stack.schedule.passes[0].scalars[node.attr]
+                    value = x.new_full((), number).expand(*leading, node.width)
                 case Op.INPUT:
                     value = _select(live, self.inputs[node.attr.name])
                 case Op.VECTOR:

@@ -81,6 +81,8 @@ def _rows(
         for node in stage.nodes:
             if node.op is Op.CONSTANT:
                 values[node] = const(layout.element.times(lanes * len(spots)), node.attr)
+            elif node.op is Op.SCALAR:
+                values[node] = frame.at(layout.scalars[node.attr]).load().splat(lanes * len(spots))
             elif node.op is Op.BROADCAST:
                 values[node] = joined([splats[node][r] for r, _ in spots])
             elif node.op is not Op.SUM:

@@ -73,6 +73,7 @@ class KernelLayout:
         self.stores: dict[tuple[FusedLoop, OpNode], list[Place]] = defaultdict(list)
         self.panels: dict[Products, Panels] = {}
         self._sizes = dict.fromkeys(SPACES, 0)
+        self.scalars = {name: self._reserve("packed", 1) for name in self.step.scalars}
         self._place_values()
 
         weights = sum(math.prod(parameter.shape) for parameter in step.parameters)

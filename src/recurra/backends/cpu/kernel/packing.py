@@ -9,7 +9,7 @@ from recurra.graph.nodes import Columns
 from recurra.graph.operations import Op
 from recurra.graph.stage import Products
 from recurra.jit.flow import loop, table, when
-from recurra.jit.ir import I64, IrValue, Pointer, at_most, coerce, shuffle
+from recurra.jit.ir import F32, F64, I64, IrValue, Pointer, at_most, coerce, shuffle
 from recurra.jit.record import Address, Integer, Record
 
 
@@ -43,6 +43,9 @@ def emit_pack(frame: Frame, call: abi.Call, one: abi.PassRecord) -> None:
             call.slot(abi.ParameterRecord.at(one.parameters, number).slot).data, layout.element
         )
 
+    for k, place in enumerate(layout.scalars.values()):  # every thread writes the same
+        number = one.scalars[k]
+        frame.at(place).store(number if layout.element == F64 else number.convert("fptrunc", F32))
     for node in layout.step.nodes:
         if node.op is Op.VECTOR:
             source = weights(layout.parameters[node.attr.name][0]) + node.attr.offset

@@ -27,7 +27,7 @@ def bound(
     first = plan(threads or setting.in_effect())  # a forced algorithm is refused here
     widest = first if threads else plan(Threads(MAX_THREADS))
     slots = [*first.tables.buffers, *(first.tables.weights if packed is None else ())]
-    if widest.plan.steps_per_return or not {*ports} <= {*slots}:
+    if widest.plan.in_pieces or not {*ports} <= {*slots}:
         return None
     if widest.plan.threads == 1 or (threads and threads.host):
         run = _launcher(widest, packed)

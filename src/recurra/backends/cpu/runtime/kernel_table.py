@@ -150,6 +150,9 @@ class KernelTable:
                     tape_start=tape_starts[one],
                     ports=self._keep(ports),
                     parameters=self._keep(parameters),
+                    scalars=self._keep(
+                        [np.float64(one.scalars[n]).tobytes() for n in layout.scalars]
+                    ),
                 )
             )
             self.packed_offsets.append(self.packed_bytes)

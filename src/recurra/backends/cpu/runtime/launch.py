@@ -100,25 +100,31 @@ class Launch:
         partials.fill(0)
         return partials.view(dtype).reshape(self.plan.slices - 1, -1)
 
-    def pieces(self) -> Iterator[tuple[bytes, bool]]:
+    def pieces(self, lengths: Array | None) -> Iterator[tuple[bytes, bool]]:
         """Headers that each do a short part of the call, and whether that resumes its passes.
 
-        A pass that adds to its sibling's output starts only when that is complete.
+        A pass that adds to its sibling's output starts only when that is complete. Only the first
+        piece of a pass packs its weights.
         """
         fields, problem = self._fields, self.tables.problem
         together = problem.siblings if problem.independent else 1
-        starts = range(fields["span_start"], fields["span_stop"], self.plan.steps_per_return)
-        firsts, turns = range(0, problem.passes, together), range(self.plan.turns)
-        for first, start, turn in ((f, s, t) for f in firsts for s in starts for t in turns):
-            piece = {
-                "passes": fields["passes"] + first * len(abi.PassRecord.fields) * 8,
-                "pass_count": together,
-                "start": start,
-                "stop": min(start + starts.step, starts.stop),
-                "turn": turn,
-                "turns": len(turns),
-            }
-            yield abi.Call.encode(**fields | piece), start > starts.start
+        offset, steps = fields["span_start"], fields["span_stop"] - fields["span_start"]
+        lengths = None if lengths is None else lengths - offset
+        for first in range(0, problem.passes, together):
+            for start, stop, turns in plan.pieces(
+                problem, self.plan, steps, fields["batch"], lengths
+            ):
+                for turn in range(turns):
+                    piece = {
+                        "passes": fields["passes"] + first * len(abi.PassRecord.fields) * 8,
+                        "pass_count": together,
+                        "packs": fields["packs"] and not start and not turn,
+                        "start": offset + start,
+                        "stop": offset + stop,
+                        "turn": turn,
+                        "turns": turns,
+                    }
+                    yield abi.Call.encode(**fields | piece), start > 0
 
 
 def packing_header(tables: KernelTable) -> bytes:
