@@ -33,7 +33,7 @@ def levels(architecture: str) -> dict[str, Isa]:
     return {
         isa.name: isa
         for isa in (*ISAS.values(), *_EXPORT_ONLY_LEVELS)
-        if isa.architecture == architecture
+        if isa.architecture == architecture and not isa.has_tiles  # those need Linux's leave
     }
 
 
@@ -43,6 +43,7 @@ def machine(target: str | None, isa: str | None) -> Hardware:
     offered = levels(architecture)
     if isa is None:
         level = host().isa if target is None else offered[USUAL_LEVELS[architecture]]
+        level = offered["avx512-vnni"] if level.has_tiles else level
     else:
         checked_choice(f"isa, for {architecture},", isa, tuple(offered))
         level = offered[isa]

@@ -16,7 +16,7 @@ from torch.fx import Proxy
 
 from recurra.base.limits import MAX_SIZE
 from recurra.base.memory import release_idle
-from recurra.torch.execution import arguments, choice, context, fast_path, route
+from recurra.torch.execution import arguments, choice, context, fast_path, rounding, route
 from recurra.torch.execution.description import (
     AUTO,
     STOCK_GATES,
@@ -125,10 +125,24 @@ def _as_layer(
     if len(biases) == 1:
         biases = [torch.zeros_like(biases[0]) if bias is None else bias for bias in weights[2:]]
     description = describe_operator(mode, matrices + biases, bool(biases), 1, 0.0, False, forced)
+    if forced == AUTO and not is_compiling() and (reason := _stock_advantage(description, input)):
+        choice.declined(f"torch.{_OPERATORS[mode].__name__}", reason)
+        return [state.bfloat16() for state in _on_pytorch(mode, input, weights, states)]
     x, *states = [t[None] if t.dim() == 2 else t[None, None] for t in (input, *states)]
     _, *final = route.run(description, False, False, False, [x, *matrices, *biases, *states])
     # Copies, since a view could not be detached in place.
     return [(state[0] if input.dim() == 2 else state[0, 0]).clone() for state in final]
+
+
+def _stock_advantage(description: str, x: Tensor) -> str | None:
+    """Why PyTorch's own cell is the faster under bfloat16 autocast, if it is."""
+    if not (context.eager((x,)) and x.dim() == 2 and (autocast := context.autocast_dtype(x))):
+        return None
+    stack, allowed = (
+        stack_of(description, False, False, False, False),
+        rounding.allowed(x, autocast),
+    )
+    return allowed and choice.stock_advantage(stack, (1, len(x)), True, allowed)
 
 
 def _check_shapes(mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> None:

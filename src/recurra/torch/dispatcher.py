@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from recurra.base.memory import release_idle
-from recurra.torch.execution import choice, context, fast_path, route, unpacking
+from recurra.torch.execution import choice, context, fast_path, rounding, route, unpacking
 from recurra.torch.execution.description import STOCK_GATES, describe_operator
 from recurra.torch.execution.errors import ArgumentError
+from recurra.torch.execution.stack import stack_for
 from recurra.torch.execution.vendor import stock_kernel
 
 _KEYS = "AutogradCPU", "CPU"  # the second serves inference mode
@@ -118,6 +119,12 @@ def _run(
     if not (autocast := context.autocast_dtype(x)):
         return tuple(run(operands, None, None, packing))
 
+    if allowed := rounding.allowed(x, autocast):
+        stack = stack_for(description, train, False, x, packed)
+        steps = x.shape[batch_first] if batch_sizes is None else len(batch_sizes)
+        size = steps, x.numel() // x.shape[-1] // max(steps, 1)
+        if reason := choice.stock_advantage(stack, size, False, allowed):
+            raise _Declined(reason)
     kinds = tuple([tensor.dtype for tensor in (x, weights[0], *states)])
     projected = states[0].shape[-1:] != states[-1].shape[-1:]
     settings = autocast, torch.backends.mkldnn.enabled, torch.is_grad_enabled()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -29,6 +30,14 @@ class Isa(NamedTuple):
     converts_half: bool = False
     byte_dot: str = ""  # its instruction for products of bytes: "pairs", "vnni" or "sdot"
     two_halves: bool = False  # the cores run each instruction as two of half the width
+    bfloat16_dot: str = ""  # its instruction for such products: "amx", "vdpbf16ps" or "bfdot"
+    splits_float32: bool = False  # six products of bfloat16 parts beat one of float32
+    proven: bool = True  # `make matrix-check` has passed on it; else only RECURRA_ISA chooses it
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether it has AMX, which multiplies bytes too."""
+        return self.bfloat16_dot == "amx"
 
     def target(self, system: str = sys.platform) -> Target:
         vendor = "apple-darwin" if system == "darwin" else "unknown-linux-gnu"
@@ -60,20 +69,49 @@ def _with_dot(isa: Isa, name: str, feature: str, need: str, byte_dot: str) -> Is
     return isa._replace(name=name, features=features, needs=(*isa.needs, need), byte_dot=byte_dot)
 
 
+_AVX512_VNNI = _with_dot(_AVX512, "avx512-vnni", "avx512vnni", "AVX512VNNI", "vnni")
+_NEON_DOT = _with_dot(_NEON, "neon-dot", "dotprod", "ASIMDDP", "sdot")
+_AVX512_BF16 = _AVX512_VNNI._replace(
+    name="avx512-bf16",
+    features=f"{_AVX512_VNNI.features},+avx512bf16",
+    needs=(*_AVX512_VNNI.needs, "avx512_bf16"),
+    bfloat16_dot="vdpbf16ps",
+    proven=False,
+)
+_AMX = _AVX512_BF16._replace(
+    name="amx",
+    features=f"{_AVX512_BF16.features},+amx-tile,+amx-bf16,+amx-int8",
+    needs=(*_AVX512_BF16.needs, "amx_tile", "amx_bf16", "amx_int8"),
+    bfloat16_dot="amx",
+    splits_float32=False,
+    proven=False,
+)
+_NEON_BF16 = _NEON_DOT._replace(
+    name="neon-bf16",
+    features=f"{_NEON_DOT.features},+bf16",
+    needs=(*_NEON_DOT.needs, "bf16"),
+    bfloat16_dot="bfdot",
+    proven=False,
+)
+
 ISAS = {  # best first
     isa.name: isa
     for isa in (
-        _with_dot(_AVX512, "avx512-vnni", "avx512vnni", "AVX512VNNI", "vnni"),
+        _AMX,
+        _AVX512_BF16,
+        _AVX512_VNNI,
         _AVX512,
         _with_dot(_AVX2, "avx2-vnni", "avxvnni", "avx_vnni", "vnni"),
         _AVX2,
         _SSE2,
-        _with_dot(_NEON, "neon-dot", "dotprod", "ASIMDDP", "sdot"),
+        _NEON_BF16,
+        _NEON_DOT,
         _NEON,
     )
 }
 
 _ZEN_4 = "AuthenticAMD", "25"  # the rest of that family has no AVX-512
+_REQUEST_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 class Hardware(NamedTuple):
@@ -99,11 +137,28 @@ def _cpu_info() -> dict[str, str]:
         return {name.strip(): value.strip() for name, _, value in pairs}
 
 
-def runnable() -> list[Isa]:
-    """The levels that this machine can run, best first."""
+def supported() -> list[Isa]:
+    """The levels whose instructions this processor has, best first."""
     machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-    has = {*filter(__cpu_features__.get, __cpu_features__), *_cpu_info().get("flags", "").split()}
+    flags = _cpu_info().get("flags") or _cpu_info().get("Features", "")
+    has = {*filter(__cpu_features__.get, __cpu_features__), *flags.split()}
     return [isa for isa in ISAS.values() if isa.architecture == machine and has >= {*isa.needs}]
+
+
+@functools.cache
+def permitted(isa: Isa) -> bool:
+    """Linux lets a process use AMX only once it has asked, and may refuse."""
+    return not isa.has_tiles or not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES))
+
+
+def runnable() -> list[Isa]:
+    """The levels that are used unasked on this machine, best first."""
+    return [isa for isa in supported() if isa.proven and permitted(isa)]
+
+
+def bfloat16_instruction() -> str:
+    """This processor's best, whether or not Recurra uses it."""
+    return next((isa.bfloat16_dot for isa in supported()), "")
 
 
 def obstacle() -> str | None:
@@ -116,10 +171,12 @@ def obstacle() -> str | None:
 @functools.cache
 def host() -> Hardware:
     """This machine at its best level, or at the one that `RECURRA_ISA` names."""
-    levels = {isa.name: isa for isa in runnable()}
-    name = os.environ.get("RECURRA_ISA") or next(iter(levels))
+    levels = {isa.name: isa for isa in supported()}
+    name = os.environ.get("RECURRA_ISA") or runnable()[0].name
     if name not in levels:
         raise ValueError(f"RECURRA_ISA is {name!r}; this machine runs {', '.join(levels)}")
+    if not permitted(levels[name]):
+        raise ValueError(f"RECURRA_ISA is {name!r}, but Linux refuses this process the AMX tiles")
     isa, core = levels[name], (_cpu_info().get("vendor_id"), _cpu_info().get("cpu family"))
     isa = isa._replace(two_halves=isa.vector_bytes == 64 and core == _ZEN_4)
     found = Hardware(isa, isa.target(), name=platform.machine())

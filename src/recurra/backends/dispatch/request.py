@@ -20,6 +20,15 @@ def precision(dtype: str, tf32: bool) -> str:
     return "tf32" if tf32 and dtype == "float32" else dtype
 
 
+class Rounding(NamedTuple):
+    """PyTorch's leave to round the operands of a CPU call's products."""
+
+    precision: str  # a `matmul_precision`
+    casts: bool  # it comes from bfloat16 tensors or autocast, and not from the global setting
+    stock: str  # the `Isa.bfloat16_dot` that PyTorch's kernels have, if any
+    ours: str  # likewise
+
+
 class Tensors(NamedTuple):
     """What only a call from PyTorch has."""
 
@@ -33,6 +42,7 @@ class Tensors(NamedTuple):
     compiling: bool = False
     single_step: bool = False  # it comes from an RNNCell, an LSTMCell or a GRUCell
     watcher: str | None = None  # a key of WATCHERS
+    rounding: Rounding | None = None
 
     @property
     def precision(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from recurra.backends.cpu import hardware
-from recurra.backends.dispatch import gpu, vendor
+from recurra.backends.dispatch import bfloat16, gpu, vendor
 from recurra.backends.dispatch.request import WATCHERS, Request
 from recurra.backends.interface import ALGORITHMS, CannotRun
 from recurra.base.limits import checked_choice
@@ -56,7 +56,9 @@ def _kernel_reluctance(request: Request) -> str | None:
         return None
     if tensors.watcher == "trace":  # a graph of stock nodes runs without Recurra
         return None if "lengths" in tensors.arguments else WATCHERS["trace"]
-    return vendor.advantage(request, tensors) if request.device == "cpu" else None
+    if request.device != "cpu":
+        return None
+    return bfloat16.advantage(request, tensors) or vendor.advantage(request, tensors)
 
 
 def _recompute_obstacle(request: Request) -> str | None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from recurra.backends import dispatch
-from recurra.backends.dispatch import gpu, table
-from recurra.backends.dispatch.request import Request, Tensors
+from recurra.backends.dispatch import bfloat16, gpu, table
+from recurra.backends.dispatch.request import Request, Rounding, Tensors
 from recurra.backends.interface import CannotRun, Choice, Explanation
 from recurra.stack.schedule import Extent
 from recurra.stack.spec import checked_fill
@@ -46,7 +46,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Exp
     return explanations
 
 
-def backend(call: LayerCall, dtype: torch.dtype, eager: bool) -> str:
+def backend(call: LayerCall, dtype: torch.dtype, eager: bool, rounding: Rounding | None) -> str:
     """The name of the back end for a checked call. `dtype` is the input's, or autocast's."""
     size = call.extent[:2] if call.extent else None
     if size is None and not call.stack.packed:  # a compiler's sizes may be symbols
@@ -54,10 +54,22 @@ def backend(call: LayerCall, dtype: torch.dtype, eager: bool) -> str:
         size = (steps, batch) if type(steps) is type(batch) is int else None
     given = call.lengths is not None, call.reset is not None
     watching = () if eager else (context.watcher(), torch.compiler.is_compiling())
-    chosen = ask(call.stack, place(call.x), dtype, size, call.needs_gradients, given, watching)
+    facts = size, call.needs_gradients, given, watching, False, rounding
+    chosen = ask(call.stack, place(call.x), dtype, *facts)
     if listener.get() is not None:
         tell(call.stack, chosen)
     return chosen.backend
+
+
+@functools.lru_cache(maxsize=1024)
+def stock_advantage(
+    stack: Stack, size: tuple[int, int], single_step: bool, rounding: Rounding
+) -> str | None:
+    """Why PyTorch's bfloat16 products should run a call of a stock layer or cell, if they do."""
+    facts = size, False, (False, False), (), single_step, rounding
+    request = _request(stack, ("cpu", 0, False), torch.float32, *facts)
+    assert request.tensors
+    return bfloat16.advantage(request, request.tensors)
 
 
 def require_plain_operations(stack: Stack, x: Tensor, watcher: str) -> None:
@@ -102,6 +114,7 @@ def _request(
     given: tuple[bool, bool] = (False, False),
     watching: tuple[()] | tuple[str | None, bool] = (),
     single_step: bool = False,
+    rounding: Rounding | None = None,
 ) -> Request:
     """`given` is for lengths and reset. `watching` is the watcher and whether it is a compiler."""
     (device, index, tf32), (watcher, compiling) = place, watching or (None, False)
@@ -120,6 +133,7 @@ def _request(
         compiling=compiling,
         single_step=single_step,
         watcher=watcher,
+        rounding=rounding,
     )
     return Request(stack.schedule, stack.backend, stack.algorithm, size, device, index, tensors)
 

@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor, float64, strided
 from torch._C._profiler import _RecordFunctionFast as profiled
 
+from recurra.backends.dispatch.bfloat16 import LEAST_ROWS
 from recurra.base.threads import Threads
 from recurra.stack.schedule import Extent, plain_ports
-from recurra.torch.execution import choice
+from recurra.torch.execution import choice, rounding
 from recurra.torch.execution.context import PLAIN, never_traced
 from recurra.torch.execution.cpu import empty_strided, view
 from recurra.torch.execution.host import threads
@@ -39,6 +40,8 @@ def sequence(
     spec, (steps, batch) = stack.spec, (shape[1], shape[0]) if batch_first else shape[:2]
     width, dtype = spec.output_size, stack.dtype
     if not 0 < steps * batch * width <= _LARGEST_OUTPUT or stack.random or spec.output_len:
+        return []
+    if batch >= LEAST_ROWS and rounding.allowed(x, None):
         return []
     source = _checked_view(stack, x, (shape[0], shape[1], spec.input_size))
     if source is None or not (addresses := _addresses(stack, weights)):

@@ -1,13 +1,22 @@
 """The way of a call: it is checked, made time-major, and given to the back end that was chosen."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from recurra.backends.dispatch.request import Rounding
 from recurra.base.checks import checked_lengths
-from recurra.torch.execution import choice, context, derivatives, runner, torch_ops, vendor
+from recurra.torch.execution import (
+    choice,
+    context,
+    derivatives,
+    rounding,
+    runner,
+    torch_ops,
+    vendor,
+)
 from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.checks import check_call
 from recurra.torch.execution.errors import ArgumentError
@@ -63,6 +72,7 @@ def run(
         raise ArgumentError(f"input has dtype {x.dtype}; expected a float of 16 bits or more")
     if autocast := context.autocast_dtype(x):
         operands = [t.float() if getattr(t, "dtype", None) in HALVES else t for t in operands]
+    allowed = rounding.allowed(x, autocast)
     stack = stack_for(description, training, history, x, packing is not None)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset)
     eager = context.eager(call.tensors)
@@ -82,7 +92,7 @@ def run(
         reset = None if reset is None else layout.to_time_major(reset)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset, None, extent)
 
-    results = _autocast(call, autocast, eager) if autocast else _dispatch(call, None, eager)
+    results = (_autocast if autocast else _dispatch)(call, autocast, eager, allowed)
 
     if history:
         first = 1 + len(stack.initial_ports)
@@ -96,16 +106,19 @@ def run(
     ]
 
 
-def _dispatch(call: LayerCall, autocast: torch.dtype | None, eager: bool) -> Sequence[Tensor]:
+def _dispatch(
+    call: LayerCall, autocast: torch.dtype | None, eager: bool, allowed: Rounding | None
+) -> Sequence[Tensor]:
     """Under autocast, `autocast` is the dtype to compute in."""
     stack, x, extent = call.stack, call.x, call.extent
     dtype = autocast or x.dtype
-    backend = choice.backend(call, dtype, eager)
+    backend = choice.backend(call, dtype, eager, allowed)
     if extent and call.lengths is not None and extent.lengths is None and backend != "cuda":
         # They lie on a GPU, and only our CUDA kernels check them there.
         checked_lengths(call.lengths.numpy(force=True), extent.batch, extent.steps)
     if backend == "vendor":
-        return vendor.run(call)
+        lowers = autocast and allowed and allowed.stock
+        return _stock_in_bfloat16(call, eager) if lowers else vendor.run(call)
 
     if stack.random:
         device = x.device if backend == "cuda" else "cpu"
@@ -126,9 +139,19 @@ def _dispatch(call: LayerCall, autocast: torch.dtype | None, eager: bool) -> Seq
     return results if dtype is working else [result.to(dtype) for result in results]
 
 
-def _autocast(call: LayerCall, dtype: torch.dtype, eager: bool) -> Sequence[Tensor]:
-    """One rule: the results have the autocast dtype. On the CPU the work is done in float32."""
+def _stock_in_bfloat16(call: LayerCall, eager: bool) -> Sequence[Tensor]:
+    """Autocast does not reach into an operator of a compiled graph, so there operands are cast."""
+    if context.compiling_kernels():
+        return vendor.run(call._replace(operands=[t.bfloat16() for t in call.operands]))
+    with torch.autocast("cpu", torch.bfloat16, enabled=eager):
+        return vendor.run(call)
+
+
+def _autocast(
+    call: LayerCall, dtype: Any, eager: bool, allowed: Rounding | None
+) -> Sequence[Tensor]:
+    """One rule: the results have the autocast dtype. Our CPU kernels take float32 operands."""
     lowers = context.device_type(call.x) != "cpu" and call.stack.dtype is torch.float32
     with torch.autocast(call.x.device.type, dtype, enabled=lowers):
-        results = _dispatch(call, dtype if lowers else torch.float32, eager)
+        results = _dispatch(call, dtype if lowers else torch.float32, eager, allowed)
         return [result.to(dtype) for result in results]

@@ -1,0 +1,29 @@
+"""Whether PyTorch lets a CPU call round its products' operands, and what it would do so with."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from recurra.backends.cpu import hardware
+from recurra.backends.dispatch.request import Rounding
+
+_INSTRUCTION = hardware.bfloat16_instruction()
+_SETTINGS = {"bf16": "medium", "tf32": "high"}  # as `set_float32_matmul_precision` leaves them
+
+
+def allowed(x: Tensor, autocast: torch.dtype | None) -> Rounding | None:
+    """For a call with input `x`. None also where the processor could not gain from it."""
+    if not _INSTRUCTION or not x.is_cpu or x.dtype is torch.float64:
+        return None
+    casts = (dtype := autocast or x.dtype) is torch.bfloat16
+    setting = "bf16" if casts else torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    if setting not in _SETTINGS or not (casts or dtype is torch.float32):
+        return None
+    stock = _INSTRUCTION if torch._C._has_mkldnn and torch._C._get_mkldnn_enabled() else ""
+    return Rounding(_SETTINGS[setting], casts, stock, _ours())
+
+
+@functools.cache
+def _ours() -> str:
+    return "" if hardware.obstacle() else hardware.host().isa.bfloat16_dot
