@@ -10,7 +10,7 @@ from processes import run_python
 PAGES = {
     str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
-QUICK = ("README.md", "docs/api.md", "docs/cells.md", "docs/training.md")
+QUICK = ("README.md", "docs/internals.md", "docs/reference/api.md", "docs/reference/cells.md")
 RUN = "import os, sys, pages; os.chdir(sys.argv[2]); pages.run(pages.ROOT / sys.argv[1])"
 
 
@@ -28,18 +28,28 @@ def test_the_code_runs(name, tmp_path):
     )
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_the_links_lead_somewhere(name):
-    prose = re.sub(r"```.*?```", "", PAGES[name].read_text("utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(PAGES[name])):
         target = PAGES[name].parent / path if path else PAGES[name]
         assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        assert not anchor or anchors(target).count(anchor) == 1, f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_files_that_a_page_names_exist(name):
+    paths = re.findall(r"[` ]((?:\w+/)+(?:\w+\.(?:py|json|txt))?)[` ]", prose(PAGES[name]))
+    folders = ROOT, ROOT / "src" / "recurra"
+    assert [path for path in paths if not any((f / path).exists() for f in folders)] == []
 
 
 def test_the_readme_leads_to_every_page():

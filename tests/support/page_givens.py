@@ -1,5 +1,7 @@
 """What the manual's pages take for granted: a model, some data, a file or two."""
 
+from pathlib import Path
+
 import numpy as np
 
 import recurra
@@ -19,11 +21,21 @@ def _files():
     return model, net, x
 
 
+def _script():
+    Path("train.py").write_text(
+        "import sys, torch, recurra.torch\n"
+        "assert sys.argv[1:] == ['--epochs', '2']\n"
+        "assert recurra.torch.explain(torch.nn.GRU(40, 32), torch.ones(3, 3, 40))\n"
+    )
+    return {}
+
+
 def _readme():
     import torch
 
     import recurra.onnx
 
+    _script()
     model, net, x = _files()
     recurra.onnx.save(net, "model.onnx")
     tensors = {"batch": torch.from_numpy(x), "episode_starts": torch.eye(3, dtype=torch.bool)}
@@ -44,13 +56,15 @@ def _cli():
     return {}
 
 
-def _deployment():
+def _saved_nets():
     _files()
     return {}
 
 
 GIVENS = {
     "README.md": _readme,
-    "docs/cli.md": _cli,
-    "docs/deployment.md": _deployment,
+    "docs/guide/deployment.md": _saved_nets,
+    "docs/guide/numpy.md": _saved_nets,
+    "docs/guide/pytorch.md": _script,
+    "docs/reference/command.md": _cli,
 }

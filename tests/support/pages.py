@@ -1,8 +1,9 @@
 """Runs a page's code blocks in order, in the current folder.
 
-Python blocks share a namespace, and a `print(...)  # text` must print that text. Shell blocks run
-with a `make`, a `pip` and a `python examples/...` that only check their arguments, as those have
-tests of their own. C blocks are compiled.
+Python blocks share a namespace, and a `print(...)  # text` must print that text. An `output` block
+must be a part of what the last Python block printed. Shell blocks run with a `make`, a `pip` and a
+`python examples/...` that only check their arguments, as those have tests of their own. C blocks
+are compiled.
 """
 
 import contextlib
@@ -40,6 +41,7 @@ def run_python(code, file, names):
     lines = iter(printed.getvalue().splitlines())
     for promise in re.findall(r"print\(.*\)  # (.*)", code):
         assert promise in lines, f"{promise!r} is not in\n{printed.getvalue()}"
+    return printed.getvalue()
 
 
 def run_shell(code):
@@ -55,10 +57,13 @@ def run_shell(code):
 def run(page):
     names = vars(sys.modules["__main__"])
     names.update(page_givens.GIVENS.get(str(page.relative_to(ROOT)), dict)())
+    printed = ""
     for number, (language, code) in enumerate(blocks(page)):
-        assert language in ("python", "sh", "c", "json", "text"), f"a block in {language!r}"
+        assert language in ("python", "output", "sh", "c", "json", "text"), repr(language)
         if language == "python":
-            run_python(code, Path(f"block{number}.py").absolute(), names)
+            printed = run_python(code, Path(f"block{number}.py").absolute(), names)
+        elif language == "output":
+            assert code in printed, f"{code}is not in\n{printed}"
         elif language == "sh":
             run_shell(code)
         elif language == "json":

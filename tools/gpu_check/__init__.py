@@ -1,1 +1,1 @@
-"""`make gpu-check`: checks and times the CUDA kernels on a GPU. See docs/gpu-check.md."""
+"""`make gpu-check`: checks and times the CUDA kernels on a GPU. See docs/reference/backends.md."""
