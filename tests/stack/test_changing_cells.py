@@ -114,12 +114,44 @@ def test_the_first_layer_of_a_sweep_can_be_saved_and_copied():
         np.testing.assert_array_equal(output(one.spec), expected(0.5))
 
 
-def test_other_sizes_need_a_cell_that_has_not_changed(leaky):
+@pytest.mark.filterwarnings("error")
+def test_replace_traces_a_cell_that_it_is_given(leaky):
+    spec = Spec(leaky(0.5), 2, 2, 2)
+    for leak in 0.25, 0.75:
+        np.testing.assert_array_equal(output(replace(spec, cell=leaky(leak))), expected(leak))
+        assert replace(spec, input_size=3, hidden_size=3, cell=spec.cell) == Spec(
+            spec.cell, 3, 3, 2
+        )
+        np.testing.assert_array_equal(output(replace(spec, fill=1.0)), expected(0.5))
+
+
+def test_replace_keeps_the_direction_that_it_is_not_given():
+    first, second = Attribute(), Attribute()
+    first.leak = 0.5
+    spec = Spec(first, 2, 2, direction="bidirectional", reverse_cell=second)
+    first.leak = second.leak = 0.25
+    y = output(replace(spec, reverse_cell=second))
+    np.testing.assert_array_equal(y, np.dstack([expected(0.5, 1), expected(0.25, 1)[::-1]]))
+
+
+def test_other_sizes_take_a_changed_cell_as_it_is_now_with_a_warning(leaky):
     spec = Spec(leaky(0.5), 2, 2)
     assert replace(spec, input_size=3, hidden_size=3) == Spec(leaky(0.5), 3, 3)
     leaky(0.25)
-    with pytest.raises(TraceError, match=r"no longer computes .* make a new recurra\.Spec"):
-        replace(spec, input_size=3, hidden_size=3)
+    with pytest.warns(UserWarning, match="has changed since") as caught:
+        assert replace(spec, input_size=3, hidden_size=3) == Spec(spec.cell, 3, 3)
+    assert caught[0].filename == __file__
+
+
+def test_a_deeper_spec_never_mixes_a_cells_old_and_new_maths():
+    class Dense(Attribute):
+        def step(self, p, x, h):
+            return self.leak * h + p.linear("ih", x)
+
+    spec = Spec(cell := Dense(), 2, 3)
+    cell.leak = 0.5
+    with pytest.warns(UserWarning, match="has changed since"):
+        assert replace(spec, num_layers=2) == Spec(cell, 2, 3, 2)
 
 
 def test_directions_that_compare_equal_keep_their_own_maths():

@@ -70,5 +70,5 @@ def _read(
             return named.read(content, prefix, cell, overrides)
         else:
             found = stacks.read(content, prefix, overrides.get("num_layers"))
-    cell = found.spec.cell if cell is None else cell
-    return found._replace(spec=replace(found.spec, cell=cell, **overrides))
+    changes = overrides if cell is None else {"cell": cell, **overrides}
+    return found._replace(spec=replace(found.spec, **changes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Hashable, Mapping
-from dataclasses import KW_ONLY, InitVar, dataclass, fields
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from types import MappingProxyType
 from typing import Any
 
@@ -17,7 +17,7 @@ from recurra.graph.cell import Cell, State, spelled
 from recurra.graph.noise import scalars, with_input_dropout, with_recurrent_dropout, with_zoneout
 from recurra.graph.step import lower
 from recurra.graph.trace import Parameter, Setting, Trace
-from recurra.stack.traced_cell import TracedCell
+from recurra.stack.traced_cell import TracedCell, keeps_traces
 
 CHOICES = {
     "direction": ("forward", "reverse", "bidirectional"),
@@ -38,14 +38,17 @@ class _Implied(str):
     """A compute type that follows from `dtype`, and so follows it through `dataclasses.replace`."""
 
 
+@keeps_traces
 @dataclass(frozen=True, eq=False)
 class Spec:
     """A cell, its sizes and how its layers are stacked. The dropouts act only in training.
 
     It traces the cell when it is made, and those graphs are what it runs, saves and compares. They
-    go with it through copies, pickles and `dataclasses.replace`.
+    go with it through copies, pickles and any `dataclasses.replace` that does not name the cell.
     """
 
+    # Of `cell` and `reverse_cell`. `dataclasses.replace` hands it on; it must be declared first.
+    _traced: InitVar[tuple[TracedCell, ...]] = field(default=(), kw_only=True)
     cell: Cell
     input_size: int
     hidden_size: int
@@ -67,8 +70,6 @@ class Spec:
     input_dropout: float = 0.0  # on each layer's input, drawn once a sequence
     recurrent_dropout: float = 0.0  # on the first state as products read it, drawn once a sequence
     zoneout: float | tuple[float, ...] = 0.0  # for all states, or for each
-    # Of `cell` and `reverse_cell`. It is no field, but `dataclasses.replace` hands it on.
-    _traced: InitVar[tuple[TracedCell, ...]] = ()
 
     def __post_init__(self, earlier: tuple[TracedCell, ...]) -> None:
         cells = {"cell": self.cell}
@@ -113,7 +114,7 @@ class Spec:
 
     def __getstate__(self) -> dict[str, Any]:
         """A cell is pickled by name, and may differ where it is loaded. So its graphs go too."""
-        state, graphs = {field.name: getattr(self, field.name) for field in fields(self)}, {}
+        state, graphs = {each.name: getattr(self, each.name) for each in fields(self)}, {}
         for name, one in zip(_CELLS, traced_cells(self), strict=False):
             if one.shipped is None:
                 graphs[name] = one.encoded()
@@ -232,7 +233,7 @@ class Spec:
         return tuple(_checked_rate("zoneout", rate) for rate in self.zoneout)
 
 
-OPTIONS = tuple(field.name for field in fields(Spec))
+OPTIONS = tuple(each.name for each in fields(Spec))
 _CELLS = ("cell", "reverse_cell")
 
 

@@ -6,13 +6,46 @@ know of them. So a Spec runs it once for each of its layers' sizes, and keeps th
 
 from __future__ import annotations
 
+import functools
+import itertools
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
 from recurra.graph import stored
-from recurra.graph.cell import Cell, State, shipped_copy
+from recurra.graph.cell import Cell, Class, State, shipped_copy
 from recurra.graph.mistakes import declarations
-from recurra.graph.trace import Setting, Trace, TraceError, trace
+from recurra.graph.trace import Setting, Trace, trace
+
+
+class _CellChanged(Exception):
+    """A replaced spec needs a further graph of a cell whose Python now gives other maths."""
+
+
+def keeps_traces(spec_class: Class) -> Class:
+    """Decides which of a spec's graphs, in `_traced`, `dataclasses.replace` hands on.
+
+    A cell that the caller names is traced again, even if it is the same object. `replace` passes
+    the caller's arguments first and then the other fields in order, so with `_traced` as the first
+    field, the keywords ahead of it are the caller's.
+    """
+    init = vars(spec_class)["__init__"]
+
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "_traced" not in kwargs:
+            return init(self, *args, **kwargs)  # type: ignore[no-any-return]
+        named = {id(kwargs[name]) for name in itertools.takewhile("_traced".__ne__, kwargs)}
+        kept = tuple(one for one in kwargs.pop("_traced") if id(one.cell) not in named)
+        try:
+            init(self, *args, **kwargs, _traced=kept)
+        except _CellChanged as change:
+            warnings.warn(str(change), stacklevel=3)
+            vars(self).clear()
+            init(self, *args, **kwargs)
+
+    spec_class.__init__ = __init__  # type: ignore[misc]
+    return spec_class
 
 
 class TracedCell:
@@ -62,17 +95,20 @@ class TracedCell:
         if self.shipped is not None:
             return trace(self.shipped, *setting)
         if self._earlier and self._earlier._has_changed():
-            raise TraceError(
-                f"{self.cell!r} no longer computes what it did when this Spec was made, as "
-                "something that it reads has changed, so it cannot be traced for other sizes or "
-                "options. For the maths that it has now, make a new recurra.Spec(cell, ...)"
+            raise _CellChanged(
+                f"{self.cell!r} has changed since this Spec was made. These options need it traced "
+                "again, so the new Spec has the maths that it has now. If that is what you want, "
+                "pass the cell to `replace` too"
             )
         return trace(self.cell, *setting)
 
     def _has_changed(self) -> bool:
         if repr(declarations(self.cell)) != repr((self.states, self.inputs)):
             return True
-        return any(_key(trace(self.cell, *s)) != _key(old) for s, old in self.traces.items())
+        try:
+            return any(_key(trace(self.cell, *s)) != _key(old) for s, old in self.traces.items())
+        except Exception:  # it no longer fits the old sizes
+            return True
 
 
 def _name(cell: Cell) -> str:
