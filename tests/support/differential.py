@@ -199,6 +199,7 @@ USES = {
     "penalty": _penalty,
     "no_grad": _under(torch.no_grad),
     "inference_mode": _under(torch.inference_mode),
+    "grad_in_inference_mode": _under(torch.inference_mode, _under(torch.enable_grad)),
     "flops": _under(lambda: FlopCounterMode(display=False), _accumulate),
     "grad": lambda model, x, n, _: [torch.func.grad(lambda x: model(x, n).sin().sum())(x)],
     "jvp": lambda model, x, n, _: [*torch.func.jvp(lambda x: model(x, n), (x,), (x.cos(),))],

@@ -1,9 +1,12 @@
 """`accelerate` and `enable` against stock, under PyTorch's transforms and exporters."""
 
 import pytest
+import torch
+from torch.autograd import forward_ad
 
 import differential
 from differential import CELL_FORMS, CHANGES, LAYER_FORMS, USES, Case, Sorted, Unsorted, drawn
+from recurra.torch import accelerate
 
 FORMS = (*LAYER_FORMS, *CELL_FORMS)
 
@@ -44,6 +47,21 @@ def test_each_change(change):
 )
 def test_capture_leaves_the_batch_free(case):
     assert_agree([case], 1)
+
+
+@pytest.mark.parametrize("use", ["grad", "jvp", "vmap"])
+def test_an_exported_graph_under_torch_func(use):
+    kinds = "relu", "deep"
+    assert_agree((Case(kind, LAYER_FORMS[2], ("export",), use) for kind in kinds), use != "vmap")
+
+
+def test_an_exported_graph_never_drops_a_tangent():
+    layer, x = accelerate(torch.nn.GRU(2, 3)), torch.ones(4, 2, 2)
+    graph = torch.export.export(layer, (x,)).module()
+    with torch.no_grad(), forward_ad.dual_level():
+        torch.testing.assert_close(graph(x), layer(x))
+        with pytest.raises(NotImplementedError, match="dual tensors"):
+            graph(forward_ad.make_dual(x, x))
 
 
 @pytest.mark.slow

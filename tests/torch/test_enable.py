@@ -88,6 +88,32 @@ def test_what_is_stored_stays_stock_and_torchscript_gains():
             assert ran(torch.jit.load(io.BytesIO(captured.save_to_buffer())), x) == ["cpu"]
 
 
+def test_exports_with_a_free_batch_decompose_as_stocks_do():
+    def operators():
+        model, x = Model(twins(dtype=torch.float32)[0]).eval(), torch.randn(2, 3, WIDTH)
+        program = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim("batch")}])
+        return [node.target for node in program.run_decompositions().graph.nodes]
+
+    with enable():
+        found = operators()
+    assert found == operators()
+
+
+@pytest.mark.slow
+def test_onnx_export_with_a_free_batch():
+    pytest.importorskip("onnxscript")
+    model, x = Model(twins(dtype=torch.float32)[0]).eval(), torch.randn(5, 4, WIDTH)
+    with enable():
+        program = torch.onnx.export(model, (x[:, :3].clone(),), dynamic_shapes=[{1: "batch"}])
+    torch.testing.assert_close(program(x)[0], flat(model(x))[0])
+
+
+def test_other_devices_are_left_alone():
+    layer, x = nn.GRU(2, 3, device="meta"), torch.empty(5, 4, 2, device="meta")
+    with enable(), torch.inference_mode():
+        assert layer(x)[0].shape == (5, 4, 3) and ran(layer, x) == []
+
+
 def test_a_layer_forced_onto_pytorchs_kernels_stays_there():
     with enable():
         assert not is_ours(accelerate(twins()[1], backend="vendor"))
@@ -160,18 +186,21 @@ def test_unpacking_gives_stocks_results_from_one_copy():
         assert "IndexCopy" in str(pad_packed_sequence(x)[0].grad_fn.next_functions)
 
 
-@pytest.mark.parametrize("how", ["script", pytest.param("module", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", ["script", *(pytest.param(how, marks=pytest.mark.slow) for how in ("beside", "module"))]
+)
 def test_an_unedited_program(how, tmp_path):
     (tmp_path / "sibling.py").write_text("import torch\nlayer = torch.nn.GRU(6, 6).double()\n")
     (tmp_path / "train.py").write_text(
-        "import sys, torch\n"
+        "import os, sys, torch\n"
+        "os.chdir(os.path.dirname(__file__))\n"
         "from sibling import layer\n"
         "y = layer(torch.ones(5, 3, 6).double())[0]\n"
         "print(__name__, type(y.grad_fn).__name__, *sys.argv[1:])\n"
         "sys.exit(3)\n"
     )
-    program = [tmp_path / "train.py"] if how == "script" else ["-m", "train"]
-    command = [sys.executable, "-m", recurra.torch.__name__, *program, "-m", "--help", "--", "x"]
+    program = {"script": [tmp_path / "train.py"], "beside": ["train.py"]}.get(how, ["-m", "train"])
     folder = None if how == "script" else tmp_path
+    command = [sys.executable, "-m", recurra.torch.__name__, *program, "-m", "--help", "--", "x"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert (done.returncode, done.stdout) == (3, "__main__ RecurraBackward -m --help -- x\n")

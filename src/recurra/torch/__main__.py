@@ -26,7 +26,7 @@ def main() -> None:
     else:
         if not sys.flags.safe_path:  # as for any script, its folder takes the working one's place
             sys.path[0] = os.path.dirname(os.path.realpath(program))
-        runpy.run_path(program, run_name="__main__")
+        runpy.run_path(os.path.abspath(program), run_name="__main__")  # as `__file__` always is
 
 
 if __name__ == "__main__":

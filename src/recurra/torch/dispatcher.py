@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 
 from recurra.base.memory import release_idle
 from recurra.torch.execution import choice, context, fast_path, rounding, route, unpacking
@@ -20,7 +21,6 @@ from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.stack import stack_for
 from recurra.torch.execution.vendor import stock_kernel
 
-_KEYS = "AutogradCPU", "CPU"  # the second serves inference mode
 _libraries: list[torch.library.Library] = []
 
 
@@ -31,10 +31,12 @@ def enable() -> AbstractContextManager[None]:
     """
     undo = contextlib.ExitStack()
     if not _libraries:
-        _libraries.append(library := torch.library.Library("aten", "IMPL"))  # type: ignore[no-untyped-call]
-        for name, kernel in _kernels().items():
-            for key in _KEYS:
-                library.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+        library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        _libraries.append(library)
+        for operator, kernel in _kernels().items():
+            library.impl(operator, kernel, "AutogradCPU")
+            selecting = functools.partial(_select, operator, kernel)
+            library.impl(operator, selecting, "BackendSelect", with_keyset=True)
         undo.callback(disable)
     return undo  # type: ignore[return-value]
 
@@ -43,16 +45,31 @@ def disable() -> None:
     """Undoes `enable`. Layers from `accelerate`, and Recurra's own, are not affected."""
     while _libraries:
         _libraries.pop()._destroy()  # type: ignore[no-untyped-call]
+        for operator in _kernels():  # the Python dispatcher remembers which keys had a kernel
+            operator._dispatch_cache.clear()
     release_idle()
 
 
-def _kernels() -> dict[str, Callable[..., Any]]:
-    """By the name of the ATen overload."""
-    kernels: dict[str, Callable[..., Any]] = {"_pad_packed_sequence": _pad_packed}
+def _kernels() -> dict[Any, Callable[..., Any]]:
+    """By ATen overload."""
+    aten = torch.ops.aten
+    kernels: dict[Any, Callable[..., Any]] = {aten._pad_packed_sequence.default: _pad_packed}
     for mode in STOCK_GATES:
-        kernels[f"{mode.lower()}.input"] = functools.partial(_padded, mode)
-        kernels[f"{mode.lower()}.data"] = functools.partial(_packed, mode)
+        overloads = getattr(aten, mode.lower())
+        kernels[overloads.input] = functools.partial(_padded, mode)
+        kernels[overloads.data] = functools.partial(_packed, mode)
     return kernels
+
+
+@context.never_traced
+def _select(operator: Any, kernel: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+    """Serves inference mode, which skips autograd's key.
+
+    The CPU key would be simpler, but tracers stop decomposing an operator that has a kernel there.
+    """
+    if arguments[0].is_cpu:
+        return kernel(*arguments)
+    return operator.redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
 
 
 @context.never_traced

@@ -49,7 +49,8 @@ class LayerCall(NamedTuple):
 
     @property
     def needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and any(t.requires_grad for t in self.operands)
+        recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        return recording and any(t.requires_grad for t in self.operands)
 
     def split(self) -> tuple[Sequence[Tensor], ...]:
         """The per-step inputs, the weights and the initial states."""

@@ -83,6 +83,12 @@ def autograd_restored() -> Iterator[None]:
         yield
 
 
+def have_tangents(tensors: Iterable[Tensor]) -> bool:
+    """Whether any is a dual tensor. It works inside an operator's kernel too."""
+    with autograd_restored():
+        return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast asks for, if it applies to `x`."""
     if not autocasting() or x.dtype is torch.float64 or not x.is_floating_point():

@@ -224,4 +224,16 @@ def _differentiate_operator(ctx: Any, cotangents: Gradients) -> tuple[Any, ...]:
     return None, None, None, list(gradients), *[None] * AUXILIARY, None
 
 
+def _transform_operator(*arguments: Any) -> list[Tensor]:
+    """The operator under `torch.func`, as in an exported graph. It gives no tape."""
+    call = operators.described(*arguments[:-1])
+    if context.forward_mode() or context.functionalizing():
+        choice.require_plain_operations(call.stack, call.x, "transform")
+        results: Sequence[Tensor] = torch_ops.run(call)
+    else:
+        results = _transformed(call.stack, *call.tensors)
+    return [*results, torch.empty(0, dtype=call.stack.dtype, device=call.x.device)]
+
+
 operators.forward.register_autograd(_differentiate_operator, setup_context=_setup_operator)
+torch.library.impl("recurra::forward", "FuncTorchDynamicLayerFrontMode", _transform_operator)

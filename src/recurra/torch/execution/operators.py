@@ -37,6 +37,10 @@ def forward(
 ) -> list[Tensor]:
     """The results, then the tape. With a `tape_size` of 0 the backward runs the forward again."""
     call = _checked(description, training, history, operands, lengths, batch_sizes, reset, seed)
+    if context.forward_mode() and context.have_tangents(operands):  # PyTorch would drop them
+        raise NotImplementedError(
+            "a captured Recurra layer cannot take dual tensors: use torch.func.jvp, or the model"
+        )
     tape = runner.new_tape(call, tape_size).zero_()  # an operator's results must repeat
     if tape_size:
         runner.check_tape(call, tape)
@@ -80,7 +84,7 @@ def backward(
 
 @forward.register_fake
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
-    call, tape_size = _described(*arguments[:_CALL]), arguments[_CALL]
+    call, tape_size = described(*arguments[:_CALL]), arguments[_CALL]
     x, states = call.x, call.split()[2]
     batch: Any = states[0].shape[1] if states else x.shape[1]
     if call.stack.packed and not states:
@@ -91,19 +95,19 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    pairs = zip(_described(*arguments[:_CALL]).operands, arguments[-1], strict=True)
+    pairs = zip(described(*arguments[:_CALL]).operands, arguments[-1], strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, needed in pairs if needed]
 
 
 @register_flop_formula(torch.ops.recurra.forward, get_raw=True)
 def _forward_flops(*arguments: Any, out_val: Any) -> int:
-    call = _described(*arguments[:_CALL])
+    call = described(*arguments[:_CALL])
     return _flops(call, call.stack.schedule)
 
 
 @register_flop_formula(torch.ops.recurra.backward, get_raw=True)
 def _backward_flops(*arguments: Any, out_val: Any) -> int:
-    call = _described(*arguments[:_CALL])
+    call = described(*arguments[:_CALL])
     return _flops(call, call.stack.backward_schedule(tuple(arguments[-1])))
 
 
@@ -126,7 +130,7 @@ def tape_size(call: LayerCall) -> int:
     return runner.tape_size(call, Extent(steps, batch))
 
 
-def _described(
+def described(
     description: str, training: bool, history: bool, operands: Sequence[Tensor], *auxiliary: Any
 ) -> LayerCall:
     stack = stack_for(description, training, history, operands[0], auxiliary[1] is not None)
@@ -134,7 +138,7 @@ def _described(
 
 
 def _checked(*arguments: Any) -> LayerCall:
-    call = _described(*arguments)
+    call = described(*arguments)
     stack, x = call.stack, call.x
     if (device := context.device_type(x)) != stack.device:
         raise ArgumentError(

@@ -40,6 +40,8 @@ def run(call: LayerCall) -> list[Tensor]:
 def stock_kernel(name: str, overload: str, *arguments: Any) -> Any:
     """What an ATen operator does when `enable` has not taken its place."""
     operator = getattr(getattr(torch.ops.aten, name), overload)
+    if torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher):
+        return operator.decompose(*arguments)  # exporters' own version, which takes symbolic sizes
     return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments)
 
 
