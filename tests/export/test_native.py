@@ -23,7 +23,7 @@ def test_shipped_cells_match_the_oracle_and_have_the_bits_of_the_jit(cell, tmp_p
 
 
 @pytest.mark.parametrize("weight_dtype", ["float16", "bfloat16", "int8"])
-def test_narrow_weights_shrink_the_object(weight_dtype, tmp_path):
+def test_quantized_weights_shrink_the_object(weight_dtype, tmp_path):
     """At this size no level pads the units, and the JIT's kernel could split them among threads."""
     net = nets.random_net(cells.GRU(), "cpu", 9, 160, weight_dtype=weight_dtype)
     x, state, result = exported.check(net, tmp_path)

@@ -49,13 +49,13 @@ def test_float32(level, cell, tmp_path):
 @pytest.mark.parametrize("weight_dtype", ["float16", "int8"])
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("level", ["neon", "neon-dot"])
-def test_narrow_weights_on_aarch64(level, cell, weight_dtype, tmp_path):
+def test_quantized_weights_on_aarch64(level, cell, weight_dtype, tmp_path):
     check(level, CELLS[cell], tmp_path, weight_dtype=weight_dtype)
 
 
 @pytest.mark.parametrize("weight_dtype", ["float16", "bfloat16", "int8"])
 @pytest.mark.parametrize("level", [name for name in LEVELS if name != "neon-dot"])
-def test_narrow_weights(level, weight_dtype, tmp_path):
+def test_quantized_weights(level, weight_dtype, tmp_path):
     check(level, CELLS["gru"], tmp_path, 5, 38, weight_dtype=weight_dtype)
 
 

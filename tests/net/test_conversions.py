@@ -97,7 +97,7 @@ def test_from_torch_copies(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_weights_are_widened(dtype):
+def test_half_precision_weights_are_widened(dtype):
     module = nn.GRU(3, 4).to(dtype)
     nets = recurra.from_torch(module, backend="reference"), from_arrays(module.state_dict())
     for net in nets:

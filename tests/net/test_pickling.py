@@ -29,7 +29,7 @@ def test_a_stream_goes_on_where_it_was(cell, dtype, backend):
     assert same_net.explain(x).backend == backend
 
 
-def test_options_and_narrow_weights_survive():
+def test_options_and_quantized_weights_survive():
     options = {"direction": "bidirectional", "reverse_cell": LAMBDA, "merge_at": "end"}
     net = random_net(RNN("elu"), "reference", 3, 4, 2, weight_dtype="int8", fill=np.nan, **options)
     x, twice = random_input(net, 4, 2), pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(net))))

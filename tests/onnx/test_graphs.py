@@ -45,7 +45,7 @@ def test_computed_weights(settings):
     assert_agree(session.run(None, feed), case.expected(feed))
 
 
-def test_dequantised_weights():
+def test_dequantized_weights():
     case = Case()
     integers, scale = np.rint(case.weights["W"] * 128).astype(np.int8), np.float32(1 / 128)
     case.weights["W"] = integers * scale
@@ -236,7 +236,7 @@ def overridable_weights(case, route):
             [node("Neg", ["source"], ["a"]), node("Transpose", ["a"], ["R"], perm=[0, 2, 1])],
             {"source": r.swapaxes(1, 2).copy()},
         ),
-        "dequantised": (
+        "dequantized": (
             [node("DequantizeLinear", ["source", "scale"], ["R"])],
             {"source": integers} | scale,
         ),
@@ -258,7 +258,7 @@ def overridable_weights(case, route):
 
 
 @EITHER_WAY
-@pytest.mark.parametrize("route", ["direct", "folded", "dequantised", "scale", "far behind"])
+@pytest.mark.parametrize("route", ["direct", "folded", "dequantized", "scale", "far behind"])
 @pytest.mark.parametrize("method", ["add_initializer", "add_external_initializers"])
 def test_replaced_initializers_count_as_in_a_stock_session(method, route, settings, tmp_path):
     case, results = Case(opset=21), []

@@ -1,4 +1,4 @@
-"""Narrow weights in a session: those asked for, and those of a quantised model."""
+"""Quantized weights in a session: those asked for, and those of a quantized model."""
 
 import numpy as np
 import pytest
@@ -62,7 +62,7 @@ def test_a_precision_that_cannot_be_had_is_refused(capsys):
     assert not capsys.readouterr().out
 
 
-def quantised_model(case, integer, per_column):
+def quantized_model(case, integer, per_column):
     constants, zero = dict(case.weights), 128 * (integer == np.uint8)
     for name in "WR":
         matrix = case.weights[name].swapaxes(1, 2)
@@ -79,27 +79,27 @@ def quantised_model(case, integer, per_column):
 
 
 @pytest.mark.parametrize(("integer", "per_column"), [(np.int8, True), (np.uint8, False)])
-def test_a_quantised_lstm_is_about_as_close_to_float32_as_stock(integer, per_column, monkeypatch):
+def test_a_quantized_lstm_is_about_as_close_to_float32_as_stock(integer, per_column, monkeypatch):
     monkeypatch.setattr(quantized, "obstacle", lambda *_: None)
     case = Case("LSTM", {"direction": "bidirectional"}, [], **SIZES)
-    model, feed = quantised_model(case, integer, per_column), case.feed()
+    model, feed = quantized_model(case, integer, per_column), case.feed()
     session, expected = ours(model, weight_dtype="float16"), case.expected(feed)
     assert session.explain()[0].spec.weight_dtype == "int8"
     theirs = error(stock(model).run(None, feed), expected)
     assert error(session.run(None, feed), expected) < 2 * theirs < 0.05
 
 
-def test_a_quantised_lstm_is_left_where_ours_is_not_known_to_win(monkeypatch):
+def test_a_quantized_lstm_is_left_where_ours_is_not_known_to_win(monkeypatch):
     monkeypatch.setattr(hardware, "runnable", lambda: [hardware.ISAS["avx512-vnni"]])
     monkeypatch.setattr(hardware, "obstacle", lambda: None)
     case = Case(**SIZES)
-    model = quantised_model(case, np.int8, False)
+    model = quantized_model(case, np.int8, False)
     session = InferenceSession(model.SerializeToString(), options())
     assert "not known to be faster" in session.explain()[0].reason
     assert_agree(session.run(None, case.feed()), stock(model).run(None, case.feed()), 0)
 
 
-def test_a_large_quantised_lstm_is_taken_only_on_request(monkeypatch):
+def test_a_large_quantized_lstm_is_taken_only_on_request(monkeypatch):
     avx2 = hardware.ISAS["avx2"]
     monkeypatch.setattr(hardware, "runnable", lambda: [avx2])
     monkeypatch.setattr(hardware, "host", lambda: hardware.Hardware(avx2, avx2.target()))

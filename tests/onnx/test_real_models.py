@@ -36,7 +36,7 @@ def test_ddddocr_at_several_widths():
         assert np.abs(got - expected).max() < 1e-5 * np.abs(expected).max()
 
 
-def test_quantised_ddddocr_reads_the_same(monkeypatch):
+def test_quantized_ddddocr_reads_the_same(monkeypatch):
     monkeypatch.setattr(quantized, "obstacle", lambda *_: None)
     sessions = ours(model := onnx_real.ddddocr("common_old")), stock(model)
     for word in WORDS:

@@ -143,7 +143,7 @@ def test_refusals(options, message):
 
 
 @pytest.mark.parametrize("half", HALVES)
-def test_narrow_weights_are_rounded_and_cannot_be_trained(half):
+def test_quantized_weights_are_rounded_and_cannot_be_trained(half):
     full = random_net(RNN(), "reference")
     net = recurra.Net(replace(full.spec, weight_dtype=half), full.weights, backend="reference")
     for name, weight in full.weights.items():

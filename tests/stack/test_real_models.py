@@ -1,4 +1,4 @@
-"""What narrow weights cost pretrained models on real input."""
+"""What quantized weights cost pretrained models on real input."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""Which weights are narrowed, to what, and which are refused."""
+"""Which weights are quantized, to what, and which are refused."""
 
 import numpy as np
 import pytest

@@ -71,7 +71,7 @@ def test_every_option_and_every_bit_comes_back(cell, options, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "share"), [("float16", 0.53), ("bfloat16", 0.53), ("int8", 0.36)])
-def test_narrow_weights_are_stored_narrow_and_exactly(name, share, tmp_path):
+def test_quantized_weights_are_stored_small_and_exactly(name, share, tmp_path):
     net = random_net(cells.GRU(), "reference", 64, 64, 2, weight_dtype=name)
     again = reloaded(net, tmp_path)
     assert again.spec == net.spec

@@ -123,7 +123,7 @@ def run(net, folder, x, state=None, inputs=None, *, target=NATIVE, cpu=None):
     return y, tuple(final)
 
 
-class _Quantising:
+class _Quantizing:
     """A matrix that rounds its operand to 8 bits."""
 
     def __init__(self, matrix):
@@ -138,7 +138,7 @@ def check(net, folder, *, target=NATIVE, isa=None, cpu=None):
     """Exports the net, and compares two whole blocks and three more steps with the oracle's.
 
     With int8, a rounding that falls the other way changes all later steps. So the sequence is held
-    to the error of quantising, and one step of the one layer to an oracle that quantises as well.
+    to the error of quantizing, and one step of the one layer to an oracle that quantizes as well.
     """
     c_library(net, folder, target=None if target == NATIVE else target, isa=isa)
     spec, x, state = net.spec, nets.random_input(net, 19, 1), nets.random_state(net, 1)
@@ -147,8 +147,8 @@ def check(net, folder, *, target=NATIVE, isa=None, cpu=None):
     if rounds:
 
         def step(cell, w, *values):
-            quantising = w | {"weight_hh": _Quantising(w["weight_hh"])}
-            return oracles.STEPS[type(cell).__name__](cell, quantising, *values)
+            quantizing = w | {"weight_hh": _Quantizing(w["weight_hh"])}
+            return oracles.STEPS[type(cell).__name__](cell, quantizing, *values)
 
         expected = oracles.run(spec, net.weights, x[:1], state, step=step)
         got = run(net, folder, x[:1], state, target=target, cpu=cpu)

@@ -22,7 +22,7 @@ def silero(name="silero_vad"):
 
 
 def ddddocr(name="common"):
-    """ddddocr's text recogniser, by sml2h3 (MIT); "common_old" is quantised."""
+    """ddddocr's text recogniser, by sml2h3 (MIT); "common_old" is quantized."""
     sha256 = "c7c70f4ae2d0335440ae8b272eea48c9f6888ecef46785fe2311f0c97a133935"
     return _from_wheel("ddddocr", "1.6.1", sha256, f"ddddocr/{name}.onnx")
 

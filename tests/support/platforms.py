@@ -28,9 +28,9 @@ LINUX_ONLY = {
     "the oracle needs a long double that is wider than double": [
         "backends/cpu/test_functions.py::test_float64_accuracy"
     ],
-    "PyTorch has no default quantisation engine on this system": [
+    "PyTorch has no default quantization engine on this system": [
         "torch/test_accelerate.py::test_quantize_dynamic_needs_restore_first",
-        "torch/test_accelerate.py::test_scripted_and_quantised_layers_are_named",
+        "torch/test_accelerate.py::test_scripted_and_quantized_layers_are_named",
     ],
 }
 

@@ -58,7 +58,7 @@ def test_each_level_of_this_machine(level, tmp_path):
 
 
 @pytest.mark.parametrize("weight_dtype", ["float16", "bfloat16", "int8"])
-def test_narrow_weights_saved_and_loaded(weight_dtype, tmp_path):
+def test_quantized_weights_saved_and_loaded(weight_dtype, tmp_path):
     net(weight_dtype=weight_dtype).save(tmp_path / "net.safetensors")
     loaded = recurra.load(tmp_path / "net.safetensors", backend="cpu")
     assert 0 < np.abs(loaded(X.numpy())[0] - Y).max() < 5e-3

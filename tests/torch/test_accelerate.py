@@ -99,12 +99,12 @@ def test_finding_nothing_is_reported(caplog):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_scripted_and_quantised_layers_are_named(caplog):
-    quantised = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 4)), {nn.GRU})
-    accelerate(nn.ModuleList([nn.GRU(3, 4), torch.jit.script(nn.LSTM(3, 4)), quantised]))
+def test_scripted_and_quantized_layers_are_named(caplog):
+    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 4)), {nn.GRU})
+    accelerate(nn.ModuleList([nn.GRU(3, 4), torch.jit.script(nn.LSTM(3, 4)), quantized]))
     scripted, narrow = caplog.messages
     assert "left 1 (RecursiveScriptModule), as it is TorchScript; recurra.torch.enable" in scripted
-    assert "left 2.0 (GRU), as it is quantised" in narrow
+    assert "left 2.0 (GRU), as it is quantized" in narrow
 
 
 def test_no_other_library_is_imported():

@@ -122,7 +122,7 @@ def test_a_forget_bias_is_added_to_the_bias_where_the_system_has_none(system, bi
         imported(spec, arrays, system)
 
 
-def test_narrow_weights_are_exported_as_the_net_computes_with_them():
+def test_quantized_weights_are_exported_as_the_net_computes_with_them():
     spec = spec_of(cells.GRU(), weight_dtype="int8")
     weights = random_weights(spec)
     assert_same(

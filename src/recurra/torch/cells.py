@@ -146,7 +146,7 @@ def _stock_advantage(description: str, x: Tensor) -> str | None:
 
 
 def _check_shapes(mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> None:
-    """PyTorch's own cell operators can crash on wrong shapes, so they never see one.
+    """Raises on a wrong shape, on which PyTorch's own cell operators could crash.
 
     Each message ends in torch.nn's words, which callers may match on.
     """

@@ -104,7 +104,7 @@ def _packed(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 @context.never_traced
 def _pad_packed(data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
-    """PyTorch's own has a backward pass that can take longer than the layer's."""
+    """Replaces `_pad_packed_sequence`, whose backward pass can take longer than the layer's."""
     if context.eager((batch_sizes,)) and unpacking.can_pad(data, batch_sizes):
         return unpacking.padded(data, batch_sizes, *options)
     return stock_kernel("_pad_packed_sequence", "default", data, batch_sizes, *options)

@@ -15,7 +15,7 @@ from recurra.torch.execution.weights import flat_weights
 
 
 class _Layer(nn.RNNBase):
-    """All that a layer needs is in torch.nn's attributes, so changing its class is enough."""
+    """The layers' base. It reads only torch.nn's attributes, so a class swap accelerates one."""
 
     input_dropout = 0.0
     recurrent_dropout = 0.0

@@ -102,11 +102,11 @@ def test_opacus(frozen):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("tool", ["quantize_dynamic", "quantize_fx"])
-def test_quantisation_finds_the_layer(kind, tool):
+def test_quantization_finds_the_layer(kind, tool):
     from torch.ao import quantization
     from torch.ao.quantization import quantize_fx
 
-    def quantised_and_plain():
+    def quantized_and_plain():
         model, x = jobs.Forecaster(kind).eval(), torch.randn(3, 9, 8)
         if tool == "quantize_dynamic":
             narrow = quantization.quantize_dynamic(model, {kind})
@@ -118,6 +118,6 @@ def test_quantisation_finds_the_layer(kind, tool):
         assert type(narrow.rnn) is getattr(torch.ao.nn.quantized.dynamic, kind.__name__)
         return [narrow(x), model(x)]
 
-    stock, ours, backends = under_both(quantised_and_plain)
+    stock, ours, backends = under_both(quantized_and_plain)
     assert_close(ours, stock)
     assert backends == {"cpu"}

@@ -1,4 +1,4 @@
-"""The cuda back end's answers. It is imported only when a GPU is in question."""
+"""Dispatch's queries of the CUDA back end, which is imported only when a GPU is in question."""
 
 from __future__ import annotations
 

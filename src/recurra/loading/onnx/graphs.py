@@ -206,7 +206,7 @@ class OnnxNode:
 
     @cached_property
     def operator(self) -> ops.Node:
-        """What a recurrent node means. A quantised LSTM has the attributes of a plain one."""
+        """What a recurrent node means. A quantized LSTM has the attributes of a plain one."""
         op_type = "LSTM" if self.op_type == quantized.OP_TYPE else self.op_type
         return ops.find("", op_type, self.graph.model.opset or None).node(**self.attributes)
 

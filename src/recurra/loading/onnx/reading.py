@@ -104,7 +104,7 @@ def _recurrent(node: OnnxNode, vertex: Vertex) -> RecurrentNode:
 def _described(node: OnnxNode) -> tuple[Spec, Weights]:
     if node.domain:
         raise ValueError(
-            f"it is a {node.op_type}; load the model from before it was quantised, "
+            f"it is a {node.op_type}; load the model from before it was quantized, "
             "with weight_dtype='int8'"
         )
     arrays = {}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnxruntime import GraphOptimizationLevel
 
-from recurra.backends.cpu.runtime.c_call import NativeProgram
+from recurra.backends.cpu.native_program import NativeProgram
 from recurra.backends.cpu.runtime.process import address_of, runtime
 from recurra.base.checks import HALVES
 from recurra.graph.step import Y

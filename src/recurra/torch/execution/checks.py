@@ -50,7 +50,7 @@ def check_call(
 
 
 def check_operands(call: LayerCall, rows: tuple[int, ...]) -> None:
-    """Their shapes, dtypes and devices. `rows` is `(batch,)`, or `()` for unbatched input."""
+    """Checks shapes, dtypes and devices. `rows` is `(batch,)`, or `()` for unbatched input."""
     stack, operands, x = call.stack, call.operands, call.x
     if len(operands) != stack.first_state and len(operands) != len(stack.operand_ports):
         raise ArgumentError(f"got {len(operands)} tensors; expected {stack.operand_ports}")

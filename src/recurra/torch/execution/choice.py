@@ -1,4 +1,4 @@
-"""Puts a call to the dispatch table, and tells the user what the table said."""
+"""Chooses a call's back end through `backends.dispatch`, and logs or explains the choice."""
 
 import contextvars
 import functools
@@ -73,7 +73,7 @@ def stock_advantage(
 
 
 def require_plain_operations(stack: Stack, x: Tensor, watcher: str) -> None:
-    """For derivatives that nothing else gives. If another back end is forced, that is an error."""
+    """Reports a fallback to plain PyTorch operations, or raises if another back end is forced."""
     ask(stack, place(x), x.dtype, None, True, (False, False), (watcher, False))
 
 
@@ -86,7 +86,7 @@ def place(x: Tensor) -> Place:
 def compiles_to_kernels(
     stack: Stack, place: Place, dtype: torch.dtype, given: tuple[bool, bool]
 ) -> bool:
-    """Whether a call in a compiled graph would run on Recurra's own kernels. It tells no one."""
+    """Whether a call in a compiled graph would run on Recurra's own kernels. Logs nothing."""
     try:
         request = _request(stack, place, dtype, None, torch.is_grad_enabled(), given, (None, True))
         return table.decide(request).backend not in _FOREIGN
@@ -116,7 +116,11 @@ def _request(
     single_step: bool = False,
     rounding: Rounding | None = None,
 ) -> Request:
-    """`given` is for lengths and reset. `watching` is the watcher and whether it is a compiler."""
+    """Describes a call for dispatch.
+
+    `given` says whether lengths and reset were passed. `watching` is empty in eager mode, and else
+    holds `context.watcher()` and whether a compiler is tracing.
+    """
     (device, index, tf32), (watcher, compiling) = place, watching or (None, False)
     if dtype in (torch.float16, torch.bfloat16):  # the stack's spec has 32 or 64 bits
         checked_fill(stack.spec.fill, dtype_name(dtype))

@@ -24,7 +24,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def never_traced(function: Function) -> Function:
-    """After a graph break Dynamo compiles each function that is called. This one it leaves alone.
+    """Stops Dynamo from compiling `function`, as it would when called after a graph break.
 
     It is `torch.compiler.disable` at no cost for each call, and covers all that `function` calls.
     """
@@ -38,13 +38,13 @@ def forward_mode() -> bool:
 
 
 def functionalizing() -> bool:
-    """`torch.func.functionalize` refuses every `autograd.Function`."""
+    """Whether `torch.func.functionalize` is active. It refuses every `autograd.Function`."""
     transforms = _functorch.get_interpreter_stack() or ()
     return any(each.key() == _functorch.TransformType.Functionalize for each in transforms)
 
 
 def watcher() -> str | None:
-    """Its name in `request.WATCHERS`, if it limits the choice of back end."""
+    """The active tracer or transform that limits the back end, as `request.WATCHERS` names it."""
     if torch.onnx.is_in_onnx_export():
         return "onnx"
     if forward_mode() or functionalizing():
@@ -62,7 +62,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def allows_tf32() -> bool:
-    """The setting that cuDNN's recurrent kernels obey. `cudnn.allow_tf32` sets it too."""
+    """Whether cuDNN's recurrent kernels may use TF32. `cudnn.allow_tf32` sets this too."""
     return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
@@ -73,7 +73,7 @@ def compiling_kernels() -> bool:
 
 @contextlib.contextmanager
 def autograd_restored() -> Iterator[None]:
-    """Inside an operator's kernel, autograd is switched off at the dispatcher."""
+    """Switches autograd back on inside an operator's kernel, where the dispatcher has it off."""
     keep = torch._C._SetExcludeDispatchKeyGuard
     with (
         keep(DispatchKey.AutogradFunctionality, False),
@@ -86,7 +86,7 @@ def autograd_restored() -> Iterator[None]:
 def have_tangents(tensors: Iterable[Tensor]) -> bool:
     """Whether any is a dual tensor. It works inside an operator's kernel too."""
     with autograd_restored():
-        return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+        return any(tangent is not None for _, tangent in map(forward_ad.unpack_dual, tensors))
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -104,6 +104,7 @@ def eager(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def eager_but_for_flop_counters(tensors: Iterable[Tensor | None]) -> bool:
+    """As `eager`, but `FlopCounterMode` is allowed, since it can count our operators."""
     if _dispatch_modes() and not (transforming() or tracing() or forward_mode()):
         counting = all(type(m) is _FlopCounterMode for m in _get_current_dispatch_mode_stack())
         return counting and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))

@@ -49,7 +49,7 @@ def readable(name: str, tensor: Tensor) -> Array:
 
 
 def view(tensor: Tensor) -> Array:
-    """Of a plain, dense tensor. NumPy marks it read-only, which native code does not heed."""
+    """A NumPy view of a plain, dense tensor. It is marked read-only; native code ignores that."""
     exported = _Exported()
     exported.tensor = tensor
     return np.from_dlpack(exported)
@@ -75,7 +75,7 @@ def weight(stack: Stack, name: str, tensor: Tensor) -> Array | int:
 
 
 def new(like: Tensor, shape: Shape, zeroed: bool = False) -> tuple[Tensor, Array]:
-    """In PyTorch's own memory, so that the user can resize it."""
+    """A fresh tensor and a view of it. PyTorch owns the memory, so that users can resize it."""
     strides, size = _dense_layout(shape, dtype := like.dtype)
     array = writable(tensor := empty_strided(shape, strides, dtype))
     if size >= WORTH_HUGE_PAGES:

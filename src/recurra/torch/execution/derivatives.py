@@ -36,10 +36,10 @@ def differentiable(call: LayerCall, autocast: bool) -> Sequence[Tensor]:
 
 
 def _with_copies(call: LayerCall, autocast: bool) -> LayerCall:
-    """Autograd saves our operands, and then forbids writes to them, as in `x += layer(x)[0]`.
+    """Copies the inputs that a stock layer would let the caller change, as in `x += layer(x)[0]`.
 
-    A stock layer allows such a write wherever it happens to save a copy of its input, or nothing.
-    So we save a copy there too.
+    Autograd forbids writes to the tensors that it has saved. A stock layer allows one wherever it
+    happens to save a copy of its input, or nothing.
     """
     sequences, weights, states = call.split()
     stock_saves = (
@@ -54,7 +54,10 @@ def _with_copies(call: LayerCall, autocast: bool) -> LayerCall:
 
 
 class Recurra(torch.autograd.Function):
-    """The eager way, named for `grad_fn`. An operator's dispatch costs more than a small layer."""
+    """The autograd node in eager mode, where an operator's dispatch would outweigh a small layer.
+
+    Users see its name in `grad_fn`.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: LayerCall, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -87,7 +90,7 @@ def _transformed(stack: Stack, *tensors: Any) -> Sequence[Tensor]:
 
 
 class _Forward(torch.autograd.Function):
-    """`torch.func` cannot use the derivative that is registered with an operator."""
+    """The forward operator for `torch.func`, which cannot use its registered derivative."""
 
     @staticmethod
     def forward(stack: Stack, tape_size: int, *tensors: Any) -> tuple[Tensor, ...]:
@@ -114,7 +117,7 @@ class _Forward(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
-    """`tensors` are the call's, then the cotangents."""
+    """The backward operator, made differentiable. `tensors` are the call's, then the cotangents."""
 
     @staticmethod
     def forward(stack: Stack, needed: str, tape: Tensor, *tensors: Any) -> tuple[Tensor, ...]:

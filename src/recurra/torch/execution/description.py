@@ -33,13 +33,13 @@ def forced(backend: str, algorithm: str) -> Forced:
 
 
 def spelled(choice: Forced) -> list[str]:
-    """The keywords that force it."""
+    """The keyword arguments, as text, that force this back end and algorithm."""
     pairs = zip(("backend", "algorithm"), choice, strict=True)
     return [f"{name}={value!r}" for name, value in pairs if value != "auto"]
 
 
 def describe(spec: Spec, choice: Forced = AUTO, recompute: int | None = None) -> str:
-    """The layout and the dtype are left out: each call's tensors decide them."""
+    """A layer's description. It omits the layout and the dtype, which each call decides."""
     interval = [] if recompute is None else [str(checked_size("recompute", recompute, MAX_COUNT))]
     spec = dataclasses.replace(spec, layout="time_major")
     return " ".join(["cpu", *choice, *interval, storage.describe(spec)])
@@ -134,7 +134,7 @@ def _describe_untraced(*options: Any) -> str:
 
 
 def _constant(option: Any) -> Any:
-    """`torch.compile(dynamic=True)` makes a symbol of every float that a module holds."""
+    """An option's value, where `torch.compile(dynamic=True)` has made its floats symbolic."""
     if isinstance(option, tuple):
         return tuple([_constant(each) for each in option])
     return guard_scalar(option) if isinstance(option, float) else option

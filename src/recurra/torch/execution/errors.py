@@ -2,4 +2,4 @@
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """torch.nn's layers raise one or the other, and callers' handlers must go on working."""
+    """A tensor does not fit its layer. It has both bases, since torch.nn raises either."""

@@ -112,7 +112,7 @@ def _checked_view(stack: Stack, tensor: Tensor, shape: Shape) -> Any:
 
 
 def _addresses(stack: Stack, weights: Sequence[Tensor]) -> list[int]:
-    """In the order of the spec's parameters."""
+    """The weights' addresses in the spec's order, or nothing if any weight is unusual."""
     if not stack.takes_addresses or len(weights) != len(stack.weight_shapes):
         return []
     addresses, dtype = [], stack.dtype

@@ -118,7 +118,7 @@ def _flops(call: LayerCall, schedule: Schedule) -> int:
 
 
 def tape_size(call: LayerCall) -> int:
-    """Enough for any lengths, in a form that holds for symbolic sizes; 0 if none is needed.
+    """The tape's elements, enough for any lengths and valid for symbolic sizes; 0 for no tape.
 
     An exported graph keeps no tape: it is mostly run for inference, and perhaps on another CPU.
     """

@@ -1,4 +1,4 @@
-"""The way of a call: it is checked, made time-major, and given to the back end that was chosen."""
+"""The general path of a call: checks it, makes it time-major, and runs the chosen back end."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

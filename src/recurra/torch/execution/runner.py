@@ -84,13 +84,13 @@ def backward(
 
 
 def tape_size(call: LayerCall, extent: Extent) -> int:
-    """In elements."""
+    """The number of elements in the call's tape."""
     stack = call.stack
     return _MEMORIES[stack.device].program(stack, stack.taping_schedule, call.x).tape_size(extent)
 
 
 def new_tape(call: LayerCall, size: int | None = None) -> Tensor:
-    """Of `size` elements, or else of just what the call needs."""
+    """An uninitialised tape of `size` elements, or else of just what the call needs."""
     assert call.extent
     size = tape_size(call, call.extent) if size is None else size
     return _MEMORIES[call.stack.device].new_tape(call.stack, call.x, size)

@@ -24,7 +24,7 @@ def renamed(method: Any, name: str) -> Any:
 
 
 def refuse_forced(module: Any) -> Any:
-    """A scripted module runs on PyTorch's own kernels, whatever was asked for."""
+    """Refuses to script a module with a forced back end, as TorchScript would ignore it."""
     if module._choice not in (AUTO, ("vendor", "auto")):
         forced = ", ".join(spelled(module._choice))
         raise RuntimeError(f"torch.jit.script cannot express {forced}; use torch.export")

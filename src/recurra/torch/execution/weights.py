@@ -49,7 +49,7 @@ def _any_replaced(layer: Any, names: Sequence[str]) -> bool:
 
 
 def _without_side_effects(layer: Any, names: Sequence[str]) -> list[Any]:
-    """A compiler must see the parameters themselves, and no write to the module."""
+    """The weights for a compiler, which must see the parameters and no write to the module."""
     live, flat = [getattr(layer, name, None) for name in names], layer._flat_weights
     if all(a is b for a, b in zip(live, flat, strict=True)) or layer._weights_have_changed():
         return live

@@ -98,7 +98,7 @@ def _sealed(part: object) -> str | None:
         return f"it is TorchScript; {_advice(name)}" if name in _NAMES else None
     kind = type(part)
     if kind.__name__ in _NAMES and kind.__module__.startswith("torch.ao."):
-        return "it is quantised; accelerate the model that it was made from"
+        return "it is quantized; accelerate the model that it was made from"
     return None
 
 

@@ -40,14 +40,14 @@ PEERS = {
     "pytorch": Contender("pytorch", "stock", ("torch",)),
     "pytorch-narrow": Contender(
         "pytorch",
-        "quantised",
+        "quantized",
         ("torch",),
         lambda w: w.weight_dtype in ("float16", "int8") and w.cell in (CellName.LSTM, CellName.GRU),
     ),
     "onnxruntime": Contender("runtimes", "with_onnxruntime", ("onnxruntime", "onnx"), _fits_onnx),
     "onnxruntime-int8": Contender(
         "runtimes",
-        "with_quantised_onnxruntime",
+        "with_quantized_onnxruntime",
         ("onnxruntime", "onnx"),
         lambda w: _fits_onnx(w) and w.weight_dtype == "int8",
     ),

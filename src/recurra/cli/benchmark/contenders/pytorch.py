@@ -21,7 +21,7 @@ def stock(job: BenchmarkJob) -> Run:
     return _prepared(job, _peer_layer(job))
 
 
-def quantised(job: BenchmarkJob) -> Run:
+def quantized(job: BenchmarkJob) -> Run:
     layer = _loaded(job, _peer_layer(job))
     dtype = torch.qint8 if job.workload.weight_dtype == "int8" else torch.float16
     quantize: Any = torch.ao.quantization.quantize_dynamic

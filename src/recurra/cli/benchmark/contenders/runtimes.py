@@ -12,10 +12,10 @@ from recurra.cli.benchmark.contenders.onnx_graph import BenchmarkModel, build
 from recurra.cli.benchmark.job import BenchmarkJob, Run
 
 
-def with_quantised_onnxruntime(job: BenchmarkJob) -> Run:
+def with_quantized_onnxruntime(job: BenchmarkJob) -> Run:
     """ONNX Runtime with 7-bit weights: the full 8 bits would overflow its sums on AVX2."""
 
-    def quantised(model: bytes) -> bytes:
+    def quantized(model: bytes) -> bytes:
         from onnxruntime.quantization import quantize_dynamic
 
         with tempfile.TemporaryDirectory() as folder:
@@ -23,7 +23,7 @@ def with_quantised_onnxruntime(job: BenchmarkJob) -> Run:
             quantize_dynamic(path, path, per_channel=True, reduce_range=True)
             return path.read_bytes()
 
-    return with_onnxruntime(job, quantised)
+    return with_onnxruntime(job, quantized)
 
 
 def with_onnxruntime(job: BenchmarkJob, convert: Callable[[bytes], bytes] = bytes) -> Run:

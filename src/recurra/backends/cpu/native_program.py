@@ -1,4 +1,4 @@
-"""A program and its weights, laid out for native callers; see `c_entry`."""
+"""A program and its weights, laid out for native callers; see `runtime.c_entry`."""
 
 import ctypes
 import functools
