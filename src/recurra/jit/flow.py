@@ -15,12 +15,15 @@ _ATTRIBUTES = 'noinline nounwind "no-builtins" "no-jump-tables"="true" "probe-st
 class Module:
     def __init__(self) -> None:
         self._declarations: dict[str, None] = {}
-        self._functions: list[str] = []
+        self._functions: dict[tuple[str, str, str], str] = {}  # their names, by their text
 
     def define(
         self, types: Sequence[Type], emit: Callable[..., IrValue | None], export: str = ""
     ) -> IrValue:
-        """A function of the given arguments; `emit` gets them and writes its body."""
+        """A function of the given arguments; `emit` gets them and writes its body.
+
+        Internal functions that come out the same are one function, and are compiled once.
+        """
         args = [IrValue(type, f"%a{k}") for k, type in enumerate(types)]
         token = ir.body.set(body := ir.Body(self._declarations))
         try:
@@ -28,10 +31,12 @@ class Module:
             statement("ret void" if result is None else f"ret {result}")
         finally:
             ir.body.reset(token)
-        name = export or f"f{len(self._functions)}"
-        head = f"{VOID if result is None else result.type} @{name}({', '.join(map(str, args))})"
         lines = "\n".join(body.allocas + body.lines)
-        self._functions.append(f"define {'' if export else 'internal '}{head} #0 {{\n{lines}\n}}")
+        head = f"define {'' if export else 'internal '}{VOID if result is None else result.type}"
+        rest = f"({', '.join(map(str, args))}) #0 {{\n{lines}\n}}"
+        name = self._functions.setdefault(
+            (head, export, rest), export or f"f{len(self._functions)}"
+        )
         return IrValue(PTR, f"@{name}")
 
     def data(self, content: bytes, alignment: int) -> Pointer:
@@ -44,7 +49,8 @@ class Module:
 
     def __str__(self) -> str:
         attributes = f"attributes #0 = {{ {_ATTRIBUTES} }}"
-        return "\n".join([*self._declarations, *self._functions, attributes])
+        functions = (f"{head} @{name}{rest}" for (head, _, rest), name in self._functions.items())
+        return "\n".join([*self._declarations, *functions, attributes])
 
 
 def table(numbers: Sequence[int]) -> Pointer:
@@ -125,12 +131,16 @@ def while_(condition: Callable[[], IrValue]) -> Iterator[None]:
 @contextmanager
 def loop(start: IrValue | int, stop: IrValue | int, step: int = 1) -> Iterator[IrValue]:
     """`for index in range(start, stop, step)`, with a positive step."""
-    if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
+    span = stop - start if isinstance(start, int) and isinstance(stop, int) else 0
+    if 0 < span <= step:
         yield coerce(I64, start)
         return
     inside, after = _labels(2)
     counter = Variable(start)
-    _branch(counter.value < stop, inside, after, inside)
+    if span > 0:
+        _jump(inside, inside)
+    else:
+        _branch(counter.value < stop, inside, after, inside)
     yield (index := counter.value)
     counter.set(following := index + step)
     _branch(following < stop, inside, after, after)

@@ -245,6 +245,14 @@ class Pointer(IrValue):
         text = f"getelementptr {self.element}, {self}, {coerce(I64, count)}"
         return Pointer(instruction(PTR, text), self.element)
 
+    def opaque(self) -> Pointer:
+        """The same address, with its derivation hidden from LLVM.
+
+        Loop strength reduction tries every way to regroup the terms of an address in a loop, which
+        would take a third of a compile. Behind this, a loop's starting address is one term.
+        """
+        return Pointer(instruction(PTR, f"freeze {self}"), self.element)
+
     def bytes_on(self, count: IrValue | int) -> Pointer:
         return Pointer(Pointer(self) + count, self.element)
 

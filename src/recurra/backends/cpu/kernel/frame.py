@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.jit.flow import loop, when
@@ -20,10 +20,14 @@ class Frame:
     bases: dict[str, Pointer]  # the first record of each space
     rows: IrValue  # records to work on
     share: tuple[IrValue, IrValue] | None  # None: this kernel never splits units
+    # Places whose address is an argument, so that one function can serve several.
+    passed: dict[Place, Pointer] = field(default_factory=dict)
 
     def at(self, place: Place, row: Index = 0, vector: Index = 0) -> Pointer:
-        record = self.bases[place.space] + row * self.layout.strides[place.space]
-        return record + vector * (place.pitch * self.layout.lanes) + place.offset
+        base = self.passed.get(place, self.bases[place.space])
+        record = base + row * self.layout.strides[place.space]
+        offset = 0 if place in self.passed else place.offset
+        return record + vector * (place.pitch * self.layout.lanes) + offset
 
     def own_rows(self) -> tuple[Index, Index]:
         if self.share is None:

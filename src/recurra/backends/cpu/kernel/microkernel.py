@@ -48,6 +48,8 @@ class Tile:
         """
         scalar_base, scalar_stride, row_stride = scalars
         vector_base, vector_stride, columns = vectors
+        scalar_base, vector_base = scalar_base.opaque(), vector_base.opaque()
+        ahead = [(address.opaque(), pace) for address, pace in ahead]
         lanes = self._lanes * len(self._sums[0]) // len(columns)  # one load may serve several
 
         def add_terms(first: Index, terms: int) -> None:

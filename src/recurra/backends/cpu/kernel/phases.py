@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
 from recurra.backends.cpu.kernel.elementwise import emit_fused_loop, splits_rows
 from recurra.backends.cpu.kernel.frame import Frame
-from recurra.backends.cpu.kernel.layout import SPACES, KernelLayout
+from recurra.backends.cpu.kernel.layout import SPACES, KernelLayout, Place
 from recurra.backends.cpu.kernel.matmul import emit_products
 from recurra.backends.cpu.kernel.matmul_unpacked import emit_in_place
 from recurra.backends.cpu.kernel.weight_gradients import emit_gradient
@@ -110,6 +110,7 @@ class Operations:
             self._apart(
                 lambda f, address: emit_gradient(gradient, f, Pointer(address, layout.element)),
                 target,
+                places=[layout.home[factor] for factor in gradient.factors],
             )(frame)
 
         # Two uses of one weight that are cut differently must not add to it at the same time.
@@ -123,17 +124,22 @@ class Operations:
         own = name, row, gradient.left.width
         return Operation(emit, own[2], [own], [gradient.left], [*gradient.factors[1:], *others])
 
-    def _apart(self, emit: Callable[..., None], *extra: IrValue) -> Callable[[Frame], None]:
+    def _apart(
+        self, emit: Callable[..., None], *extra: IrValue, places: Sequence[Place] = ()
+    ) -> Callable[[Frame], None]:
+        """Moves `emit` into a function of its own. It gets the frame, and then `extra`."""
         layout = self._layout
 
         def body(rows: IrValue, *args: IrValue) -> None:
-            bases = {s: Pointer(a, layout.element) for s, a in zip(SPACES, args, strict=False)}
-            rest = args[len(SPACES) :]
-            share = (rest[-2], rest[-1]) if layout.splittable else None
-            emit(Frame(layout, bases, rows, share), *rest[: len(extra)])
+            rest = iter(args)
+            bases = {space: Pointer(next(rest), layout.element) for space in SPACES}
+            passed = {place: Pointer(next(rest), layout.element) for place in places}
+            share = (next(rest), next(rest)) if layout.splittable else None
+            emit(Frame(layout, bases, rows, share, passed), *rest)
 
         def emit_call(frame: Frame) -> None:
-            args = [frame.rows, *(frame.bases[s] for s in SPACES), *extra, *(frame.share or ())]
+            addresses = [*(frame.bases[space] for space in SPACES), *map(frame.at, places)]
+            args = [frame.rows, *addresses, *(frame.share or ()), *extra]
             call(VOID, self._module.define([a.type for a in args], body), *args)
 
         return emit_call

@@ -100,7 +100,7 @@ class ColumnCopier:
     def pieces(self, rows: Pointer, position: IrValue) -> Iterator[tuple[Pointer, Index, int]]:
         """Writes loops over a row: (the caller's address, column, lanes; 0 for one element)."""
         layout, stride = self.frame.layout, self.view.column_stride
-        row = Pointer(rows + self.rows[position] * self.view.row_stride, layout.element)
+        row = Pointer(rows + self.rows[position] * self.view.row_stride, layout.element).opaque()
         for adjacent in either(stride.equals(layout.itemsize)):
             if adjacent:
                 for vector, valid in vector_loop(self.width, layout.lanes, *self.own):
@@ -111,12 +111,14 @@ class ColumnCopier:
                 yield row.bytes_on(column * stride), column, 0
 
     def read(self, rows: Pointer, position: IrValue, *targets: Pointer) -> None:
+        targets = tuple(target.opaque() for target in targets)
         for address, column, valid in self.pieces(rows, position):
             value = address.load(valid)
             for target in targets:
                 (target + column).store(value.padded(self.frame.layout.lanes) if valid else value)
 
     def write(self, rows: Pointer, position: IrValue, source: Pointer, add: bool = False) -> None:
+        source = source.opaque()
         for address, column, valid in self.pieces(rows, position):
             value = (source + column).load(valid)
             address.store(value + address.load(valid) if add else value)

@@ -5,6 +5,7 @@ A chunk is summed on its own and then added, which keeps rounding errors small o
 
 import functools
 import operator
+from contextlib import nullcontext
 
 from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.microkernel import Tile
@@ -68,7 +69,9 @@ def _outer_products(
                 (frame.at(vectors, 0, first), layout.strides[vectors.space], columns),
             )
             for r, values in enumerate(tile.values):
-                with when(unit + r < (stop if left.width % height else unit + height)):
+                with (
+                    when(unit + r < stop) if r >= (left.width % height or height) else nullcontext()
+                ):
                     for column, value in zip(columns, values, strict=True):
                         _add(corner + (r * stride + column), value, min(lanes, width - column))
 
