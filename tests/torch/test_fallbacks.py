@@ -105,8 +105,11 @@ def test_another_device(unreported, caplog):
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_second_derivatives_match_pytorchs(kind, unreported):
+@pytest.mark.parametrize("masks", [False, True])
+def test_second_derivatives_match_pytorchs(kind, masks, unreported, caplog):
+    """A rate so small drops nothing, but PyTorch's own operator cannot replay our masks."""
     stock, ours = twins(kind, 2, bidirectional=True)
+    ours.input_dropout = 1e-30 * masks
     x, hx = random(4, 3, WIDTH), random_state(stock, 3)
 
     def penalised(layer):
@@ -114,8 +117,21 @@ def test_second_derivatives_match_pytorchs(kind, unreported):
         first = with_gradients(layer(packed, hx), x, hx, layer, create_graph=True)
         return with_gradients(first, x, hx, layer)
 
-    with pytest.warns(RuntimeWarning, match="a second derivative was asked for"):
+    with caplog.at_level(logging.INFO, "recurra"):
         assert_close(penalised(ours), penalised(stock))
+    route = "plain PyTorch operations: a second" if masks else "own kernels: its gradients are"
+    assert route in caplog.text
+
+
+def test_a_gradient_penalty_with_a_weight_that_also_makes_the_input():
+    x = random(4, 3, 3 * WIDTH)
+
+    def penalised(layer):
+        y, _ = layer(x @ layer.weight_ih_l0)
+        firsts = torch.autograd.grad(loss(y), [x, layer.weight_ih_l0], create_graph=True)
+        return with_gradients(firsts, x, layer)
+
+    assert_close(*map(penalised, twins("GRU")))
 
 
 def test_third_derivatives():

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from recurra.base.limits import MAX_THREADS
+from recurra.base.quotas import l2_caches
 from recurra.jit import elf
 from recurra.jit.target import Target
 
@@ -119,6 +121,11 @@ class Hardware(NamedTuple):
     target: Target  # decides instructions; another level's plans can run on this one's
     l2_bytes: int = 1 << 20
     name: str = ""
+    l2_caches: int = MAX_THREADS  # among the cores that the process may use
+
+    def l2_share(self, threads: int) -> int:
+        """Each thread's bytes of L2. Hyperthreads, and the cores of a cluster, share one."""
+        return self.l2_bytes * min(threads, self.l2_caches) // threads
 
     @property
     def level(self) -> Isa:
@@ -180,6 +187,6 @@ def host() -> Hardware:
     isa, core = levels[name], (_cpu_info().get("vendor_id"), _cpu_info().get("cpu family"))
     isa = isa._replace(two_halves=isa.vector_bytes == 64 and core == _ZEN_4)
     found = Hardware(isa, isa.target(), name=platform.machine())
-    if (size := Path("/sys/devices/system/cpu/cpu0/cache/index2/size")).exists():
-        found = found._replace(l2_bytes=int(size.read_text().strip().removesuffix("K")) << 10)
+    if caches := l2_caches():
+        found = found._replace(l2_bytes=min(caches), l2_caches=len(caches))
     return found._replace(name=_cpu_info().get("model name", found.name))

@@ -21,7 +21,7 @@ _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
 # For weights of up to so many L2 caches, the rows for which a thread does well to read them all.
 # The last stands for the L3: a virtual machine does not tell how much of it is ours.
 _ROWS_BY_WEIGHTS = (4, 2), (32, 8)
-IN_PLACE_STEPS = 8  # up to so many steps of rows, packing live weights costs more than it saves
+_IN_PLACE_RECORDS = 8, 64  # the least and the most that `in_place_records` gives
 
 
 class Problem(NamedTuple):
@@ -71,6 +71,15 @@ def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:
     while (half := isa.vector_bytes // 2) >= 16 and 0 < padded(half) <= most * padded(2 * half):
         isa = isa._replace(vector_bytes=half, interleave=2 * isa.interleave)
     return isa
+
+
+def in_place_records(depth: int, lanes: int) -> int:
+    """Up to how many steps of rows live weights are better read where they lie than packed.
+
+    Reading in place ends each dot product with a sum across `lanes`, which counts for less the
+    greater the products' `depth`.
+    """
+    return min(max(depth // lanes, _IN_PLACE_RECORDS[0]), _IN_PLACE_RECORDS[1])
 
 
 def panel_width(vectors: int, isa: Isa) -> int:
@@ -138,10 +147,10 @@ def persistence_obstacle(
     """Why the cores cannot each keep their own units' weights in cache, if they cannot."""
     if slices > 1:
         return "the forward run divided the rows among its threads"
-    if problem.recurrent_bytes > threads * hardware.l2_bytes:
+    if problem.recurrent_bytes > (room := threads * hardware.l2_bytes):
         return (
             f"the recurrent weights take {problem.recurrent_bytes >> 10:,} KiB, and the L2 caches "
-            f"of {threads} thread(s) hold {threads * hardware.l2_bytes >> 10:,} KiB"
+            f"of {threads} thread(s) hold {room >> 10:,} KiB"
         )
     return None
 
@@ -160,13 +169,10 @@ def _division(
     step_work = problem.recurrent_work if steps > 1 else problem.work
     team = min(threads, min(rows, GROUP_ROWS) * step_work // _WORK_PER_BARRIER)
     resident = problem.recurrent_bytes if steps > 1 else problem.weight_bytes
-    cached = 2 * resident <= hardware.l2_bytes
+    l2_bytes = hardware.l2_share(threads)
+    cached = 2 * resident <= l2_bytes
     least_rows = next(
-        (
-            rows
-            for size, rows in _ROWS_BY_WEIGHTS
-            if problem.weight_bytes <= size * hardware.l2_bytes
-        ),
+        (rows for size, rows in _ROWS_BY_WEIGHTS if problem.weight_bytes <= size * l2_bytes),
         GROUP_ROWS // 2,
     )
     rows_suffice = wanted == 1 or batch >= wanted * (1 if cached else least_rows)

@@ -46,7 +46,13 @@ class CpuProgram:
         self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
         steps = [one.step for one in schedule.passes]
         products = [node for step in steps for node in step.nodes if node.op is Op.PRODUCT]
-        self._may_read_in_place = bool(products) and not any(p.attr.transposed for p in products)
+        self._in_place_records = -1
+        if products and not any(p.attr.transposed for p in products):
+            depth = sum(p.width * p.args[0].width for p in products) // sum(
+                p.width for p in products
+            )
+            lanes = self._hardware.isa.vector_bytes // np.dtype(schedule.dtype).itemsize
+            self._in_place_records = plan.in_place_records(depth, lanes)
         taped, one = any(step.tape for step in steps), schedule.passes[0]
         forward = one.descending == one.reverse and bool(one.step.carries)
         self._tape_width = tape_width(schedule, self._hardware) if taped else 0
@@ -189,7 +195,7 @@ class CpuProgram:
         slices: int,
     ) -> Launch:
         """`shape` is the steps, the rows, and the steps of all rows together."""
-        in_place = live and self._may_read_in_place and shape[2] <= plan.IN_PLACE_STEPS
+        in_place = live and shape[2] <= self._in_place_records
         rest = shape, span, seed, threads, live, slices, self._algorithm
         return Launch(self.tables(in_place, shape[1]), self._hardware, *rest)
 

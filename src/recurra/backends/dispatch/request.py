@@ -11,6 +11,7 @@ WATCHERS = {
     "onnx": "it is being exported to ONNX",
     "transform": "it is under forward-mode AD or torch.func.functionalize",
     "batched": "its backward is under forward-mode AD or is_grads_batched",
+    "graph": "its gradients are to be differentiated again (create_graph=True)",
     "second": "a second derivative was asked for",
 }
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from recurra import cells
-from recurra.backends.cpu.plan import IN_PLACE_STEPS
 from recurra.backends.dispatch.request import Request, Tensors
 from recurra.stack.spec import Spec, traced_cells
 
@@ -20,6 +19,7 @@ _OTHER_VALUES = {"direction": "bidirectional", "bias": "none"}
 _TRAINING_OPTIONS = {"input_dropout", "recurrent_dropout"}
 
 # Measured. A single step has no time loop to gain from, and our kernels must pack for one use.
+_MOST_ROWS = 32  # of one step, for which reading the weights in place is sure to win
 _MOST_PACKED = 150_000  # weights that one step of many rows can afford to pack
 _LEAST_RNN_WORK = 500_000  # multiplications; PyTorch's plain RNN step is only four calls
 # Weights in a layer. PyTorch's LSTM has no entry, as it too packs them at every call.
@@ -72,7 +72,7 @@ def advantage(request: Request, tensors: Tensors) -> str | None:
     elif tensors.single_step:
         if tensors.dtype != spec.compute_dtype:
             return f"Recurra's kernels would convert every weight for one step in {tensors.dtype}"
-        if rows > IN_PLACE_STEPS and weights > _MOST_PACKED:
+        if rows > _MOST_ROWS and weights > _MOST_PACKED:
             return "Recurra's kernels are the slower for one step of many rows and weights"
         if name in ("RNN_TANH", "RNN_RELU") and rows * weights < _LEAST_RNN_WORK:
             return "Recurra's kernels are the slower for one small step of a plain RNN"

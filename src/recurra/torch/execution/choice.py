@@ -72,6 +72,18 @@ def stock_advantage(
     return bfloat16.advantage(request, request.tensors)
 
 
+def vendor_differentiates(call: LayerCall) -> bool:
+    """Whether a backward pass with `create_graph=True` should be PyTorch's own.
+
+    cuDNN has no second derivative, and PyTorch's masks would not be those of our forward pass.
+    """
+    if call.stack.random or call.stack.recompute or call.stack.device != "cpu" or not call.extent:
+        return False
+    given = call.lengths is not None, call.reset is not None
+    facts = place(call.x), call.x.dtype, call.extent[:2], True, given, ("graph", False)
+    return ask(call.stack, *facts).backend == "vendor"
+
+
 def require_plain_operations(stack: Stack, x: Tensor, watcher: str) -> None:
     """Reports a fallback to plain PyTorch operations, or raises if another back end is forced."""
     ask(stack, place(x), x.dtype, None, True, (False, False), (watcher, False))

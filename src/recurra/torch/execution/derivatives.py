@@ -1,7 +1,7 @@
 """Joins the kernels to autograd and to `torch.func`.
 
-First derivatives always come from the kernels. Only when one of them is itself differentiated
-is the call run again as plain PyTorch operations.
+First derivatives come from the kernels, which have no second ones. For those the call is run again
+in a form that PyTorch can differentiate: its own operator if it has one, or else plain operations.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
 from recurra.base.limits import require_memory
-from recurra.torch.execution import batching, choice, context, operators, runner, torch_ops
+from recurra.torch.execution import batching, choice, context, operators, runner, torch_ops, vendor
 from recurra.torch.execution.call import AUXILIARY, LayerCall
 from recurra.torch.execution.checks import check_operands
 from recurra.torch.execution.stack import Stack, stack_for
@@ -75,7 +75,10 @@ class Recurra(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (tape, *operands), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
         call = LayerCall(ctx.stack, operands, *ctx.rest)
-        if torch.is_grad_enabled() or not context.eager(cotangents) or _legacy_batched(cotangents):
+        plain = context.eager(cotangents) and not _legacy_batched(cotangents)
+        if plain and torch.is_grad_enabled() and choice.vendor_differentiates(call):
+            return None, *_vendor_gradients(call, cotangents, _awaited(ctx))
+        if not plain or torch.is_grad_enabled():
             return None, *_gradients(call, tape, cotangents, needed)
         # Hooks on saved tensors, and `weight.data = ...`, can have changed what was checked.
         assert call.extent
@@ -160,6 +163,31 @@ def _gradients(
         return _spread(_plain_gradients(call, cotangents, needed), needed)
     flags = "".join("y" if need else "n" for need in needed)  # torch.func would look into a list
     return _spread(_apply_backward(call.stack, flags, tape, *call.tensors, *cotangents), needed)
+
+
+def _awaited(node: Any) -> list[bool]:
+    """Which operands' gradients this backward pass uses: `autograd.grad` may want only a few."""
+
+    def awaits(receiver: Any) -> bool:
+        try:
+            return receiver is not None and torch._C._will_engine_execute_node(receiver)
+        except RuntimeError:  # it refuses to answer for the very leaves that were asked for
+            return True
+
+    return [awaits(receiver) for receiver, _ in node.next_functions]
+
+
+def _vendor_gradients(call: LayerCall, cotangents: Gradients, needed: Sequence[bool]) -> Gradients:
+    """Each operand gets an alias, so that these are partial derivatives even if two are tied."""
+    aliases = [tensor.view_as(tensor) for tensor in call.operands]
+    with torch.autocast("cpu", enabled=False):
+        results = vendor.run(call._replace(operands=aliases))
+        pairs = [(r, c) for r, c in zip(results, cotangents, strict=True) if c is not None]
+        if not pairs or not any(needed):
+            return [None] * len(aliases)
+        (outputs, given), wanted = zip(*pairs, strict=True), [*itertools.compress(aliases, needed)]
+        found = torch.autograd.grad(outputs, wanted, given, create_graph=True, allow_unused=True)
+    return _spread(found, needed)
 
 
 def _plain_gradients(
