@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -57,6 +58,32 @@ def test_quantized_weights_on_aarch64(level, cell, weight_dtype, tmp_path):
 @pytest.mark.parametrize("level", [name for name in LEVELS if name != "neon-dot"])
 def test_quantized_weights(level, weight_dtype, tmp_path):
     check(level, CELLS["gru"], tmp_path, 5, 38, weight_dtype=weight_dtype)
+
+
+@pytest.mark.parametrize(("inputs", "hidden"), [(7, 21), (32, 64), (45, 3)])
+def test_bfdot_multiplies_rounded_operands(inputs, hidden, tmp_path):
+    net = nets.random_net(CELLS["gru"], "reference", inputs, hidden, matmul_precision="medium")
+    c_library(net, tmp_path, target=ARM64, isa="neon-bf16")
+    assert "bfdot" in subprocess.check_output(
+        [f"{ARM64}-objdump", "-d", tmp_path / "net.o"], text=True
+    )
+    x, state = nets.random_input(net, 19, 1), nets.random_state(net, 1)
+    y, _ = exported.run(net, tmp_path, x, state, target=ARM64, cpu="max")
+
+    def rounded(array):
+        return array.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+    # Each step starts from the state that the code itself had, so no rounding falls otherwise.
+    w_ih, w_hh, b_ih, b_hh = (
+        net.weights[f"{a}_{b}_l0"] for a in ("weight", "bias") for b in ("ih", "hh")
+    )
+    h = np.concatenate([state[0], y[:-1]])
+    a, b = (
+        np.split(rounded(v) @ rounded(w).T + c, 3, -1)
+        for v, w, c in ((x, w_ih, b_ih), (h, w_hh, b_hh))
+    )
+    reset, update = (1 / (1 + np.exp(-a[k] - b[k])) for k in (0, 1))
+    nets.assert_close(y, update * h + (1 - update) * np.tanh(a[2] + reset * b[2]), 2e-6)
 
 
 @pytest.mark.parametrize("level", ["neon", "armv7", "rv64gc"])

@@ -11,3 +11,14 @@ LEVELS = {
 }
 _WIDEST = LEVELS["avx512"]
 LEVELS["avx512-halves"] = _WIDEST._replace(isa=_WIDEST.isa._replace(two_halves=True))
+
+
+def _real_or_twin(isa):
+    real = isa in hardware.supported() and hardware.permitted(isa)
+    return hardware.Hardware(isa, (isa if real else _RUNNABLE[0]).target())
+
+
+# The levels with bfloat16 products: on their own instructions if the host has them, else on twins.
+MATRIX_LEVELS = {n: _real_or_twin(isa) for n, isa in hardware.ISAS.items() if isa.bfloat16_dot}
+_AMX = MATRIX_LEVELS["amx"]
+MATRIX_LEVELS["amx-six"] = _AMX._replace(isa=_AMX.isa._replace(splits_float32=True))

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from levels import MATRIX_LEVELS
 from recurra import Spec, cells
+from recurra.backends.cpu.program import CpuProgram
 from recurra.backends.dispatch import table
 from recurra.backends.dispatch.request import Request, Rounding, Tensors
 from recurra.stack import schedule
 from recurra.torch import accelerate, enable, explain
 from recurra.torch.execution import rounding
+from recurra.torch.execution.stack import Stack
 from torch_models import flat
 
 LSTM, GRU = cells.LSTM(), cells.GRU()
@@ -129,3 +132,32 @@ def test_other_calls_stay(amx):
         assert explained(layer, x[:, :4])[0].backend == "cpu"
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             assert explained(layer, x)[0].backend == "cpu"
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("accelerated", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_our_own_products_serve_each_way_in(monkeypatch, way, accelerated):
+    """On AMX or its twins. An input just above 1 cancels against 1 only if it is rounded."""
+    monkeypatch.setattr(rounding, "_INSTRUCTION", "amx")
+    monkeypatch.setattr(rounding, "_ours", lambda: "amx")
+    programs = []
+
+    def program(_, schedule):
+        programs.append(schedule.matmul_precision)
+        return CpuProgram(schedule, MATRIX_LEVELS["amx"])
+
+    monkeypatch.setattr(Stack, "program", program)
+    dtype, manager, result_dtype = WAYS[way]
+    layer = nn.RNN(16, 16, nonlinearity="relu", bias=False, dtype=dtype)
+    with torch.no_grad():
+        layer.weight_hh_l0.zero_()
+        layer.weight_ih_l0.zero_()[:, :2] = torch.tensor([1.0, -1.0])
+        x = torch.ones(2, 8, 16)
+        x[..., 0] += 2.0**-10
+        x[..., 0, 0] = 3
+    with manager(), contextlib.nullcontext() if accelerated else enable():
+        y, _ = (accelerate(layer) if accelerated else layer)(x.to(dtype))
+    y.sum().backward()
+    assert y.dtype is result_dtype and set(programs) == {"medium"}
+    assert (y[:, 0] == 2).all() and not y[:, 1:].any()
+    assert (layer.weight_ih_l0.grad[:, 0] == 6).all()

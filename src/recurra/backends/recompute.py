@@ -35,9 +35,9 @@ class RecomputingProgram:
         assert schedule.recomputation
         self._schedule, self._dtype = schedule, np.dtype(schedule.dtype)
         self._role, self._checkpoints, replays = schedule.recomputation
-        self._programs = {one: compile(Schedule(schedule.dtype, (one,))) for one in schedule.passes}
+        self._programs = {one: compile(schedule.running(one)) for one in schedule.passes}
         self._replays = {
-            one: compile(Schedule(schedule.dtype, (replays[one.index],)))
+            one: compile(schedule.running(replays[one.index]))
             for one in (schedule.passes if self._role == "backward" else ())
         }
 

@@ -11,26 +11,10 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
 from recurra.backends.cpu.kernel.layout import KernelLayout
 from recurra.backends.cpu.kernel.time_loop import TimeLoop
-from recurra.graph.operations import Op
 from recurra.jit.flow import Module, table
 from recurra.jit.ir import I64, PTR, VOID, IrValue, call
-from recurra.stack.schedule import Schedule
 
-_MOST_STEPS = 8  # more would take more scratch, and hardly less time
-_STACK_VALUES = 1 << 13
-
-
-def block_steps(schedule: Schedule) -> int:
-    """Steps per block, a power of two. A block reads the input weights once.
-
-    An integer product keeps a copy of its operands on the stack, so wide ones get fewer.
-    """
-    products = [n for one in schedule.passes for n in one.step.nodes if n.op is Op.PRODUCT]
-    widest = max((node.args[0].width for node in products), default=0)
-    steps = _MOST_STEPS
-    while schedule.weight_dtype == "int8" and steps > 1 and steps * widest > _STACK_VALUES:
-        steps //= 2
-    return steps
+BLOCK_STEPS = 8  # a block reads the input weights once; more would take hardly less time
 
 
 class Cursor(NamedTuple):

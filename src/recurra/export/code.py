@@ -11,7 +11,7 @@ from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.kernel.weight_formats import FORMATS
-from recurra.export.blocks import Cursor, StepBlock, block_steps
+from recurra.export.blocks import BLOCK_STEPS, Cursor, StepBlock
 from recurra.export.interface import Interface, Scratch
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
@@ -36,7 +36,6 @@ class Code:
         self._itemsize = self._element.bits // 8
         self._packed = module.data(weights.content, LINE)
         self._packed_starts = dict(zip(schedule.passes, weights.starts, strict=True))
-        self._most = block_steps(schedule)
 
         @functools.cache
         def block(step: Step, variant: Variant) -> StepBlock:
@@ -44,7 +43,7 @@ class Code:
 
         def blocks(one: Pass) -> dict[int, StepBlock]:
             variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)
-            return {n: block(one.step, variant._replace(records=n)) for n in (self._most, 1)}
+            return {n: block(one.step, variant._replace(records=n)) for n in (BLOCK_STEPS, 1)}
 
         self._blocks = {one: blocks(one) for one in schedule.passes}
         arrays = [*interface.inputs, interface.output]
@@ -52,7 +51,7 @@ class Code:
         self._widths = {item.key: item.width for item in arrays} | dict(schedule.spares)
 
         spare = sum(schedule.spares.values()) * self._itemsize
-        step, sequence = (LINE + self._spares_start(steps) for steps in (1, self._most))
+        step, sequence = (LINE + self._spares_start(steps) for steps in (1, BLOCK_STEPS))
         self.scratch = Scratch(step + spare, sequence, spare)
 
         pointers, size = [PTR] * (2 + len(arrays)), Type(f"i{machine.target.address_bits}")
@@ -85,8 +84,8 @@ class Code:
         *arrays, count = rest
         steps = count if count.type == I64 else count.convert("zext", I64)
         scratch = _aligned(scratch)
-        buffers = self._buffers(arrays, scratch + self._spares_start(self._most), steps)
-        unwanted = Cursor(scratch + self._records_bytes(self._most))
+        buffers = self._buffers(arrays, scratch + self._spares_start(BLOCK_STEPS), steps)
+        unwanted = Cursor(scratch + self._records_bytes(BLOCK_STEPS))
         with flushing_subnormals(self._target):
             for one in self._schedule.passes:
                 cursors = self._cursors(one, buffers)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
 
 
 class Type(NamedTuple):
@@ -42,6 +42,7 @@ class Type(NamedTuple):
 
 BOOL, I8, I16, I32, I64 = map(Type, ("i1", "i8", "i16", "i32", "i64"))
 F16, F32, F64, PTR, VOID = map(Type, ("half", "float", "double", "ptr", "void"))
+BF16 = Type("bfloat")  # only converted and passed on
 
 
 class Body:
@@ -292,8 +293,9 @@ class Pointer(IrValue):
         return instruction(BOOL, f"extractvalue {result}, 1")
 
 
-def stack(element: Type, count: int) -> Pointer:
+def stack(element: Type, count: int, alignment: int = 0) -> Pointer:
     current = body.get()
     name = f"%v{next(current.numbers)}"
-    current.allocas.append(f"{name} = alloca [{count} x {element}]")
+    aligned = f", align {alignment}" if alignment else ""
+    current.allocas.append(f"{name} = alloca [{count} x {element}]{aligned}")
     return Pointer(IrValue(PTR, name), element)

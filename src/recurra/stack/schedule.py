@@ -107,6 +107,11 @@ class Schedule:
     weight_dtype: str | None = None  # of packed matrices, if narrower than `dtype`
     inputs: Mapping[str, int] = field(default_factory=dict)  # widths of the `input:` buffers
     recomputation: Recomputation | None = None
+    matmul_precision: str = "highest"
+
+    def running(self, *passes: Pass) -> Schedule:
+        """A schedule of other passes, with this one's arithmetic."""
+        return Schedule(self.dtype, passes, matmul_precision=self.matmul_precision)
 
 
 class Training(NamedTuple):
@@ -175,8 +180,8 @@ def training(
     spares = {gradient_port(between(k)): width for k in range(min(last, 2))}
     return Training(
         replace(forward, passes=tuple(taping)),
-        Schedule(forward.dtype, tuple(backward), spares),
-        Schedule(forward.dtype, tuple(weights)) if defer_weights else None,
+        replace(forward.running(*backward), spares=spares),
+        forward.running(*weights) if defer_weights else None,
     )
 
 
@@ -216,7 +221,8 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
             passes.append(Pass(step, layer, index, ending, reverse, reverse, windows, scalars))
         source = result
     inputs = {input_port(name): width for name, width in spec.inputs.items()}
-    return Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)
+    plain = Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)
+    return replace(plain, matmul_precision=spec.matmul_precision)
 
 
 def _between_width(spec: Spec) -> int:

@@ -28,6 +28,7 @@ CHOICES = {
     "input_mode": ("linear", "skip"),
     "dtype": ("float32", "float64", "float16", "bfloat16"),
     "compute_dtype": ("float32", "float64"),
+    "matmul_precision": ("highest", "high", "medium"),
 }
 WEIGHT_DTYPES = ("float16", "bfloat16", "int8")
 _MAX_OUTPUT_LEN = 1 << 40
@@ -66,6 +67,7 @@ class Spec:
     dtype: str = "float32"  # of x, y and the state
     compute_dtype: str = _Implied("float32")  # of weights and arithmetic; float64 if `dtype` is
     weight_dtype: str | None = None  # of the matrices, if quantized; for inference only
+    matmul_precision: str = "highest"  # else float32 products may round operands, to 16 or 8 bits
     dropout: float = 0.0  # between layers, drawn at every step
     input_dropout: float = 0.0  # on each layer's input, drawn once a sequence
     recurrent_dropout: float = 0.0  # on the first state as products read it, drawn once a sequence

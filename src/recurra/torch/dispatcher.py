@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 
 from recurra.base.memory import release_idle
 from recurra.torch.execution import choice, context, fast_path, rounding, route, unpacking
-from recurra.torch.execution.description import STOCK_GATES, describe_operator
+from recurra.torch.execution.description import STOCK_GATES, describe_operator, permitting
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.stack import stack_for
 from recurra.torch.execution.vendor import stock_kernel
@@ -131,10 +131,11 @@ def _run(
         raise _Declined("its input is empty, or has the wrong number of axes")
     if any(tensor.layout is not torch.strided for tensor in operands):
         raise _Declined("its tensors are not all dense")
-    run = functools.partial(route.run, description, train, False, batch_first)
     packing = (batch_sizes, None, None) if packed else None
     if not (autocast := context.autocast_dtype(x)):
-        return tuple(run(operands, None, None, packing))
+        return tuple(
+            route.run(description, train, False, batch_first, operands, None, None, packing)
+        )
 
     if allowed := rounding.allowed(x, autocast):
         stack = stack_for(description, train, False, x, packed)
@@ -142,6 +143,7 @@ def _run(
         size = steps, x.numel() // x.shape[-1] // max(steps, 1)
         if reason := choice.stock_advantage(stack, size, False, allowed):
             raise _Declined(reason)
+        description = permitting(description, allowed.precision)
     kinds = tuple([tensor.dtype for tensor in (x, weights[0], *states)])
     projected = states[0].shape[-1:] != states[-1].shape[-1:]
     settings = autocast, torch.backends.mkldnn.enabled, torch.is_grad_enabled()
@@ -149,7 +151,7 @@ def _run(
     with torch.autocast("cpu", enabled=False):
         # Stock saves a cast copy of its input, so the caller may go on to change the original.
         operands = [t.float() if t.dtype in route.HALVES else t for t in (x.clone(), *operands[1:])]
-        results = run(operands, None, None, packing)
+        results = route.run(description, train, False, batch_first, operands, None, None, packing)
         return tuple([result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)])
 
 

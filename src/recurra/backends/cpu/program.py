@@ -42,7 +42,7 @@ class CpuProgram:
     ) -> None:
         self._schedule, self._hardware, self._algorithm = schedule, hardware or host(), algorithm
         self._runtime = runtime()
-        self._variants: dict[tuple[bool, int], KernelTable] = {}
+        self._variants: dict[tuple[bool, int, bool], KernelTable] = {}
         self._launch = functools.lru_cache(maxsize=64)(self._new_launch)
         steps = [one.step for one in schedule.passes]
         products = [node for step in steps for node in step.nodes if node.op is Op.PRODUCT]
@@ -81,7 +81,8 @@ class CpuProgram:
         count = (threads or in_effect()).count
         itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
         sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
-        tables = self.tables()  # kernels that read weights in place need no more
+        # Kernels that read weights in place need no more.
+        tables = self.tables(few_rows=not packed and self._has_few_rows(*extent[:2]))
         threads_bytes = count * tables.scratch_stride + (count - 1) * tables.partial_bytes
         sizes.append(COUNTER_BYTES + threads_bytes + (0 if packed else tables.transient_bytes))
         return sum(size + memory.ALIGNMENT for size in sizes)
@@ -176,12 +177,14 @@ class CpuProgram:
         """The plan of a call with packed weights. It also holds for more steps and rows."""
         return self._new_launch((steps, batch, steps * batch), (0, steps), 0, threads, False, 0)
 
-    def tables(self, in_place: bool = False, batch: int = abi.GROUP_ROWS) -> KernelTable:
+    def tables(
+        self, in_place: bool = False, batch: int = abi.GROUP_ROWS, few_rows: bool = False
+    ) -> KernelTable:
         dynamic = self._algorithm == "persistent_dynamic"
-        key = in_place, min(batch, abi.GROUP_ROWS) if dynamic else abi.GROUP_ROWS
+        key = in_place, min(batch, abi.GROUP_ROWS) if dynamic else abi.GROUP_ROWS, few_rows
         if key not in self._variants:
             splits = self._algorithm.startswith("persistent") or None
-            choices = {"in_place": in_place, "rows": key[1], "splits": splits}
+            choices = {"in_place": in_place, "rows": key[1], "splits": splits, "few_rows": few_rows}
             self._variants.setdefault(key, KernelTable(self._schedule, self._hardware, **choices))
         return self._variants[key]
 
@@ -197,7 +200,13 @@ class CpuProgram:
         """`shape` is the steps, the rows, and the steps of all rows together."""
         in_place = live and shape[2] <= self._in_place_records
         rest = shape, span, seed, threads, live, slices, self._algorithm
-        return Launch(self.tables(in_place, shape[1]), self._hardware, *rest)
+        tables = self.tables(in_place, shape[1], live and self._has_few_rows(*shape[:2]))
+        return Launch(tables, self._hardware, *rest)
+
+    def _has_few_rows(self, steps: int, batch: int) -> bool:
+        """Whether weights that are packed for one such call get a format of their own."""
+        rounds = self._schedule.matmul_precision != "highest" or self._hardware.isa.splits_float32
+        return rounds and not self._schedule.weight_dtype and plan.waits_for_weights(steps, batch)
 
     def _spares(
         self, extent: Extent, buffers: Buffers, arena: memory.Arena | None

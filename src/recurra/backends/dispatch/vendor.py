@@ -15,6 +15,7 @@ CELLS = {
 }
 # Any other option must have its default, so a new one is refused until it is listed here.
 _FREE_OPTIONS = {"cell", "input_size", "hidden_size", "num_layers", "layout", "dtype", "dropout"}
+_FREE_OPTIONS |= {"matmul_precision"}  # it only permits
 _OTHER_VALUES = {"direction": "bidirectional", "bias": "none"}
 _TRAINING_OPTIONS = {"input_dropout", "recurrent_dropout"}
 

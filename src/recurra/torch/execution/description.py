@@ -18,7 +18,7 @@ from recurra import cells, storage
 from recurra.backends.dispatch import table, vendor
 from recurra.base.checks import MAX_COUNT
 from recurra.base.limits import checked_size
-from recurra.stack.spec import Spec, suffix
+from recurra.stack.spec import CHOICES, Spec, suffix
 from recurra.torch.execution.errors import ArgumentError
 
 AUTO = ("auto", "auto")
@@ -52,6 +52,17 @@ def parse(description: str, **overrides: Any) -> tuple[str, str, str, int | None
     recompute = checked_size("recompute", int(interval[0]), MAX_COUNT) if interval else None
     spec = dataclasses.replace(storage.parse(description[start:]), **overrides)
     return device, backend, algorithm, recompute, spec
+
+
+@functools.lru_cache(maxsize=1024)
+def permitting(description: str, precision: str) -> str:
+    """The same layer, whose products may be as coarse as that `matmul_precision` at the least."""
+    start, order = description.index("{"), CHOICES["matmul_precision"]
+    spec = storage.parse(description[start:])
+    coarser = max(spec.matmul_precision, precision, key=order.index)
+    return description[:start] + storage.describe(
+        dataclasses.replace(spec, matmul_precision=coarser)
+    )
 
 
 def on_gpu(description: str) -> str:

@@ -13,10 +13,10 @@ _SETTINGS = {"bf16": "medium", "tf32": "high"}  # as `set_float32_matmul_precisi
 
 
 def allowed(x: Tensor, autocast: torch.dtype | None) -> Rounding | None:
-    """For a call with input `x`. None also where the processor could not gain from it."""
-    if not _INSTRUCTION or not x.is_cpu or x.dtype is torch.float64:
-        return None
+    """For a call with input `x`. The global setting counts only where it does for PyTorch."""
     casts = (dtype := autocast or x.dtype) is torch.bfloat16
+    if not ((casts or _INSTRUCTION) and x.is_cpu):
+        return None
     setting = "bf16" if casts else torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     if setting not in _SETTINGS or not (casts or dtype is torch.float32):
         return None

@@ -19,6 +19,7 @@ from recurra.torch.execution import (
 )
 from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.checks import check_call
+from recurra.torch.execution.description import permitting
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.stack import stack_for
 
@@ -72,7 +73,8 @@ def run(
         raise ArgumentError(f"input has dtype {x.dtype}; expected a float of 16 bits or more")
     if autocast := context.autocast_dtype(x):
         operands = [t.float() if getattr(t, "dtype", None) in HALVES else t for t in operands]
-    allowed = rounding.allowed(x, autocast)
+    if allowed := rounding.allowed(x, autocast):
+        description = permitting(description, allowed.precision)
     stack = stack_for(description, training, history, x, packing is not None)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset)
     eager = context.eager(call.tensors)

@@ -1,6 +1,6 @@
 """Where each value of a staged step lives in memory, its weights included.
 
-Every space but the last is an array of records with a fixed stride, so kernels address them with
+All spaces but the last two are arrays of records with a fixed stride, so kernels address them with
 constants. Each value is padded to whole vectors. Padding may hold anything: it never reaches a
 product's operand, a sum or a caller's array. Only the tape's is zeroed, as PyTorch's hooks see it.
 
@@ -9,12 +9,14 @@ product's operand, a sum or a caller's array. Only the tape's is zeroed, as PyTo
     step       a record for each row: what one step's stages hand to each other
     old, new   a record for each row: the state; the two change places at every step
     packed     the weights
+    operands   each thread's own rounded copy of one product's operands, if any are rounded
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +25,19 @@ from recurra.backends.cpu import plan
 from recurra.backends.cpu.abi import GROUP_ROWS, LINE
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel.fission import cut
-from recurra.backends.cpu.kernel.weight_formats import FORMATS, Panels, matrix_bytes, shaped
+from recurra.backends.cpu.kernel.weight_formats import (
+    FORMATS,
+    TILE,
+    Panels,
+    WeightFormat,
+    matrix_bytes,
+    multiplied_as,
+    shaped,
+)
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.graph.stage import FusedLoop, Products, Section, stage
-from recurra.graph.step import Step
+from recurra.graph.step import Gradient, Step
 from recurra.stack import weight_dtypes
 from recurra.stack.schedule import Pass, Schedule, final_port, initial_port
 
@@ -41,10 +51,12 @@ class Place(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """A kernel's compile-time options. Only the first two change how weights are packed."""
+    """A kernel's compile-time options. Only the first four change how weights are packed."""
 
     in_place: bool = False  # products read the caller's weights where they lie
     formats: tuple[tuple[str, str], ...] = ()  # of the quantized matrices, by name
+    precision: str = "highest"  # the spec's `matmul_precision`
+    few_rows: bool = False  # a step's products will wait for their weights
     kept: tuple[str, ...] = ()  # the ports whose windows keep only the last steps
     splits: bool | None = None  # threads can divide its units; None: if it is large enough
     rows: int = GROUP_ROWS  # the most in a group
@@ -53,7 +65,24 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, schedule: Schedule, one: Pass) -> Variant:
         formats = tuple(weight_dtypes.formats(one, schedule.weight_dtype).items())
-        return cls(formats=formats, kept=tuple(p for p, w in one.windows.items() if w.keep))
+        kept = tuple(port for port, window in one.windows.items() if window.keep)
+        return cls(formats=formats, precision=schedule.matmul_precision, kept=kept)
+
+
+class OperandCopy(NamedTuple):
+    """Rounded operands, as rows of 32-bit words."""
+
+    span: int  # of one part of one operand
+    stride: int
+    rows: int
+
+    @property
+    def words(self) -> int:
+        return self.rows * self.stride
+
+
+def _whole_tiles(count: int) -> int:
+    return count + -count % TILE
 
 
 class KernelLayout:
@@ -74,7 +103,10 @@ class KernelLayout:
         self.panels: dict[Products, Panels] = {}
         self._sizes = dict.fromkeys(SPACES, 0)
         self.scalars = {name: self._reserve("packed", 1) for name in self.step.scalars}
+        self._l2_bytes = hardware.l2_bytes
         self._place_values()
+        self._operand_words = max(self._rounded_copies(), default=0)
+        self.spaces = (*SPACES, "operands") if self._operand_words else SPACES
 
         weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
         sizes = {one: matrix_bytes(one, panels.format) for one, panels in self.panels.items()}
@@ -108,7 +140,39 @@ class KernelLayout:
         for space in ("old", "new", "step", "chunk"):
             count = self.variant.records if space == "chunk" else self.variant.rows
             starts[space], end = end, end + count * self.strides[space]
+        if self._operand_words:
+            starts["operands"] = end + -end % (LINE // self.itemsize)
+            end = starts["operands"] + self._operand_words
         return starts, end
+
+    def operand_copy(self, stage: Products) -> OperandCopy:
+        form, operands = self.panels[stage].format, stage.nodes[0].args
+        span = _whole_tiles(form.terms(self.vectors(operands[0].width) * self.lanes))
+        rows = _whole_tiles(self.variant.records) if form.on_tiles else self.variant.records
+        return OperandCopy(span, self._stride(span * len(operands) * (form.parts or 1)), rows)
+
+    def gradient_format(self, gradient: Gradient) -> WeightFormat:
+        plain, widths = FORMATS[self._dtype], [factor.width for factor in gradient.factors]
+        if len(widths) == 1 or self.variant.few_rows or (self.isa.has_tiles and self.lanes != TILE):
+            return plain
+        return multiplied_as(plain, self.variant.precision, self.isa, (widths[0], widths[1]))
+
+    def factor_copy(self, gradient: Gradient, factor: OpNode) -> OperandCopy:
+        """Each of its rows pairs two records."""
+        span, parts = _whole_tiles(factor.width), self.gradient_format(gradient).parts
+        return OperandCopy(span, self._stride(span * parts), _whole_tiles(-(-GROUP_ROWS // 2)))
+
+    def _rounded_copies(self) -> Iterator[int]:
+        """The words that each product needs of the space `operands`."""
+        for one, panels in self.panels.items():
+            if panels.format.columns > 1:
+                copy = self.operand_copy(one)
+                yield copy.words + copy.rows  # and a scale for each
+        for gradient in self.step.gradients:
+            if (form := self.gradient_format(gradient)).parts:
+                left, right = (self.factor_copy(gradient, f) for f in gradient.factors)
+                turned = form.on_tiles * (form.parts * left.span + TILE) * left.rows
+                yield left.words + right.words + turned
 
     def _stride(self, size: int) -> int:
         """An odd number of cache lines, so that the rows of a tile fall into different sets."""
@@ -197,6 +261,11 @@ class KernelLayout:
         if self.in_place:
             panels = Panels(0, 1, vectors, int(first.attr.bias is not None), form, 1)
         else:
+            shape = first.args[0].width, first.width * gates
+            waits = self.variant.few_rows and one in self.sections[Section.LOOP]
+            if self.variant.precision == "medium":  # rounding live weights pays only beyond the L2
+                waits = waits and matrix_bytes(one, form) > self._l2_bytes
+            form = multiplied_as(form, self.variant.precision, self.isa, shape, waits)
             panels = shaped(one, vectors, form, self.isa, self._register_lanes // self.lanes)
         columns = panels.number * panels.width
         packed = self._reserve("packed", columns * panels.depth + gates * self.in_place)

@@ -1,24 +1,23 @@
 """Code for a matrix product of a range of records with packed weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from recurra.backends.cpu import plan
 from recurra.backends.cpu.abi import LINE
+from recurra.backends.cpu.kernel import amx, bfloat16
 from recurra.backends.cpu.kernel.dynamic_quantization import quantize_row
-from recurra.backends.cpu.kernel.frame import Frame, Index
+from recurra.backends.cpu.kernel.frame import Frame, Index, vector_loop
 from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.backends.cpu.kernel.microkernel import UNROLL, Tile
-from recurra.backends.cpu.kernel.weight_formats import Panels
+from recurra.backends.cpu.kernel.weight_formats import TILE, Panels
 from recurra.graph.stage import Products
 from recurra.jit.flow import cases, either, loop, table, when
-from recurra.jit.ir import IrValue, Pointer, Type, at_most, const, fma, select, stack
+from recurra.jit.ir import IrValue, Pointer, Type, at_most, const, fma, select
 
 _LATENCY_VECTORS = 8  # independent sums that keep two FMA units busy
 _FEW_ROWS = 3
-_STACK_WORDS = 1 << 14  # for an operand as integers
 
 
 class _Operand(NamedTuple):
@@ -41,28 +40,32 @@ def emit_products(
     if frame.share is not None:
         with when(frame.rows <= _FEW_ROWS):
             _fetch_operands(stage, frame)
-    if form.integer is None:
+    if form.columns == 1:
         operand = _Operand(frame.at(home._replace(offset=0)), layout.strides[home.space], None)
-        _tiles(stage, frame, operand, most_rows, backwards, descending)
-        return
-    # Each thread makes its own integer copy of the rows, which needs no barrier.
-    depth = first.args[0].width
-    stride = form.terms(layout.vectors(depth) * layout.lanes) | 1
-    block = max(1, min(most_rows, _STACK_WORDS // stride))
-    operand = _Operand(stack(form.lane, block * stride), stride, stack(layout.element, block))
-    blocks = (frame.rows + (block - 1)) // block
-    with loop(0, blocks) as number:
-        start = number * frame.rows // blocks
-        rows = (number + 1) * frame.rows // blocks - start
-        bases = {space: base + start * layout.strides[space] for space, base in frame.bases.items()}
-        part = replace(frame, bases=bases, rows=rows)
-        with loop(0, rows) as row:
-            target = Pointer(operand.rows + row * stride, form.integer)
-            scale = quantize_row(
-                part.at(home, row), depth, layout.lanes, target, form.unsigned(layout.level)
-            )
-            operand.scales[row] = scale  # type: ignore[index]
-        _tiles(stage, part, operand, block, backwards, descending)
+    else:
+        operand = _rounded_operand(stage, frame)
+    _tiles(stage, frame, operand, most_rows, backwards, descending)
+
+
+def _rounded_operand(stage: Products, frame: Frame) -> _Operand:
+    """Each thread makes its own copy of the rows, which needs no barrier."""
+    layout, form = frame.layout, frame.layout.panels[stage].format
+    copy, operands = layout.operand_copy(stage), stage.nodes[0].args
+    rows, depth = Pointer(frame.bases["operands"], form.lane), operands[0].width
+    scales = Pointer(rows + copy.words, layout.element)
+    with loop(0, frame.rows) as row:
+        for number, value in enumerate(operands):
+            source = frame.at(layout.home[value], row)
+            target = rows + (row * copy.stride + number * form.parts * copy.span)
+            if form.integer:
+                integers, unsigned = Pointer(target, form.integer), form.unsigned(layout.level)
+                scales[row] = quantize_row(source, depth, layout.lanes, integers, unsigned)
+                continue
+            for vector, valid in vector_loop(depth, 2 * TILE, 0, -(-depth // (2 * TILE))):
+                values = (source + vector * (2 * TILE)).load(valid).padded(2 * TILE)
+                for k, words in enumerate(bfloat16.words_along(layout.level, values, form.parts)):
+                    (target + (vector * TILE + k * copy.span)).store(words)
+    return _Operand(rows, copy.stride, scales if form.integer else None)
 
 
 def _tiles(
@@ -80,13 +83,25 @@ def _tiles(
     tallest = plan.tile_height(panels.registers, accumulators)
     few = min(tallest // 2, _FEW_ROWS, most_rows)
 
-    for is_few in either(frame.rows <= few) if few < most_rows else [True]:
+    # Only integer sums have the same bits on vectors as on tiles.
+    only_tiles = panels.format.on_tiles and panels.format.parts
+    for is_few in (
+        [False] if only_tiles else either(frame.rows <= few) if few < most_rows else [True]
+    ):
         if is_few:  # too few rows to fill the registers: take several panels at once
             for height in cases(frame.rows, range(1, few + 1)):
                 most = accumulators // (height * _registers(layout, panels, height))
                 for index, count in _strips(stop - start, most, panels.registers * height):
                     panel = select(backwards, stop - count - index, start + index)
                     _tile(stage, frame, operand, 0, height, panel, count)
+            continue
+        if panels.format.on_tiles:
+            with amx.configured(layout.level), loop(start, stop) as index:
+                panel = select(backwards, stop - 1 - index + start, index)
+                with loop(0, frame.rows, 2 * TILE) as row:
+                    size = select(frame.rows - row > TILE, 2 * TILE, TILE)
+                    for height in cases(size, [2 * TILE, TILE]):
+                        _tile(stage, frame, operand, row, height, panel, 1)
             continue
         # The rows are cut into tiles of nearly equal height: 8 is 4 + 4, not 6 + 2.
         tiles = (frame.rows + (tallest - 1)) // tallest
@@ -168,6 +183,19 @@ def _strips(panels: Index, most: int, sums_per_panel: int) -> Iterator[tuple[Ind
         done, count = stop_at, count // 2
 
 
+def _sums(layout: KernelLayout, stage: Products) -> list[tuple[int, int]]:
+    """What a product adds up: (an operand's offset in its row, the number of a block of terms)."""
+    form, operands = layout.panels[stage].format, stage.nodes[0].args
+    if form.columns == 1:
+        return [(layout.home[value].offset, k) for k, value in enumerate(operands)]
+    span, parts = layout.operand_copy(stage).span, form.parts or 1
+    return [
+        ((k * parts + left) * span, k * parts + right)
+        for left, right in bfloat16.partial_products(parts)
+        for k in range(len(operands))
+    ]
+
+
 def _tile(
     stage: Products,
     frame: Frame,
@@ -197,24 +225,29 @@ def _tile(
         initial = header(has_bias + 1, form.unsigned(layout.level), form.lane)
     else:
         initial = header(0, has_bias, layout.element)
-    arithmetic = (
-        partial(form.widened, layout.level, panels.paired),
-        partial(form.multiply_add, layout.level),
-    )
-    tile = Tile(height, initial, *arithmetic)
+    multiply_add = partial(form.multiply_add, layout.level)
+    tile: Tile | amx.TileBlock
+    if height < TILE:
+        tile = Tile(
+            height, initial, partial(form.widened, layout.level, panels.paired), multiply_add
+        )
+    else:
+        valid = at_most(frame.rows - row, height)
+        tile = amx.TileBlock(layout.level, height, valid, initial, multiply_add)
 
     weights = Pointer(start + (has_bias + form.header) * line, form.lane)
-    offsets = [0 if form.integer else layout.home[value].offset for value in first.args]
+    offsets, blocks = zip(*_sums(layout, stage), strict=True)
     depth, record = form.terms(first.args[0].width), operand.rows + row * operand.stride
     with loop(0, len(offsets)) as term:
         scalars = record + (table(offsets)[term] if offsets[1:] else offsets[0]), 1, operand.stride
         later = [(address + term * (depth * pace // UNROLL), pace) for address, pace in ahead]
-        vectors = weights + term * (depth * line), line, columns(form.lane)[:: 1 + panels.paired]
+        block = table(blocks)[term] if form.parts > 1 else term
+        vectors = weights + block * (depth * line), line, columns(form.lane)[:: 1 + panels.paired]
         tile.accumulate(depth, scalars, vectors, later)
 
     home = layout.home[first]._replace(pitch=panels.width)
     result = frame.at(home, row, panel)
-    for r, values in enumerate(tile.values):
+    for r, values in tile.rows():
         if operand.scales is not None:
             scale = operand.scales[row + r].splat(lanes)
             factors = header(has_bias, True, layout.element), header(0, has_bias, layout.element)

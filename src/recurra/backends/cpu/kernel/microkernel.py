@@ -1,10 +1,11 @@
 """The micro-kernel of every matrix product: a tile of accumulators that stays in registers.
 
 Each accumulator adds its terms in the order of their index, whatever the tile's shape. So a
-result has the same bits in any tile, and with any number of threads.
+result has the same bits in any tile, and with any number of threads. `amx.TileBlock` has the same
+methods, and another order: so a product of floats uses one or the other for any number of rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.kernel.frame import Index
@@ -32,6 +33,10 @@ class Tile:
     @property
     def values(self) -> list[list[IrValue]]:
         return [[variable.value for variable in row] for row in self._sums]
+
+    def rows(self) -> Iterator[tuple[Index, list[IrValue]]]:
+        """Writes the caller's loop body for each row: (its number, its sums)."""
+        return enumerate(self.values)
 
     def accumulate(
         self,

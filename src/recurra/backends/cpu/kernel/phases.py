@@ -10,7 +10,7 @@ from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import transfer
 from recurra.backends.cpu.kernel.elementwise import emit_fused_loop, splits_rows
 from recurra.backends.cpu.kernel.frame import Frame
-from recurra.backends.cpu.kernel.layout import SPACES, KernelLayout, Place
+from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.backends.cpu.kernel.matmul import emit_products
 from recurra.backends.cpu.kernel.matmul_unpacked import emit_in_place
 from recurra.backends.cpu.kernel.weight_gradients import emit_gradient
@@ -132,13 +132,13 @@ class Operations:
 
         def body(rows: IrValue, *args: IrValue) -> None:
             rest = iter(args)
-            bases = {space: Pointer(next(rest), layout.element) for space in SPACES}
+            bases = {space: Pointer(next(rest), layout.element) for space in layout.spaces}
             passed = {place: Pointer(next(rest), layout.element) for place in places}
             share = (next(rest), next(rest)) if layout.splittable else None
             emit(Frame(layout, bases, rows, share, passed), *rest)
 
         def emit_call(frame: Frame) -> None:
-            addresses = [*(frame.bases[space] for space in SPACES), *map(frame.at, places)]
+            addresses = [*(frame.bases[space] for space in layout.spaces), *map(frame.at, places)]
             args = [frame.rows, *addresses, *(frame.share or ()), *extra]
             call(VOID, self._module.define([a.type for a in args], body), *args)
 

@@ -14,7 +14,9 @@ from recurra.stack.schedule import Array
 
 def pack_quantized(layout: KernelLayout, weights: Mapping[str, Array], packed: Array) -> None:
     """`weights` are one pass's, by their names within the step, and `packed` its bytes."""
-    for stage, panels in layout.panels.items() if layout.variant.formats else ():
+    for stage, panels in layout.panels.items():
+        if not layout.variant.formats or panels.format.parts:  # see `packing`
+            continue
         size = panels.depth * panels.width * layout.isa.vector_bytes
         start = panels.offset * layout.itemsize
         target = packed[start : start + panels.number * size].reshape(panels.number, size)

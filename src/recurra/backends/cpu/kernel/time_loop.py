@@ -67,6 +67,8 @@ class TimeLoop:
         call, element = context.call, layout.element
         scratch = Pointer(context.group.scratch, element)
         bases = {space: scratch + start for space, start in layout.scratch()[0].items()}
+        if "operands" in bases:  # a team shares its first thread's scratch, but for this
+            bases["operands"] = bases["operands"].bytes_on(team.index * call.scratch_stride)
         bases["packed"] = Pointer(context.group.packed, element)
         tape = Pointer(call.slot(abi.Fixed.TAPE).data, element) + abi.TAPE_HEADER
         bases["tape"] = tape + context.one.tape_start * call.total

@@ -1,7 +1,8 @@
 """Packed weights: their formats, the instructions that multiply with each, and their panels.
 
 A product is a sum of terms. In each, one lane of a vector holds one weight, or a 32-bit word of
-integer weights for neighbouring columns. Integer sums are exact, and alike on every target.
+integer or bfloat16 weights for neighbouring columns. Integer sums are exact, and alike on every
+target.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from recurra.backends.cpu import plan
 from recurra.backends.cpu.hardware import Isa
+from recurra.backends.cpu.kernel import bfloat16
 from recurra.graph.stage import Products
 from recurra.jit.ir import (
     F16,
@@ -29,6 +31,7 @@ from recurra.jit.ir import (
     shuffle,
 )
 
+TILE = 16  # the rows of an AMX tile, and the words in each
 _BYTE_PAIRS = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
 _SHORT_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
@@ -37,11 +40,13 @@ class WeightFormat(NamedTuple):
     name: str
     lane: Type  # what one lane of a term holds
     integer: Type | None = None  # what weights and operands are, if not floats
+    parts: int = 0  # the bfloat16 numbers that each weight and operand is split into, if any
+    on_tiles: bool = False  # AMX multiplies it
 
     @property
     def columns(self) -> int:
         """Of the matrix, in one term."""
-        return self.lane.bits // self.integer.bits if self.integer else 1
+        return self.lane.bits // self.integer.bits if self.integer else 1 + bool(self.parts)
 
     @property
     def header(self) -> int:
@@ -49,7 +54,9 @@ class WeightFormat(NamedTuple):
         return (self.integer is not None) + (self.integer == I8)
 
     def terms(self, depth: int) -> int:
-        return -(-depth // self.columns)
+        """Of each part. Those past the matrix's columns are zeros."""
+        granule = TILE if self.on_tiles else 1
+        return -(-depth // (self.columns * granule)) * granule
 
     def unsigned(self, level: Isa) -> bool:
         """Whether the instructions want the operand's bytes with 128 added."""
@@ -57,15 +64,16 @@ class WeightFormat(NamedTuple):
 
     def temporaries(self, isa: Isa) -> int:
         """The registers that a tile gives up for this format."""
+        if self.parts:
+            return 2 * (not isa.bfloat16_dot)
         return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
 
     def widened(self, level: Isa, paired: bool, weights: IrValue) -> list[IrValue]:
         """The registers that one load gives. See `Panels.paired`."""
         if paired:
-            words = weights.viewed(I32)
-            return [half.convert("bitcast", F32) for half in (words << 16, words & -(1 << 16))]
+            return bfloat16.unpaired(weights.viewed(I32))
         if self.name == "bfloat16":
-            return [(weights.convert("zext", I32) << 16).convert("bitcast", F32)]
+            return [bfloat16.widened(weights)]
         if self.name == "float16" and level.converts_half:
             return [weights.convert("bitcast", F16).convert("fpext", F32)]
         return [_widened_half(weights) if self.name == "float16" else weights]
@@ -74,10 +82,10 @@ class WeightFormat(NamedTuple):
         self, level: Isa, operand: IrValue, weights: IrValue, total: IrValue
     ) -> IrValue:
         """`level` is the one whose instructions may be used; its vectors may be shorter."""
-        if self.integer is None:
+        if self.columns == 1:
             return fma(operand, weights, total)
         lanes = min(total.type.lanes, max(level.vector_bytes // 4, 1))
-        dot = _dot_bytes if self.integer == I8 else _dot_shorts
+        dot = bfloat16.dot if self.parts else _dot_bytes if self.integer == I8 else _dot_shorts
         starts = range(0, total.type.lanes, lanes)
         return joined(
             [dot(level, *(v.part(k, lanes) for v in (operand, weights, total))) for k in starts]
@@ -95,6 +103,29 @@ FORMATS = {  # widest first
         WeightFormat("int8", I32, I8),
     )
 }
+_SPLIT_NAMES = "bfloat16 pairs", "float32 in 2 bfloat16 parts", "float32 in 3 bfloat16 parts"
+
+
+def multiplied_as(
+    stored: WeightFormat, precision: str, isa: Isa, shape: tuple[int, int], few_rows: bool = False
+) -> WeightFormat:
+    """The fastest format that `precision` allows for a matrix of `shape`: (depth, columns).
+
+    `few_rows` promises that a product will wait for its weights, and not for its arithmetic.
+    """
+    if stored.integer:
+        form = FORMATS["int8"] if precision == "medium" else stored
+        fills_tiles = shape[0] >= 2 * TILE and shape[1] >= TILE
+        return form._replace(on_tiles=isa.has_tiles and form.integer == I8 and fills_tiles)
+    if precision == "medium":
+        parts = int(stored.lane != F64 and bool(isa.bfloat16_dot or few_rows))
+    elif isa.has_tiles and stored.lane == F32 and not few_rows:
+        parts = 2 if precision == "high" else 3 * isa.splits_float32
+    else:
+        parts = 0
+    if not parts or (isa.has_tiles and min(shape) < TILE):
+        return stored
+    return WeightFormat(_SPLIT_NAMES[parts - 1], I32, None, parts, isa.has_tiles)
 
 
 class Panels(NamedTuple):
@@ -104,7 +135,7 @@ class Panels(NamedTuple):
     range of units is one range of panels, and a gate of three vectors wastes no half panel.
     Weights that are read in place leave only the biases here, and each block's address.
     Integer weights have their scales after the bias, and bytes then the sum that an unsigned
-    operand starts from.
+    operand starts from. Split weights have all the terms of one part, and then those of the next.
     """
 
     offset: int
@@ -128,8 +159,9 @@ def shaped(stage: Products, vectors: int, form: WeightFormat, isa: Isa, most_joi
     """The panels of `vectors` columns, at offset 0."""
     first = stage.nodes[0]
     joined = min(most_joined, 1 << (vectors - 1).bit_length())
+    isa = isa._replace(panel_widths=(2, 1)) if form.on_tiles else isa
     width = plan.panel_width(-(-vectors // joined), isa) * joined
-    terms = sum(form.terms(operand.width) for operand in first.args)
+    terms = sum(form.terms(operand.width) for operand in first.args) * (form.parts or 1)
     per_vector = 2 if form.lane.bits == 16 else 1
     depth = (first.attr.bias is not None) + form.header + -(-terms // per_vector)
     return Panels(0, width, -(-vectors // width), depth, form, joined)
@@ -137,7 +169,7 @@ def shaped(stage: Products, vectors: int, form: WeightFormat, isa: Isa, most_joi
 
 def matrix_bytes(stage: Products, form: WeightFormat) -> int:
     terms = sum(node.width * form.terms(a.width) for node in stage.nodes for a in node.args)
-    return terms * form.lane.bits // 8
+    return terms * (form.parts or 1) * form.lane.bits // 8
 
 
 def _widened_half(halves: IrValue) -> IrValue:

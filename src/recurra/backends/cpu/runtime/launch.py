@@ -70,7 +70,8 @@ class Launch:
             "host_threads": max(host.size, threads.count),
         }
         self.header = abi.Call.encode(**self._fields)
-        areas = 1 if self.plan.split == abi.Split.UNITS else self.plan.threads
+        own_copies = any("operands" in layout.spaces for layout in tables.layouts)
+        areas = 1 if self.plan.split == abi.Split.UNITS and not own_copies else self.plan.threads
         self.scratch_bytes = work_sharing.COUNTER_BYTES + areas * tables.scratch_stride
         self.own_threads = 1 if threads.host else self.plan.threads
         self._partials_start = self.scratch_bytes + packs * tables.transient_bytes
