@@ -249,10 +249,12 @@ def check(case):
             expected = results(case)
         except Exception:
             return False
-        found = [results(case, recurra.torch.accelerate)]
+        # No compiled graph can be differentiated twice. A stock layer stays out of the graph.
+        twice_compiled = case.use == "penalty" and "aot" in case.changes
+        found = [] if twice_compiled else [results(case, recurra.torch.accelerate)]
         with recurra.torch.enable():
             found.append(results(case))
-    torch.testing.assert_close(found, [expected] * 2, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found, [expected] * len(found), rtol=1e-4, atol=1e-4)
     return True
 
 

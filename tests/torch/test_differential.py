@@ -42,6 +42,7 @@ def test_each_change(change):
         Case("LSTM", Sorted, (), "onnx"),
         Case("LSTM", LAYER_FORMS[0], ("script",), "onnx"),
         Case("GRU", LAYER_FORMS[2], ("script",), "onnx"),
+        Case("LSTM", LAYER_FORMS[2], ("script",), "onnx"),
     ],
     ids=str,
 )
@@ -53,6 +54,14 @@ def test_capture_leaves_the_batch_free(case):
 def test_an_exported_graph_under_torch_func(use):
     kinds = "relu", "deep"
     assert_agree((Case(kind, LAYER_FORMS[2], ("export",), use) for kind in kinds), use != "vmap")
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_layer_with_hooks_can_be_traced(kind):
+    assert_agree([Case(kind, LAYER_FORMS[0], ("prune", "trace"), "no_grad")], 1)
+    layer, x = accelerate(getattr(torch.nn, kind)(2, 3)), torch.ones(4, 2, 2)
+    layer.register_forward_hook(lambda module, arguments, results: results[0] * 2)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(-x), layer(-x))
 
 
 def test_an_exported_graph_never_drops_a_tangent():

@@ -42,6 +42,17 @@ class _Scriptable(nn.RNNBase):
         self._update_flat_weights()
         return self
 
+    def __dir__(self) -> list[str]:
+        """Hides the exported methods from `torch.jit.trace` if the layer has hooks.
+
+        The tracer compiles a module that exports any, hooks included, and few hooks compile.
+        """
+        names: list[str] = super().__dir__()  # type: ignore[no-untyped-call]
+        tracing = torch.jit._trace._trace_module_map is not None
+        if tracing and (self._forward_hooks or self._forward_pre_hooks):
+            return [name for name in names if name not in _Scriptable.__overloads__["forward"]]
+        return names
+
     def _script_run(
         self,
         x: Tensor,
@@ -67,6 +78,7 @@ class _Scriptable(nn.RNNBase):
         h = hx[0]
         options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
         if self.mode == "LSTM":
+            hx = [h, hx[1]]  # the ONNX exporter takes only a list that is spelled out
             if batch_sizes is None:
                 y, h, c = torch.lstm(x, hx, weights, *options, self.batch_first)
             else:
