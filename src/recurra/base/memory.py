@@ -22,7 +22,7 @@ ALIGNMENT = 64  # bytes: a cache line
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 _MOST_BLOCKS = 32  # idle in one pool
 _SMALL = 1 << 20  # bytes; only their number limits such blocks
-_WORTH_LEASING = 128 << 10  # bytes; malloc reuses smaller blocks by itself
+WORTH_LEASING = 128 << 10  # bytes; malloc reuses smaller blocks by itself
 _SLACK = 8 << 20  # bytes; lets the batches of a data set with varying lengths share a block
 
 
@@ -134,7 +134,7 @@ def borrow_buffer(what: str, size: int) -> Block:
 def lease(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An aligned array whose memory returns to `buffers` once its last view or tensor has gone."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if not _WORTH_LEASING <= size <= buffers.capacity:
+    if not WORTH_LEASING <= size <= buffers.capacity:
         return aligned(what, size).view(dtype).reshape(shape)
     block = borrow_buffer(what, size)
     # NumPy's views refer to the array that owns the memory, unless a memoryview stands between.

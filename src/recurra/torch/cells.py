@@ -14,6 +14,7 @@ from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
+from recurra.backends.dispatch.bfloat16 import LEAST_ROWS
 from recurra.base.limits import MAX_SIZE
 from recurra.base.memory import release_idle
 from recurra.torch.execution import arguments, choice, context, fast_path, rounding, route
@@ -46,6 +47,8 @@ def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
             return arguments.fx_leaf(cell, input, hx)
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+        if not as_layer and (dtype := _autocast_in_float32(cell, input)):
+            return _cast_step(cell, mode, input, hx, dtype)
         cast_or_transformed = context.autocasting() or context.transforming()
         as_layer = as_layer or (cast_or_transformed and input.is_cpu and not context.tracing())
     pair = mode == "LSTM"
@@ -58,6 +61,25 @@ def _step(cell: Any, mode: str, input: Tensor, hx: Any) -> Any:
         else:
             final = _on_pytorch(mode, input, weights, states)
     return tuple(final) if pair else final[0]
+
+
+def _autocast_in_float32(cell: Any, x: Tensor) -> torch.dtype | None:
+    """Autocast's dtype, if it is on and this step is best computed as though it were not."""
+    if not context.autocasting() or is_compiling() or not (x.is_cpu and context.eager((x,))):
+        return None
+    if any(p is not None and p.dtype is not torch.float32 for p in cell._parameters.values()):
+        return None
+    allowed = rounding.allowed(x, dtype := context.autocast_dtype(x))
+    return None if allowed and allowed.stock and x.shape[:-1].numel() >= LEAST_ROWS else dtype
+
+
+def _cast_step(cell: Any, mode: str, input: Tensor, hx: Any, dtype: torch.dtype) -> Any:
+    """The layers' rule for autocast, at less cost than a layer of one step."""
+    states = [state.float() for state in arguments.as_states(hx, 1 + (mode == "LSTM"))]
+    hx = states[0] if len(states) == 1 else states or None
+    with torch._C._DisableAutocast():
+        final = _step(cell, mode, input.float(), hx)
+    return tuple([state.to(dtype) for state in final]) if mode == "LSTM" else final.to(dtype)
 
 
 def _on_kernels(

@@ -19,9 +19,7 @@ from recurra.torch.execution import choice, context, fast_path, rounding, route,
 from recurra.torch.execution.description import STOCK_GATES, describe_operator, permitting
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.stack import stack_for
-from recurra.torch.execution.vendor import stock_kernel
-
-_libraries: list[torch.library.Library] = []
+from recurra.torch.execution.vendor import overrides, stock_kernel
 
 
 def enable() -> AbstractContextManager[None]:
@@ -30,9 +28,9 @@ def enable() -> AbstractContextManager[None]:
     In `with enable():`, it holds until the block ends, unless it was on before.
     """
     undo = contextlib.ExitStack()
-    if not _libraries:
+    if not overrides:
         library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-        _libraries.append(library)
+        overrides.append(library)
         for operator, kernel in _kernels().items():
             library.impl(operator, kernel, "AutogradCPU")
             selecting = functools.partial(_select, operator, kernel)
@@ -43,8 +41,8 @@ def enable() -> AbstractContextManager[None]:
 
 def disable() -> None:
     """Undoes `enable`. Layers from `accelerate`, and Recurra's own, are not affected."""
-    while _libraries:
-        _libraries.pop()._destroy()  # type: ignore[no-untyped-call]
+    while overrides:
+        overrides.pop()._destroy()  # type: ignore[no-untyped-call]
         for operator in _kernels():  # the Python dispatcher remembers which keys had a kernel
             operator._dispatch_cache.clear()
     release_idle()
@@ -82,7 +80,8 @@ def _padded(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
             quick = fast_path.sequence(description, train, batch_first, x, weights, states)
             if quick:
                 return tuple(quick)
-        return _run(mode, description, train, batch_first, x, None, states, weights)
+        if not choice.leaves_to_stock(description, train, batch_first, x, None, weights[0]):
+            return _run(mode, description, train, batch_first, x, None, states, weights)
     except (ArgumentError, _Declined) as reason:
         choice.declined(f"torch.{mode.lower()}", str(reason))
     results: tuple[Tensor, ...] = stock_kernel(mode.lower(), "input", *arguments)
@@ -95,7 +94,8 @@ def _packed(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
     states = hx if mode == "LSTM" else [hx]
     try:
         description = describe_operator(mode, weights, bias, layers, dropout, bidirectional)
-        return _run(mode, description, train, False, x, batch_sizes, states, weights)
+        if not choice.leaves_to_stock(description, train, False, x, batch_sizes, weights[0]):
+            return _run(mode, description, train, False, x, batch_sizes, states, weights)
     except (ArgumentError, _Declined) as reason:
         choice.declined(f"torch.{mode.lower()}", str(reason))
     results: tuple[Tensor, ...] = stock_kernel(mode.lower(), "data", *arguments)

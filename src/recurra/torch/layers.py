@@ -1,17 +1,21 @@
 """RNN, LSTM and GRU: torch.nn's own classes with another `forward`."""
 
+import contextlib
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
+from torch.nn.utils.rnn import PackedSequence
 
 from recurra.base.memory import release_idle
-from recurra.torch.execution import arguments, dynamo
+from recurra.torch.execution import arguments, choice, dynamo
 from recurra.torch.execution.arguments import Lengths, Steps
 from recurra.torch.execution.description import AUTO, describe_stock, forced, spelled
 from recurra.torch.execution.scripting import EXTRA_OPTIONS, OneState, TwoStates
 from recurra.torch.execution.weights import flat_weights
+
+_STOCK_ERRORS = AttributeError, IndexError, RuntimeError, TypeError, ValueError
 
 
 class _Layer(nn.RNNBase):
@@ -30,8 +34,8 @@ class _Layer(nn.RNNBase):
         super().__init__(*args, **kwargs)
         for name, value in options.items():
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
-        if (choice := forced(backend, algorithm)) != AUTO:
-            self._choice = choice
+        if (asked := forced(backend, algorithm)) != AUTO:
+            self._choice = asked
         self._describe()  # refuses a bad option now
 
     def forward(
@@ -52,7 +56,17 @@ class _Layer(nn.RNNBase):
         ):
             named: dict[str, Any] = {"lengths": lengths, "reset": reset, "all_states": all_states}
             return dynamo.outside(_Layer.forward, self, input, hx, **named)
-        layer = description, 2 if self.mode == "LSTM" else 1, flat_weights(self), training
+        weights = flat_weights(self)
+        if lengths is None and reset is None and not all_states:
+            # torch.nn does not check the states of packed input.
+            x, sizes = input[:2] if type(input) is PackedSequence and hx is None else (input, None)
+            if choice.leaves_to_stock(
+                description, training, self.batch_first, x, sizes, weights[0]
+            ):
+                # Bad input goes on to our own checks, which name the cause.
+                with contextlib.suppress(*_STOCK_ERRORS):
+                    return super().forward(input, hx)
+        layer = description, 2 if self.mode == "LSTM" else 1, weights, training
         return arguments.call(*layer, self.batch_first, input, hx, lengths, reset, None, all_states)
 
     def _describe(self) -> str:

@@ -19,10 +19,12 @@ _FREE_OPTIONS |= {"matmul_precision"}  # it only permits
 _OTHER_VALUES = {"direction": "bidirectional", "bias": "none"}
 _TRAINING_OPTIONS = {"input_dropout", "recurrent_dropout"}
 
-# Measured. A single step has no time loop to gain from, and our kernels must pack for one use.
+# Measured by benchmarks/never_slower.py. A short call has little time loop to gain from.
+TINY_STEPS = 4  # PyTorch runs so many of a plain RNN in the time that we prepare a call
 _MOST_ROWS = 32  # of one step, for which reading the weights in place is sure to win
-_MOST_PACKED = 150_000  # weights that one step of many rows can afford to pack
-_LEAST_RNN_WORK = 500_000  # multiplications; PyTorch's plain RNN step is only four calls
+_FEW_RECORDS = 16  # steps of all rows
+_MANY_WEIGHTS = 150_000  # more than a short call can afford to pack or to convert
+_SMALL_STEP = 500_000  # multiplications
 # Weights in a layer. PyTorch's LSTM has no entry, as it too packs them at every call.
 _LEAST_TRAINED: dict[str | None, int] = {"RNN_TANH": 0, "RNN_RELU": 0, "GRU": 300_000}
 
@@ -61,20 +63,29 @@ def lacking(request: Request, tensors: Tensors) -> str | None:
 def advantage(request: Request, tensors: Tensors) -> str | None:
     """Why those operators beat our CPU kernels, for a call that both can run."""
     spec, (steps, rows) = tensors.spec, request.size or (0, 0)
-    if steps != 1 or not tensors.eager or "lengths" in tensors.arguments:
+    if not steps or not tensors.eager or "lengths" in tensors.arguments:
+        return None
+    if tensors.training and spec.dropout and spec.num_layers > 1:  # its masks are not ours
         return None
     name, passes = mode(spec), spec.num_layers * spec.directions
     weights = sum(math.prod(p.shape) for p in spec.parameters.values() if len(p.shape) == 2)
+    plain_rnn, small = name in ("RNN_TANH", "RNN_RELU"), rows * weights < _SMALL_STEP
+    converts = tensors.dtype != spec.compute_dtype
+    if converts and (
+        tensors.single_step or (steps * rows <= _FEW_RECORDS and weights > _MANY_WEIGHTS)
+    ):
+        return f"Recurra's kernels would convert every {tensors.dtype} weight for a short call"
+    prepares = converts or "packed" in tensors.arguments
+    if prepares and small and steps * passes <= (TINY_STEPS if plain_rnn else 1):
+        return "Recurra's kernels are the slower for a tiny call of packed or 16-bit input"
+    if steps > 1 or converts:
+        return None
     if tensors.gradients:
-        plain = tensors.dtype == spec.compute_dtype and not (tensors.training and spec.dropout)
-        least = _LEAST_TRAINED.get(name, math.inf) * passes
-        if tensors.single_step or (plain and weights >= least):
+        if tensors.single_step or weights >= _LEAST_TRAINED.get(name, math.inf) * passes:
             return "Recurra's kernels are the slower for one step with gradients"
     elif tensors.single_step:
-        if tensors.dtype != spec.compute_dtype:
-            return f"Recurra's kernels would convert every weight for one step in {tensors.dtype}"
-        if rows > _MOST_ROWS and weights > _MOST_PACKED:
+        if rows > _MOST_ROWS and weights > _MANY_WEIGHTS:
             return "Recurra's kernels are the slower for one step of many rows and weights"
-        if name in ("RNN_TANH", "RNN_RELU") and rows * weights < _LEAST_RNN_WORK:
+        if plain_rnn and small:
             return "Recurra's kernels are the slower for one small step of a plain RNN"
     return None

@@ -47,7 +47,7 @@ def call(
     if lengths is not None and not lengths.dim() and isinstance(input, Tensor) and input.dim() == 2:
         lengths = lengths[None]
     further = [_data(f"inputs[{name!r}]", value, input) for name, value in (inputs or {}).items()]
-    operands = [_data("input", input, input), *further, *weights, *states]
+    operands = [input[0] if packing else input, *further, *weights, *states]
     flags = None if reset is None else _data("reset", reset, input)
     y, *rest = route.run(
         description, training, bool(all_states), batch_first, operands, lengths, flags, packing

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -138,12 +139,13 @@ def _packed_extent(batch_sizes: Tensor, total: int | None) -> Extent | None:
         raise ArgumentError(f"batch_sizes must be a 1-D int64 tensor, got {batch_sizes!r}")
     if total is None:
         return None
-    sizes = batch_sizes.numpy(force=True)
-    steps, batch = len(sizes), int(sizes[0]) if len(sizes) else 0
-    if steps and (sizes[-1] < 0 or (sizes[1:] > sizes[:-1]).any()):
-        raise ArgumentError(f"batch_sizes must not increase or be negative, got {sizes}")
-    if batch > total or sizes.sum() != total:
+    listed = batch_sizes.tolist()  # for a short call, NumPy's reductions would cost more
+    steps, batch = len(listed), listed[0] if listed else 0
+    if steps and (listed[-1] < 0 or listed != sorted(listed, reverse=True)):
+        raise ArgumentError(f"batch_sizes must not increase or be negative, got {batch_sizes}")
+    if sum(listed) != total:
         raise ArgumentError(
-            f"batch_sizes add up to {sum(sizes.tolist())}; expected {total}, the rows of input"
+            f"batch_sizes add up to {sum(listed)}; expected {total}, the rows of input"
         )
+    sizes = np.array(listed, np.int64)
     return Extent(steps, batch, conjugate(sizes), sizes.cumsum() - sizes)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from recurra.backends import dispatch
 from recurra.backends.dispatch import bfloat16, gpu, table
 from recurra.backends.dispatch.request import Request, Rounding, Tensors
+from recurra.backends.dispatch.vendor import TINY_STEPS
 from recurra.backends.interface import CannotRun, Choice, Explanation
 from recurra.stack.schedule import Extent
 from recurra.stack.spec import checked_fill
@@ -19,7 +21,7 @@ from recurra.torch.execution import context
 from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.context import allows_tf32, dtype_name
 from recurra.torch.execution.host import threads
-from recurra.torch.execution.stack import Stack
+from recurra.torch.execution.stack import Stack, stack_for
 
 logger = logging.getLogger("recurra")
 _FOREIGN = {"vendor": "PyTorch's own kernels", "torch_ops": "plain PyTorch operations"}
@@ -70,6 +72,31 @@ def stock_advantage(
     request = _request(stack, ("cpu", 0, False), torch.float32, *facts)
     assert request.tensors
     return bfloat16.advantage(request, request.tensors)
+
+
+def leaves_to_stock(
+    description: str, training: bool, batch_first: bool, x: Any, batch_sizes: Any, weight: Any
+) -> bool:
+    """Whether a call with no options is so short that it should go straight to stock.
+
+    The general route would take it to the same kernels, but its cost shows in so short a call.
+    """
+    if type(x) is not Tensor or is_dynamo_compiling():
+        return False
+    if not (grad := torch.is_grad_enabled()) and batch_sizes is None and x.itemsize > 2:
+        return False  # the fast path's
+    if context.autocasting() or listener.get() is not None or not context.eager((x, weight)):
+        return False
+    if batch_sizes is None:
+        size = tuple(x.shape)[1::-1] if batch_first else tuple(x.shape)[:2]
+    else:
+        size = len(rows := batch_sizes.tolist()), *rows[:1]
+    if x.dim() != 2 + (batch_sizes is None) or not (0 < size[0] <= TINY_STEPS and x.is_cpu):
+        return False
+    stack = stack_for(description, training, False, x, batch_sizes is not None)
+    gradients = grad and (x.requires_grad or getattr(weight, "requires_grad", False))
+    facts = ("cpu", 0, False), x.dtype, size, gradients
+    return stack.backend == "auto" and ask(stack, *facts).backend == "vendor"
 
 
 def vendor_differentiates(call: LayerCall) -> bool:

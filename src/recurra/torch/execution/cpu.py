@@ -14,7 +14,7 @@ from torch import Tensor
 
 from recurra.backends.interface import Program
 from recurra.base.limits import require_memory
-from recurra.base.memory import WORTH_HUGE_PAGES, advise_huge_pages, lease
+from recurra.base.memory import WORTH_HUGE_PAGES, WORTH_LEASING, advise_huge_pages, lease
 from recurra.stack.schedule import Array, Schedule
 from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.checks import check_memory
@@ -93,6 +93,8 @@ def _dense_layout(shape: Shape, dtype: torch.dtype) -> tuple[Shape, int]:
 
 
 def new_tape(stack: Stack, x: Tensor, size: int) -> Tensor:
+    if size * stack.dtype.itemsize < WORTH_LEASING:
+        return empty_strided((size,), (1,), stack.dtype)  # type: ignore[no-any-return]
     return torch.from_numpy(lease("the tape", (size,), stack.array_dtype))
 
 

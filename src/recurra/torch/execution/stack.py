@@ -51,7 +51,8 @@ class Stack:
         self.spec, self.array_dtype = spec, np.dtype(spec.compute_dtype)
         self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
         self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
-        self.label = f"recurra::{(vendor.mode(spec) or 'recurrent').lower()}"  # for the profiler
+        self.operator = (vendor.mode(spec) or "").lower()  # ATen's for this cell, if it has one
+        self.label = f"recurra::{self.operator or 'recurrent'}"  # for the profiler
         self.passes = spec.num_layers * spec.directions
         self.sequence_ports = (X, *map(input_port, spec.inputs))
         self.sequence_sizes = (spec.input_size, *spec.inputs.values())

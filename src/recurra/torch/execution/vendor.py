@@ -8,9 +8,10 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from recurra.backends.dispatch import vendor
 from recurra.torch.execution import context
 from recurra.torch.execution.call import LayerCall
+
+overrides: list[torch.library.Library] = []  # holds our kernels while `enable` is on
 
 
 def run(call: LayerCall) -> list[Tensor]:
@@ -49,7 +50,7 @@ def _run(
     call: LayerCall, x: Tensor, batch_sizes: Tensor | None, states: Sequence[Tensor]
 ) -> list[Tensor]:
     spec, training, weights = call.stack.spec, call.stack.training, call.split()[1]
-    name, layers, both = str(vendor.mode(spec)).lower(), spec.num_layers, spec.directions == 2
+    name, layers, both = call.stack.operator, spec.num_layers, spec.directions == 2
     bias, dropout = spec.bias == "both", spec.dropout if training else 0.0
     # cuDNN has a backward only in training mode, which with no dropout gives the same results.
     train = training or (x.is_cuda and torch.is_grad_enabled())
@@ -78,7 +79,7 @@ def _aten(
     """`options` are those of `torch.lstm`, from `has_biases` to `bidirectional`."""
     tail = list(states) if name == "lstm" else states[0], list(weights), *options
     arguments = (x, *tail, False) if batch_sizes is None else (x, batch_sizes, *tail)
-    if x.is_cpu and context.eager((x, *states, *weights)):
+    if overrides and x.is_cpu and context.eager((x, *states, *weights)):
         return list(stock_kernel(name, "input" if batch_sizes is None else "data", *arguments))
     return list(getattr(torch, name)(*arguments))
 
