@@ -103,6 +103,9 @@ def _on_kernels(
     stack, chosen = _ask(mode, sizes, bias, x.dtype, place, rows, not inferring)
     final: Sequence[Tensor] = ()
     if chosen.backend == "cpu":
+        if rows >= LEAST_ROWS and (reason := _stock_advantage(stack.key[0], x)):
+            choice.declined(type(cell).__name__, reason)
+            return ()
         final = fast_path.step(stack, x, weights if bias else weights[:2], states)
         if not final:
             choice.declined(type(cell).__name__, "its tensors are empty or irregular")

@@ -22,6 +22,7 @@ _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
 # For weights of up to so many L2 caches, the rows for which a thread does well to read them all.
 # The last stands for the L3: a virtual machine does not tell how much of it is ours.
 _ROWS_BY_WEIGHTS = (4, 2), (32, 8)
+_THREADS_PER_L3 = 32  # more than so many, each reading all the weights, use up its bandwidth
 _IN_PLACE_RECORDS = 8, 64  # the least and the most that `in_place_records` gives
 
 
@@ -181,7 +182,10 @@ def _division(
         (rows for size, rows in _ROWS_BY_WEIGHTS if problem.weight_bytes <= size * l2_bytes),
         GROUP_ROWS // 2,
     )
-    rows_suffice = wanted == 1 or batch >= wanted * (1 if cached else least_rows)
+    if cached:  # a team that is too small to use the cores loses even to fewer rows than cores
+        rows_suffice = batch >= wanted or batch * siblings >= 2 * team
+    else:
+        rows_suffice = wanted == 1 or batch >= wanted * least_rows * -(-threads // _THREADS_PER_L3)
     if problem.splittable and team > 1 and not (slices > 1 or (rows_suffice and not slices)):
         return team, Split.UNITS, 1
     slices = slices or max(1, min(wanted, batch if cached else batch // 2))
