@@ -152,7 +152,7 @@ def test_our_own_products_serve_each_way_in(monkeypatch, way, accelerated):
     with torch.no_grad():
         layer.weight_hh_l0.zero_()
         layer.weight_ih_l0.zero_()[:, :2] = torch.tensor([1.0, -1.0])
-        x = torch.ones(2, 8, 16)
+        x = torch.ones(5, 8, 16)
         x[..., 0] += 2.0**-10
         x[..., 0, 0] = 3
     with manager(), contextlib.nullcontext() if accelerated else enable():
@@ -160,4 +160,4 @@ def test_our_own_products_serve_each_way_in(monkeypatch, way, accelerated):
     y.sum().backward()
     assert y.dtype is result_dtype and set(programs) == {"medium"}
     assert (y[:, 0] == 2).all() and not y[:, 1:].any()
-    assert (layer.weight_ih_l0.grad[:, 0] == 6).all()
+    assert (layer.weight_ih_l0.grad[:, 0] == 15).all()

@@ -160,14 +160,12 @@ def _as_layer(
 
 
 def _stock_advantage(description: str, x: Tensor) -> str | None:
-    """Why PyTorch's own cell is the faster under bfloat16 autocast, if it is."""
-    if not (context.eager((x,)) and x.dim() == 2 and (autocast := context.autocast_dtype(x))):
+    """Why PyTorch's own cell is the faster where it may multiply in bfloat16, if it is."""
+    allowed = rounding.allowed(x, context.autocast_dtype(x))
+    if not allowed or x.dim() != 2 or not context.eager((x,)):
         return None
-    stack, allowed = (
-        stack_of(description, False, False, False, False),
-        rounding.allowed(x, autocast),
-    )
-    return allowed and choice.stock_advantage(stack, (1, len(x)), True, allowed)
+    stack = stack_of(description, False, False, False, False)
+    return choice.stock_advantage(stack, (1, len(x)), True, allowed)
 
 
 def _check_shapes(mode: str, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> None:
