@@ -9,6 +9,7 @@ import pytest
 import own_cells
 from gradients import assert_all_close, random_problem
 from recurra import Spec, cells
+from recurra.base import memory
 from recurra.train import forward, initial_weights, tape_size
 
 AUGRU = Spec(own_cells.augru, 3, 3, 3, direction="bidirectional", merge="sum", dtype="float64")
@@ -38,11 +39,27 @@ def test_recompute_changes_no_result(spec, recompute, backend):
     assert_all_close(problem.backward(tape), problem.backward(expected_tape))
 
 
+def test_a_large_tape_is_reused_only_once_it_has_gone():
+    spec = Spec(cells.LSTM(), 38, 19)
+    random = np.random.default_rng(0)
+    weights, dy = initial_weights(spec, random), np.ones((1000, 8, 19), np.float32)
+    x, other = random.standard_normal((2, 1000, 8, 38), np.float32)
+    expected = forward(spec, weights, x)[2].backward_data(dy).x
+    tracemalloc.start()
+    tape = forward(spec, weights, x)[2]
+    _, taken = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert taken < tape_size(spec, 1000, 8)  # bytes against elements: under a quarter
+    forward(spec, weights, other)
+    np.testing.assert_array_equal(tape.backward_data(dy).x, expected)
+
+
 def test_recompute_saves_memory():
     problem = random_problem(Spec(cells.LSTM(), 38, 19), 4000, 8)
 
     def peak(**options):
         problem.gradients("cpu", **options)
+        memory.buffers.release()  # or the last tape would serve again, unseen
         tracemalloc.start()
         problem.gradients("cpu", **options)
         _, size = tracemalloc.get_traced_memory()

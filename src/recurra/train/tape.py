@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from recurra.base.checks import States, check_names, checked_flat, checked_target
 from recurra.base.limits import checked_choice
-from recurra.base.memory import allocate
+from recurra.base.memory import WORTH_HUGE_PAGES, allocate, lease
 from recurra.graph.derive import gradient_port
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
@@ -41,7 +41,9 @@ class TapeBuffer:
     def __init__(self, trainer: Trainer, extent: Extent, buffer: Any = None) -> None:
         needed, dtype = self.size(trainer, extent), trainer.spec.compute_dtype
         if buffer is None:
-            buffer = allocate("the tape (recompute= makes it smaller)", (needed,), dtype)
+            large = needed * np.dtype(dtype).itemsize >= WORTH_HUGE_PAGES  # fresh pages are slow
+            source = lease if large else allocate
+            buffer = source("the tape (recompute= makes it smaller)", (needed,), dtype)
         self._buffer = checked_flat("buffer", buffer, dtype, needed, "tape_size")[:needed]
         self._head, self.tape = self._buffer[:_STAMP].view(np.uint8), self._buffer[_STAMP:]
         self._stamp = os.urandom(len(self._head))
