@@ -1,6 +1,7 @@
 """Exported nets, linked with Debian's cross compilers and run on the least processor of a level."""
 
 import dataclasses
+import re
 import subprocess
 
 import ml_dtypes
@@ -157,3 +158,14 @@ def test_levels_that_qemu_lacks_compile_to_their_instructions(isa, tmp_path):
     listing = subprocess.check_output([f"{X86}-objdump", "-d", code], text=True)
     assert ("vpdpbusd" in listing, "zmm" in listing) == ("vnni" in isa, "512" in isa)
     assert ("vpdpwssd" in listing, "vpmaddwd" in listing) == ("vnni" in isa, "vnni" not in isa)
+
+
+@pytest.mark.parametrize(
+    ("isa", "hidden", "register"),
+    [("avx512", 20, "zmm"), ("avx512", 40, "zmm"), ("avx2", 12, "ymm")],
+)
+def test_a_narrow_row_fills_whole_registers_with_its_gates(isa, hidden, register, tmp_path):
+    net = nets.random_net(CELLS["lstm"], "reference", 1, hidden)
+    code, *_ = c_library(net, tmp_path, target=X86, isa=isa)
+    listing = subprocess.check_output([f"{X86}-objdump", "-d", code], text=True)
+    assert re.search(f"vdivps.*{register}", listing)

@@ -21,7 +21,7 @@ def emit_fused_loop(stage: FusedLoop, frame: Frame) -> None:
     """Several vectors go through the loop together, to hide the latency of its operations.
 
     They are neighbours in a row, so that stores fill whole cache lines, or, if rows are too
-    short for that, the same vector of neighbouring rows.
+    short for that and there are several, the same vector of neighbouring rows.
     """
     layout, together = frame.layout, frame.layout.isa.interleave
     rows: tuple[Index, Index] = (0, frame.rows)
@@ -32,7 +32,10 @@ def emit_fused_loop(stage: FusedLoop, frame: Frame) -> None:
         vectors = frame.own_vectors(stage.width)
     short = stage.width < together * layout.lanes
     for row, height in _runs(*rows, together if short else 1):
-        _rows(stage, frame, [row + k for k in range(height)], vectors, 1 if short else together)
+        along = together if height == 1 else 1
+        # A row's sum must run in the same order alone as beside other rows.
+        chains = 1 if short else together
+        _rows(stage, frame, [row + k for k in range(height)], vectors, along, chains)
 
 
 def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
@@ -43,7 +46,7 @@ def _runs(start: Index, stop: Index, size: int) -> Iterator[tuple[Index, int]]:
         if not known or start != end:
             with loop(start, end, size) as first:
                 yield first, size
-        start, size = end, size // 2 if known else int(size > 1)
+        start, size = end, size // 2 if known else size // 4 or int(size > 1)
 
 
 def _rows(
@@ -52,11 +55,13 @@ def _rows(
     rows: Sequence[Index],
     vectors: tuple[Index, Index],
     together: int,
+    chains: int,
 ) -> None:
+    """Takes `together` vectors of each row at a time. A row's sum has `chains` accumulators."""
     layout, lanes = frame.layout, frame.layout.lanes
     zero = const(layout.element.times(lanes), 0)
     sums = {
-        node: [[Variable(zero) for _ in range(together)] for _ in rows]
+        node: [[Variable(zero) for _ in range(chains)] for _ in rows]
         for node in stage.nodes
         if node.op is Op.SUM
     }
@@ -66,12 +71,14 @@ def _rows(
         if node.op is Op.BROADCAST
     }
 
+    records = [frame.at_row(row) for row in rows]
+
     def evaluate(vector: Index, count: int, valid: int = lanes) -> None:
         """The vectors are joined into one long one, which LLVM runs as interleaved pieces."""
         spots = list(itertools.product(range(len(rows)), range(count)))
 
         def addresses(place: Place) -> list[Pointer]:
-            return [frame.at(place, rows[r], vector + k) for r, k in spots]
+            return [records[r].at(place, 0, vector) + k * place.pitch * lanes for r, k in spots]
 
         values = {
             node: joined([address.load(lanes) for address in addresses(layout.home[node])])
@@ -95,7 +102,7 @@ def _rows(
             term = values[node.args[0]].part(n * lanes, lanes)
             if valid < lanes:
                 term = select(lane_numbers(lanes) < valid, term, 0.0)
-            sums[node][r][k].add(term)
+            sums[node][r][k % chains].add(term)
 
     # Only a sum has to tell a partial vector from a whole one.
     full, rest = divmod(stage.width, lanes)
