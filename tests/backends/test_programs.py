@@ -68,14 +68,16 @@ def test_recomputation_gives_what_a_whole_tape_gives(extent, frozen, backend):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("name", SHIPPED)
-def test_a_forward_run_writes_every_element_of_its_tape(name, threads):
+@pytest.mark.parametrize(
+    ("name", "size"), [*((name, 19) for name in SHIPPED), *((min(SHIPPED), n) for n in (3, 9))]
+)
+def test_a_forward_run_writes_every_element_of_its_tape(name, size, threads):
     """The scratch memory and the tape hold NaN before, and x's columns are not adjacent."""
-    spec = Spec(SHIPPED[name], 19, 19, input_dropout=0.2, zoneout=0.1)
+    spec = Spec(SHIPPED[name], size, size, input_dropout=0.2, zoneout=0.1)
     forward = schedule.training(schedule.inference(spec, True)).forward
     program = dispatch.program(forward, "cpu", "persistent_static" if threads > 1 else "auto")
     extent, weights = Extent(5, 3, np.array([5, 2, 4])), random_weights(spec)
-    widths = {"x": 19, "y": spec.output_size, **forward.inputs}
+    widths = {"x": size, "y": spec.output_size, **forward.inputs}
     buffers = {n: np.ones(extent.shape(2 * w), np.float32)[..., ::2] for n, w in widths.items()}
     buffers["tape"] = tape = np.full(program.tape_size(extent), np.nan, np.float32)
     size = program.workspace_size(extent, Threads(threads), packed=False)

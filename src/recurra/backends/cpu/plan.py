@@ -68,13 +68,13 @@ def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:
     """The instruction set with shorter vectors, where those save much padding.
 
     Maps and products join short vectors into whole registers (`joins`). Weight gradients and
-    weights read in place cannot, so for them the saving has to be half.
+    weights read in place cannot, so for them the saving has to be a third.
     """
 
     def padded(size: int) -> int:
         return sum(row + -row % size for row in row_bytes)
 
-    most = 7 / 8 if joins else 1 / 2
+    most = 7 / 8 if joins else 2 / 3
     while (half := isa.vector_bytes // 2) >= 16 and 0 < padded(half) <= most * padded(2 * half):
         isa = isa._replace(vector_bytes=half, interleave=2 * isa.interleave)
     return isa

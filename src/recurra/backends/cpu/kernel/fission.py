@@ -15,6 +15,8 @@ def cut(stage: Stage) -> list[Stage]:
     """The stage itself, or loops that do its work one after another."""
     if not isinstance(stage, FusedLoop) or any(node.op is Op.SUM for node in stage.nodes):
         return [stage]
+    if stage.width == 1:  # its rows overlap already
+        return [stage]
     slow = {n for n in stage.nodes if n.op.cost is Cost.SLOW}
     depth = dict.fromkeys(stage.reads, 0)  # the slow functions in a value's longest chain
     for node in stage.nodes:

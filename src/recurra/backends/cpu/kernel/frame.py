@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recurra.backends.cpu.kernel.layout import KernelLayout, Place
 from recurra.jit.flow import loop, when
@@ -28,6 +29,12 @@ class Frame:
         record = base + row * self.layout.strides[place.space]
         offset = 0 if place in self.passed else place.offset
         return record + vector * (place.pitch * self.layout.lanes) + offset
+
+    def at_row(self, row: Index) -> Frame:
+        """The frame whose first record is `row`, for a loop along that record."""
+        strides = self.layout.strides
+        bases = {s: (base + row * strides.get(s, 0)).opaque() for s, base in self.bases.items()}
+        return replace(self, bases=bases)
 
     def own_rows(self) -> tuple[Index, Index]:
         if self.share is None:
@@ -55,9 +62,10 @@ class Frame:
         (start, stop), vectors = own, self.layout.vectors(next(iter(padding.values())).start)
         with nullcontext() if isinstance(stop, int) else when((stop >= vectors) & (stop > start)):
             for place, columns in padding.items():
-                zeros = const(self.layout.element.times(len(columns)), 0)
-                for row in rows:
-                    (self.at(place, row) + columns.start).store(zeros)
+                size = 1 << len(columns).bit_length() - 1  # two such stores, overlapping, cover it
+                zeros = const(self.layout.element.times(size), 0)
+                for row, column in itertools.product(rows, {columns.start, columns.stop - size}):
+                    (self.at(place, row) + column).store(zeros)
 
 
 def vector_loop(width: int, lanes: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:

@@ -95,7 +95,11 @@ class KernelLayout:
         self.itemsize = np.dtype(dtype).itemsize
         nodes = [node for stages in self.sections.values() for one in stages for node in one.nodes]
         rows = [node.width * self.itemsize for node in nodes if node.width > 1]
-        self.isa = plan.fitted(hardware.isa, rows, not step.gradients and not self.in_place)
+        # Kernels that share a tape agree on its vectors, and take none that are longer.
+        taped = [width * self.itemsize for width in step.tape if width > 1]
+        longest = plan.fitted(hardware.isa, taped, joins=False)
+        self._tape_lanes = longest.vector_bytes // self.itemsize
+        self.isa = plan.fitted(longest, rows, not step.gradients and not self.in_place)
         self._register_lanes = hardware.isa.vector_bytes // self.itemsize
         self.lanes = self.isa.vector_bytes // self.itemsize
         self.home: dict[OpNode, Place] = {}
@@ -187,9 +191,8 @@ class KernelLayout:
 
     def _place_values(self) -> None:
         step = self.step
-        # Slots fill whole registers, so that kernels with different vectors agree on the tape.
         slots = [
-            self._reserve("tape", self.vectors(width + -width % self._register_lanes))
+            self._reserve("tape", self.vectors(width + -width % self._tape_lanes))
             for width in step.tape
         ]
         edges = [*(slot.offset for slot in slots), self._stride(self._sizes["tape"])]
