@@ -8,7 +8,7 @@ needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 EMULATION = qemu-user $(foreach t,aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu,gcc-$(t)) \
     $(foreach a,arm64 armhf riscv64,libc6-dev-$(a)-cross)
 
-.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint stress test test-full versions
+.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint matrix-check stress test test-full versions
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -44,6 +44,11 @@ chart: $(call needs,full openvino)
 versions:
 	$(or $(OLDEST),python3.11) tests/support/versions.py oldest build/oldest
 	$(or $(NEWEST),python3.13) tests/support/versions.py newest build/newest
+
+# On a processor with AMX or bfloat16 dot products: tests their real instructions, and times them.
+matrix-check: $(call needs,dev)
+	$(BIN)/python -m pytest tests/backends/cpu/test_matrix_engines.py tests/torch/test_bfloat16.py
+	$(BIN)/python benchmarks/matrix_engines.py $(ARGS)
 
 stress: $(call needs,core)
 	$(BIN)/python tests/support/stress.py $(ARGS)

@@ -42,7 +42,8 @@ MEDIUM = AMX._replace(casts=False)
         (AMX._replace(ours="vdpbf16ps"), LSTM, (256, 256, 50, 32), "vendor"),
         (ZEN_4, LSTM, (256, 256, 50, 32), "vendor"),
         (ZEN_4, LSTM, (32, 64, 96, 64), "cpu"),
-        (ARM, LSTM, (256, 256, 50, 32), "vendor"),
+        (ARM, LSTM, (256, 256, 50, 32), "cpu"),
+        (ARM, GRU, (512, 512, 25, 64), "vendor"),
         (MEDIUM, LSTM, (512, 512, 25, 64), "cpu"),
         (MEDIUM, GRU, (512, 512, 25, 64), "vendor"),
         (MEDIUM._replace(precision="high"), GRU, (512, 512, 25, 64), "cpu"),
@@ -62,6 +63,7 @@ def test_the_rule(allowed, cell, sizes, expected):
 def amx(monkeypatch):
     """PyTorch's GRU and cells take bfloat16 on any processor, so they can really run."""
     monkeypatch.setattr(rounding, "_INSTRUCTION", "amx")
+    monkeypatch.setattr(rounding, "_stock", lambda: "amx")
     monkeypatch.setattr(rounding, "_ours", lambda: "")
 
 
@@ -120,6 +122,21 @@ def test_gradients_come_through_stocks_autocast(amx):
             total = layer(x)[0].float().sum()
         gradients.append(torch.autograd.grad(total, list(layer.parameters())))
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_casts_stocks_operands(amx):
+    stock, x = nn.GRU(256, 256), torch.randn(2, 24, 256)
+    ours = torch.compile(accelerate(copy.deepcopy(stock)), backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = ours(x)[0]
+    expected = stock.bfloat16()(x.bfloat16())[0]
+    torch.testing.assert_close(y, expected, rtol=0, atol=0)
+    got, want = (
+        torch.autograd.grad(r.sum(), list(m.parameters()))
+        for r, m in ((y, ours), (expected, stock))
+    )
+    torch.testing.assert_close([each.bfloat16() for each in got], list(want))
 
 
 @torch.no_grad()

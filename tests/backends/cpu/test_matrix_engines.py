@@ -17,8 +17,9 @@ import nets
 import recurra
 from guards import Guard
 from levels import LEVELS, MATRIX_LEVELS
+from recurra import storage
 from recurra.backends import reference
-from recurra.backends.cpu import hardware
+from recurra.backends.cpu import hardware, plan
 from recurra.backends.cpu.program import CpuProgram
 from recurra.base.threads import Threads
 from recurra.stack import schedule
@@ -33,6 +34,12 @@ MODES = {
     "six products": ("amx-six", "highest", 3e-6),
 }
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def always_packed(monkeypatch):
+    """Weights that a short call reads in place are not rounded."""
+    monkeypatch.setattr(plan, "in_place_records", lambda *_: 0)
 
 
 def on(level, **options):
@@ -72,7 +79,7 @@ def test_operands_are_rounded_to_nearest_even_and_sums_are_not(mode, depth, widt
         return np.where(bits & 3, bits, bits & 0xFFFF0000 | 0x8000).view(np.float32)
 
     parts = {"three products": 2, "six products": 3}.get(mode, 1)
-    for rows in (9, 15, 16, 17, 31, 32, 33, 96, 97):
+    for rows in (1, 2, 3, 5, 15, 16, 17, 31, 32, 33, 96, 97):
         given = with_ties(width, depth), with_ties(rows, depth), with_ties(rows, width)
         w, x, dy = (rounded(a) if parts == 1 else a.astype(np.float64) for a in given)
         expected = x @ w.T + 1, dy @ w, dy.T @ x
@@ -107,7 +114,8 @@ def test_the_largest_float32_survives_splitting(mode):
 @pytest.mark.parametrize(
     ("mode", "kind", "inputs", "hidden"),
     [
-        ("amx", "GRU", 19, 45),
+        slow("amx", "GRU", 19, 45),
+        ("amx", "RNN", 19, 45),
         *(slow(mode, "LSTM", 33, 113) for mode in MODES),
         *(slow(mode, "GRU", 3, 20) for mode in MODES),
     ],
@@ -201,13 +209,13 @@ def delay(p, x, h):
 
 
 @pytest.mark.parametrize(
-    ("l2_bytes", "rows", "rounds"), [(1, 2, True), (1, 3, False), (1 << 20, 2, False)]
+    ("l2_bytes", "rows", "rounds"), [(1, 1, True), (1, 2, False), (1 << 20, 1, False)]
 )
-def test_few_rows_halve_live_weights_beyond_the_cache_on_any_processor(l2_bytes, rows, rounds):
+def test_one_row_halves_live_weights_beyond_the_cache_on_any_processor(l2_bytes, rows, rounds):
     net = nets.random_net(delay, "reference", 45, 45, matmul_precision="medium")
     machine = next(iter(LEVELS.values()))._replace(l2_bytes=l2_bytes)
     machine = machine._replace(isa=machine.isa._replace(bfloat16_dot=""))
-    x, (weight,) = nets.random_input(net, 16, rows), net.weights.values()
+    x, (weight,) = nets.random_input(net, 32, rows), net.weights.values()
     y = inferred(machine, net.spec, net.weights, x, packs=False)
     nets.assert_close(
         y[1:], rounded(x[:-1]) @ rounded(weight).T if rounds else x[:-1] @ weight.T, 1e-6
@@ -239,3 +247,34 @@ def test_linux_may_refuse_the_tiles(sapphire_rapids, monkeypatch):
     monkeypatch.setenv("RECURRA_ISA", "amx")
     with pytest.raises(ValueError, match="Linux refuses"):
         hardware.host.__wrapped__()
+
+
+def test_a_workspace_serves_smaller_calls_whose_weights_are_packed_otherwise():
+    net = nets.random_net(delay, "reference", 45, 45, matmul_precision="medium")
+    program = CpuProgram(schedule.inference(net.spec), hardware.host()._replace(l2_bytes=1))
+    for largest, shape in ((32, 3), (32, 1)), ((32, 1), (31, 1)):
+        size = program.workspace_size(schedule.Extent(*largest), Threads(1), packed=False)
+        x, y = nets.random_input(net, *shape), np.empty((*shape, 45), np.float32)
+        buffers = {"x": x, "y": y, "workspace": np.empty(size, np.uint8)}
+        program.run(schedule.Extent(*shape), buffers, net.weights, None, Threads(1))
+        nets.assert_close(y, net(x)[0], 1e-2)
+
+
+def test_the_option_is_saved_and_reaches_every_schedule(tmp_path):
+    net = nets.random_net(recurra.cells.GRU(), "reference", matmul_precision="high")
+    net.save(tmp_path / "net.safetensors")
+    assert recurra.load(tmp_path / "net.safetensors", backend="reference").spec == net.spec
+    assert "matmul" not in storage.describe(replace(net.spec, matmul_precision="highest"))
+    for options in {"defer_weights": True}, {"recompute": 2}:
+        for one in filter(None, schedule.training(schedule.inference(net.spec), **options)):
+            assert one.matmul_precision == one.running().matmul_precision == "high"
+    with pytest.raises(ValueError, match="matmul_precision must be one of 'highest'"):
+        replace(net.spec, matmul_precision="bfloat16")
+
+
+def test_float64_is_never_rounded():
+    net = nets.random_net(linear, "reference", 45, 47, dtype="float64", matmul_precision="medium")
+    x, dy = nets.random_input(net, 1, 9), np.random.default_rng(0).normal(size=(1, 9, 47))
+    weight, bias = net.weights.values()
+    got = train_step(on("amx"), net.spec, net.weights, x, dy, None)
+    assert_close(got[:3], [x @ weight.T + bias, dy @ weight, dy[0].T @ x[0]], 1e-14)

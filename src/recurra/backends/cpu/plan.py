@@ -17,7 +17,7 @@ _WORK_PER_BARRIER = 100_000  # the least that a thread should do in a step that 
 _WORK_WITH_GIL = 1_000_000
 _WORK_PER_RETURN = 4_000_000_000  # Python gets to see Ctrl-C this often
 _ROWS_AT_FULL_RATE = 3  # a product with fewer rows waits for its weights
-_STEPS_TO_ROUND = 16  # over which smaller weights make up for their slower packing
+_STEPS_TO_ROUND = 32  # over which smaller weights make up for their slower packing
 _SPLIT_WEIGHTS = 60_000  # a step with fewer weights is never split by units
 # For weights of up to so many L2 caches, the rows for which a thread does well to read them all.
 # The last stands for the L3: a virtual machine does not tell how much of it is ours.
@@ -61,7 +61,7 @@ def splittable(weights: int) -> bool:
 
 def waits_for_weights(steps: int, batch: int) -> bool:
     """Whether reading the weights again at each step outweighs both arithmetic and packing."""
-    return batch < _ROWS_AT_FULL_RATE and steps >= _STEPS_TO_ROUND
+    return batch == 1 and steps >= _STEPS_TO_ROUND
 
 
 def fitted(isa: Isa, row_bytes: list[int], joins: bool) -> Isa:

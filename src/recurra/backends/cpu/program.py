@@ -81,9 +81,10 @@ class CpuProgram:
         count = (threads or in_effect()).count
         itemsize, spares = np.dtype(self._schedule.dtype).itemsize, self._schedule.spares
         sizes = [math.prod(extent.shape(width)) * itemsize for width in spares.values()]
-        # Kernels that read weights in place need no more.
-        tables = self.tables(few_rows=not packed and self._has_few_rows(*extent[:2]))
-        threads_bytes = count * tables.scratch_stride + (count - 1) * tables.partial_bytes
+        tables = self.tables()  # kernels that read weights in place need no more
+        one_row = self.tables(few_rows=not packed and self._has_few_rows(extent.steps, 1))
+        stride = max(tables.scratch_stride, one_row.scratch_stride)
+        threads_bytes = count * stride + (count - 1) * tables.partial_bytes
         sizes.append(COUNTER_BYTES + threads_bytes + (0 if packed else tables.transient_bytes))
         return sum(size + memory.ALIGNMENT for size in sizes)
 

@@ -30,6 +30,8 @@ def advantage(request: Request, tensors: Tensors) -> str | None:
     # A permission alone reaches only PyTorch's plain products, and not through vdpbf16ps.
     if not rounding.casts and (fused or rounding.stock == "vdpbf16ps"):
         return None
+    if fused and rounding.stock == "bfdot":  # oneDNN's LSTM has bfloat16 products only on x86-64
+        return None
     work = rows * sum(math.prod(p.shape) for p in spec.parameters.values() if len(p.shape) == 2)
     least = _LEAST_STEP_WORK[rounding.stock] * (1 if fused else _UNFUSED)
     if work < least * spec.num_layers * spec.directions or steps * work < _LEAST_CALL_WORK:

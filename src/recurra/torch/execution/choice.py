@@ -48,15 +48,19 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Exp
     return explanations
 
 
+def size_of(call: LayerCall) -> tuple[int, int] | None:
+    """The steps and the batch, unless they are a compiler's symbols."""
+    if call.extent or call.stack.packed:
+        return call.extent and call.extent[:2]
+    steps, batch, _ = call.x.shape
+    return (steps, batch) if type(steps) is type(batch) is int else None
+
+
 def backend(call: LayerCall, dtype: torch.dtype, eager: bool, rounding: Rounding | None) -> str:
     """The name of the back end for a checked call. `dtype` is the input's, or autocast's."""
-    size = call.extent[:2] if call.extent else None
-    if size is None and not call.stack.packed:  # a compiler's sizes may be symbols
-        steps, batch, _ = call.x.shape
-        size = (steps, batch) if type(steps) is type(batch) is int else None
     given = call.lengths is not None, call.reset is not None
     watching = () if eager else (context.watcher(), torch.compiler.is_compiling())
-    facts = size, call.needs_gradients, given, watching, False, rounding
+    facts = size_of(call), call.needs_gradients, given, watching, False, rounding
     chosen = ask(call.stack, place(call.x), dtype, *facts)
     if listener.get() is not None:
         tell(call.stack, chosen)
@@ -65,7 +69,7 @@ def backend(call: LayerCall, dtype: torch.dtype, eager: bool, rounding: Rounding
 
 @functools.lru_cache(maxsize=1024)
 def stock_advantage(
-    stack: Stack, size: tuple[int, int], single_step: bool, rounding: Rounding
+    stack: Stack, size: tuple[int, int] | None, single_step: bool, rounding: Rounding
 ) -> str | None:
     """Why PyTorch's bfloat16 products should run a call of a stock layer or cell, if they do."""
     facts = size, False, (False, False), (), single_step, rounding

@@ -20,8 +20,15 @@ def allowed(x: Tensor, autocast: torch.dtype | None) -> Rounding | None:
     setting = "bf16" if casts else torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     if setting not in _SETTINGS or not (casts or dtype is torch.float32):
         return None
-    stock = _INSTRUCTION if torch._C._has_mkldnn and torch._C._get_mkldnn_enabled() else ""
+    stock = _stock() if torch._C._get_mkldnn_enabled() else ""
     return Rounding(_SETTINGS[setting], casts, stock, _ours())
+
+
+@functools.cache
+def _stock() -> str:
+    """A build may lack oneDNN, and `ONEDNN_MAX_CPU_ISA` may hold it back."""
+    usable = _INSTRUCTION and torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return _INSTRUCTION if usable else ""
 
 
 @functools.cache

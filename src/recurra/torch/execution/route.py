@@ -119,8 +119,13 @@ def _dispatch(
         # They lie on a GPU, and only our CUDA kernels check them there.
         checked_lengths(call.lengths.numpy(force=True), extent.batch, extent.steps)
     if backend == "vendor":
-        lowers = autocast and allowed and allowed.stock
-        return _stock_in_bfloat16(call, eager) if lowers else vendor.run(call)
+        if (
+            autocast
+            and allowed
+            and choice.stock_advantage(stack, choice.size_of(call), False, allowed)
+        ):
+            return _stock_in_bfloat16(call, eager)
+        return vendor.run(call)
 
     if stack.random:
         device = x.device if backend == "cuda" else "cpu"

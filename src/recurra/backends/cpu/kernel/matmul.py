@@ -1,6 +1,6 @@
 """Code for a matrix product of a range of records with packed weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -82,15 +82,15 @@ def _tiles(
     start, stop = ((edge * gates + panels.width - 1) // panels.width for edge in edges)
     tallest = plan.tile_height(panels.registers, accumulators)
     few = min(tallest // 2, _FEW_ROWS, most_rows)
+    outcomes: Iterable[bool] = [False]  # only integer sums are alike on vectors and on tiles
+    if not (panels.format.on_tiles and panels.format.parts):
+        outcomes = either(frame.rows <= few) if few < most_rows else [True]
 
-    # Only integer sums have the same bits on vectors as on tiles.
-    only_tiles = panels.format.on_tiles and panels.format.parts
-    for is_few in (
-        [False] if only_tiles else either(frame.rows <= few) if few < most_rows else [True]
-    ):
+    for is_few in outcomes:
         if is_few:  # too few rows to fill the registers: take several panels at once
             for height in cases(frame.rows, range(1, few + 1)):
-                most = accumulators // (height * _registers(layout, panels, height))
+                room = accumulators - 2 * panels.paired  # for a mask, and the load that it splits
+                most = room // (height * _registers(layout, panels, height))
                 for index, count in _strips(stop - start, most, panels.registers * height):
                     panel = select(backwards, stop - count - index, start + index)
                     _tile(stage, frame, operand, 0, height, panel, count)

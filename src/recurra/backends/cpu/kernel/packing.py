@@ -97,9 +97,8 @@ def _pack_product(frame: Frame, stage: Products, weights: Callable[[Index], Poin
         with loop(0, terms) as term:
             index = gate * terms + term
             source, stride = located(corners, index), table(strides)[index]
-            skipped = (
-                term * (form.terms(depth) * (form.parts or 1)) + int(first.attr.bias is not None)
-            ) * line
+            lines = form.terms(depth) * (form.parts or 1)
+            skipped = (term * lines + int(first.attr.bias is not None)) * line
             if layout.in_place:
                 with when(coerce(I64, own[0]).equals(0)):
                     entry = block_addresses(layout, stage, packed, gate)
