@@ -100,7 +100,8 @@ class Pool:
 
     def give_back(self, block: Block) -> None:
         self.idle[id(block)] = block
-        if len(block) > _SMALL or len(self.idle) > _MOST_BLOCKS:
+        count = len(self.idle)
+        if count > _MOST_BLOCKS or (count > 1 and len(block) > _SMALL):
             self._evict()
 
     def release(self) -> None:

@@ -40,16 +40,18 @@ def bound(
 
 
 def _launcher(launch: Launch, packed: Array | None) -> Function:
-    run, header, pool = runtime().run, launch.header, memory.scratch
+    run, header = runtime().run, launch.header
     if launch.shared:
         scratch, room = launch.shared
         return functools.partial(run, header, scratch, room if packed is None else packed, *_ABSENT)
 
+    borrow, give_back, size = memory.scratch.borrow, memory.scratch.give_back, launch.memory_bytes
+
     def call(*arrays: object) -> None:
-        block = pool.borrow("the scratch memory", launch.memory_bytes)
-        scratch, room = launch.carved(block)
-        run(header, scratch, room if packed is None else packed, *_ABSENT, *arrays)
-        pool.give_back(block)
+        block = borrow("the scratch memory", size)
+        room = block[launch.scratch_bytes :] if packed is None else packed
+        run(header, block, room, *_ABSENT, *arrays)
+        give_back(block)
 
     return call
 
