@@ -32,7 +32,7 @@ def built_wheel(folder):
     (wheel,) = folder.glob("recurra-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if name.startswith("recurra/")}
-    assert {"recurra/py.typed", "recurra/dispatch/record.json"} <= held
+    assert {"recurra/py.typed", "recurra/backends/dispatch/record.json"} <= held
     files = (p for p in ROOT.glob("src/recurra/**/*") if p.is_file() and p.suffix != ".pyc")
     assert held == {path.relative_to(ROOT / "src").as_posix() for path in files}  # .cu files too
     return wheel

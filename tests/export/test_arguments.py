@@ -56,7 +56,10 @@ def test_every_target_needs_no_toolchain(architecture, net, tmp_path):
         ({"target": "arm-none-eabi"}, "cannot export"),
         ({"target": "x86_64-linux-gnux32"}, "cannot export"),
         ({"target": ""}, "cannot export"),
-        ({"target": "aarch64", "isa": "avx2"}, "for aarch64, must be one of 'neon-dot', 'neon'"),
+        (
+            {"target": "aarch64", "isa": "avx2"},
+            "for aarch64, must be one of 'neon-bf16', 'neon-dot', 'neon'",
+        ),
         ({"name": "my-net"}, "name must be an ASCII letter"),
         ({"name": "../up"}, "name must be"),
         ({"name": "net\n"}, "name must be"),

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_from_state_dict_recovers_random_specs(name):
         given = None if name.startswith("lstm") or name == "gru" else spec.cell
         net = from_arrays(shuffled | {"a.c.weight_ih_l0": np.zeros(1)}, "a.b.", given)
         assert net.spec.parameters == spec.parameters
-        assert net.spec == Spec(**spec.__getstate__() | {"bias": net.spec.bias})
+        assert net.spec == dataclasses.replace(spec, bias=net.spec.bias)
         assert_same_bits(tuple(net.weights.values()), tuple(weights.values()))
 
 

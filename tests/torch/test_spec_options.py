@@ -10,6 +10,7 @@ import oracles
 import recurra
 from recurra import cells
 from recurra.torch import Recurrent, accelerate, explain
+from recurra.torch.execution.stack import Stack
 from torch_models import WIDTH, RaggedModel, assert_close, flat, random, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*plain PyTorch operations")
@@ -51,7 +52,7 @@ def layer_of(name, **more):
 
 def test_the_cases_here_and_in_the_other_files_cover_every_option():
     here = {name for _, options in CASES.values() for name in options}
-    below = {"dtype", "compute_dtype", "weight_dtype"}
+    below = {"dtype", "compute_dtype", "weight_dtype", "matmul_precision"}
     elsewhere = {"layout", "dropout", "input_dropout", "recurrent_dropout", "zoneout"}
     options = {field.name for field in dataclasses.fields(recurra.Spec)[3:]}
     assert options == here | below | elsewhere
@@ -179,3 +180,16 @@ def test_refusals():
     packed = pack_padded_sequence(random(5, 2, WIDTH), [5, 3])
     with pytest.raises(ValueError, match="output_len cannot be used with a PackedSequence"):
         layer_of("output_len")(packed)
+
+
+def test_matmul_precision_reaches_the_kernels(monkeypatch):
+    asked, program = [], Stack.program
+
+    def recorded(stack, schedule):
+        asked.append(schedule.matmul_precision)
+        return program(stack, schedule)
+
+    monkeypatch.setattr(Stack, "program", recorded)
+    layer = Recurrent(cells.GRU(), WIDTH, WIDTH, matmul_precision="medium")
+    layer(torch.ones(5, 3, WIDTH))[0].sum().backward()
+    assert set(asked) == {"medium"}

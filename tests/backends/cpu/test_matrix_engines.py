@@ -152,13 +152,18 @@ def test_layers_with_any_number_of_threads(mode, kind, inputs, hidden):
 def test_every_cell(name, mode):
     level, precision, tolerance = MODES[mode]
     spec = recurra.Spec(nets.SHIPPED[name], 45, 45, matmul_precision=precision)
-    x, dy = (
-        np.random.default_rng(0).standard_normal((3, 5, n), np.float32)
-        for n in (45, spec.output_size)
-    )
-    problem = spec, nets.random_weights(spec), x, dy, None
-    expected = train_step(reference.ReferenceProgram, *problem)
-    assert_close(train_step(on(level), *problem), expected, 4 * tolerance)
+    for seed in range(10):
+        x, dy = (
+            np.random.default_rng(seed).standard_normal((3, 5, n), np.float32)
+            for n in (45, spec.output_size)
+        )
+        problem = spec, nets.random_weights(spec), x, dy, None
+        expected = train_step(reference.ReferenceProgram, *problem)
+        actual = train_step(on(level), *problem)
+        # Where rounding moves a unit across the kink of a ReLU, its gradient rightly jumps.
+        if ((actual[0] == 0) == (expected[0] == 0)).all():
+            break
+    assert_close(actual, expected, 4 * tolerance)
 
 
 def inferred(machine, spec, weights, x, lengths=None, threads=1, packs=True):

@@ -73,6 +73,6 @@ def test_the_disk_cache_tells_targets_apart_and_outlives_damage(tmp_path, monkey
 @pytest.mark.parametrize(("version", "given"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
 def test_no_cache_is_given_only_to_compilers_that_know_it(version, given, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
-    with mock.patch("cuda.core.CudaProgram") as program:
+    with mock.patch("cuda.core.Program") as program:
         compiler.compile_kernel(probes.kernels(A100)[0], 80)
     assert (b"--no-cache" in program.call_args.args[2].as_bytes("nvrtc")) == given

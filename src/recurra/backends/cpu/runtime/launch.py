@@ -105,12 +105,13 @@ class Launch:
         """Headers that each do a short part of the call, and whether that resumes its passes.
 
         A pass that adds to its sibling's output starts only when that is complete. Only the first
-        piece of a pass packs its weights.
+        piece of a pass packs its weights, unless all that is packed is their addresses.
         """
         fields, problem = self._fields, self.tables.problem
         together = problem.siblings if problem.independent else 1
         offset, steps = fields["span_start"], fields["span_stop"] - fields["span_start"]
         lengths = None if lengths is None else lengths - offset
+        in_place = self.tables.layouts[0].in_place
         for first in range(0, problem.passes, together):
             for start, stop, turns in plan.pieces(
                 problem, self.plan, steps, fields["batch"], lengths
@@ -119,7 +120,7 @@ class Launch:
                     piece = {
                         "passes": fields["passes"] + first * len(abi.PassRecord.fields) * 8,
                         "pass_count": together,
-                        "packs": fields["packs"] and not start and not turn,
+                        "packs": fields["packs"] and (in_place or not (start or turn)),
                         "start": offset + start,
                         "stop": offset + stop,
                         "turn": turn,
