@@ -20,7 +20,7 @@ _OTHER_VALUES = {"direction": "bidirectional", "bias": "none"}
 _TRAINING_OPTIONS = {"input_dropout", "recurrent_dropout"}
 
 # Measured by benchmarks/never_slower.py. A short call has little time loop to gain from.
-TINY_STEPS = 4  # PyTorch runs so many of a plain RNN in the time that we prepare a call
+TINY_STEPS = 4  # PyTorch runs so many of a plain RNN in the time that we convert a call
 _MOST_ROWS = 32  # of one step, for which reading the weights in place is sure to win
 _FEW_RECORDS = 16  # steps of all rows
 _MANY_WEIGHTS = 150_000  # more than a short call can afford to pack or to convert
@@ -76,7 +76,8 @@ def advantage(request: Request, tensors: Tensors) -> str | None:
     ):
         return f"Recurra's kernels would convert every {tensors.dtype} weight for a short call"
     prepares = converts or "packed" in tensors.arguments
-    if prepares and small and steps * passes <= (TINY_STEPS if plain_rnn else 1):
+    most = (TINY_STEPS if converts else TINY_STEPS // 2) if plain_rnn else 1
+    if prepares and small and steps * passes <= most:
         return "Recurra's kernels are the slower for a tiny call of packed or 16-bit input"
     if steps > 1 or converts:
         return None

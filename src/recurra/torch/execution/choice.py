@@ -89,14 +89,14 @@ def leaves_to_stock(
         return False
     if not (grad := torch.is_grad_enabled()) and batch_sizes is None and x.itemsize > 2:
         return False  # the fast path's
+    if context.tracing() or len(shape := x.shape) != 2 + (batch_sizes is None):
+        return False
+    steps = shape[bool(batch_first)] if batch_sizes is None else batch_sizes.numel()
+    if type(steps) is not int or not 0 < steps <= TINY_STEPS or not x.is_cpu:
+        return False
     if context.autocasting() or listener.get() is not None or not context.eager((x, weight)):
         return False
-    if batch_sizes is None:
-        size = tuple(x.shape)[1::-1] if batch_first else tuple(x.shape)[:2]
-    else:
-        size = len(rows := batch_sizes.tolist()), *rows[:1]
-    if x.dim() != 2 + (batch_sizes is None) or not (0 < size[0] <= TINY_STEPS and x.is_cpu):
-        return False
+    size = steps, shape[not batch_first] if batch_sizes is None else batch_sizes.tolist()[0]
     stack = stack_for(description, training, False, x, batch_sizes is not None)
     gradients = grad and (x.requires_grad or getattr(weight, "requires_grad", False))
     facts = ("cpu", 0, False), x.dtype, size, gradients

@@ -7,6 +7,7 @@ called only where `context.inferring` holds.
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 from torch import Tensor, float64, strided
@@ -34,35 +35,54 @@ def sequence(
     states: Sequence[Tensor],
 ) -> list[Tensor]:
     """The output and the final states of a layer."""
-    if len(shape := x.shape) != 3 or choice.listener.get() is not None:
+    if choice.listener.get() is not None:
         return []
-    stack = stack_of(description, training, False, x.dtype is float64, False)
-    spec, (steps, batch) = stack.spec, (shape[1], shape[0]) if batch_first else shape[:2]
-    width, dtype = spec.output_size, stack.dtype
-    if not 0 < steps * batch * width <= _LARGEST_OUTPUT or stack.random or spec.output_len:
+    stack, shape = stack_of(description, training, False, x.dtype is float64, False), x.shape
+    if not (prepared := _prepared(stack, shape, batch_first, threads())):
         return []
-    if batch >= LEAST_ROWS and rounding.allowed(x, None):
+    run, layouts, many_rows = prepared
+    if many_rows and rounding.allowed(x, None):
         return []
-    source = _checked_view(stack, x, (shape[0], shape[1], spec.input_size))
-    if source is None or not (addresses := _addresses(stack, weights)):
+    if (source := _checked_view(stack, x, shape)) is None:
         return []
-    initial, finals = [None] * len(spec.state_sizes), []
-    for k, size in enumerate(spec.state_sizes):
-        state_shape = stack.passes, batch, size
-        if states:
-            initial[k] = array = _checked_view(stack, states[k], state_shape)
-            if array is None:
-                return []
-        finals.append(empty_strided(state_shape, (batch * size, size, 1), dtype))
-    if batch_first:  # with time-major strides, as a stock layer's has
-        y = empty_strided((batch, steps, width), (width, batch * width, 1), dtype)
-        source, target = source.swapaxes(0, 1), view(y).swapaxes(0, 1)
-    else:
-        target = view(y := empty_strided((steps, batch, width), (batch * width, width, 1), dtype))
-    run = _bound(stack, steps, batch, threads())
+    if not (addresses := _addresses(stack, weights)):
+        return []
+    initial = [None] * (len(layouts) - 1)
+    for k, state in enumerate(states):
+        initial[k] = array = _checked_view(stack, state, layouts[k + 1][0])
+        if array is None:
+            return []
+    results = list(starmap(empty_strided, layouts))
+    target, *finals = map(view, results)
+    if batch_first:
+        source, target = source.swapaxes(0, 1), target.swapaxes(0, 1)
     with profiled(stack.label):
-        run(*initial, *map(view, finals), source, target, *addresses)
-    return [y, *finals]
+        run(*initial, *finals, source, target, *addresses)
+    return results
+
+
+@functools.lru_cache(maxsize=512)
+def _prepared(
+    stack: Stack, shape: Shape, batch_first: bool, threads: Threads
+) -> tuple[Callable[..., object], list[tuple[Shape, Shape, Any]], bool] | None:
+    """All that follows from the input's shape, or None if the fast path does not take it.
+
+    That is the bound program; the shape, strides and dtype of each result; and whether there are
+    rows enough for bfloat16 products.
+    """
+    spec = stack.spec
+    if len(shape) != 3 or shape[2] != spec.input_size or not stack.takes_addresses:
+        return None
+    steps, batch, width = shape[bool(batch_first)], shape[not batch_first], spec.output_size
+    if not 0 < steps * batch * width <= _LARGEST_OUTPUT or stack.random or spec.output_len:
+        return None
+    # The output's strides are time-major in either layout, as a stock layer's are.
+    strides = (width, batch * width, 1) if batch_first else (batch * width, width, 1)
+    layouts: list[tuple[Shape, Shape, Any]] = [((shape[0], shape[1], width), strides, stack.dtype)]
+    layouts += [
+        ((stack.passes, batch, n), (batch * n, n, 1), stack.dtype) for n in spec.state_sizes
+    ]
+    return _bound(stack, steps, batch, threads), layouts, batch >= LEAST_ROWS
 
 
 @never_traced

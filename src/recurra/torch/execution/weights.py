@@ -27,9 +27,11 @@ def named_weights(module: nn.Module, names: Sequence[str]) -> list[Any]:
 def flat_weights(layer: Any) -> list[Any]:
     """The layer's `_flat_weights`, brought up to date, which also flattens them for cuDNN."""
     names = layer._flat_weights_names
-    if is_compiling() and type(layer)._update_flat_weights is nn.RNNBase._update_flat_weights:
-        return _without_side_effects(layer, names)
-    if is_compiling() or not _has_stock_lookup(layer, names):
+    if is_compiling():
+        if type(layer)._update_flat_weights is nn.RNNBase._update_flat_weights:
+            return _without_side_effects(layer, names)
+        layer._update_flat_weights()
+    elif not _has_stock_lookup(layer, names):
         layer._update_flat_weights()
     elif _any_replaced(layer, names):
         if parametrize.is_parametrized(layer) and layer._flat_weights[0].is_cpu:
