@@ -76,7 +76,8 @@ def advantage(request: Request, tensors: Tensors) -> str | None:
     ):
         return f"Recurra's kernels would convert every {tensors.dtype} weight for a short call"
     prepares = converts or "packed" in tensors.arguments
-    most = (TINY_STEPS if converts else TINY_STEPS // 2) if plain_rnn else 1
+    # Converting costs more for each further pass, as PyTorch's steps do. Unpacking does not.
+    most = (TINY_STEPS * passes if converts else TINY_STEPS // 2) if plain_rnn else 1
     if prepares and small and steps * passes <= most:
         return "Recurra's kernels are the slower for a tiny call of packed or 16-bit input"
     if steps > 1 or converts:

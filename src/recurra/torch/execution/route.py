@@ -159,6 +159,10 @@ def _autocast(
 ) -> Sequence[Tensor]:
     """One rule: the results have the autocast dtype. Our CPU kernels take float32 operands."""
     lowers = context.device_type(call.x) != "cpu" and call.stack.dtype is torch.float32
-    with torch.autocast(call.x.device.type, dtype, enabled=lowers):
+    if eager and not lowers:  # the same switch, without the cost that shows in a small call
+        switch: Any = torch._C._DisableAutocast()
+    else:
+        switch = torch.autocast(call.x.device.type, dtype, enabled=lowers)
+    with switch:
         results = _dispatch(call, dtype if lowers else torch.float32, eager, allowed)
         return [result.to(dtype) for result in results]
