@@ -23,10 +23,10 @@ lint: $(call needs,dev)
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not platforms"
 
 test-full: lint emulation $(call needs,full openvino)
-	$(PYTEST)
+	$(PYTEST) -m "not platforms"
 
 emulation:
 	dpkg --status $(EMULATION) > /dev/null 2>&1 || \

@@ -3,12 +3,14 @@
 import pytest
 from typer.testing import CliRunner
 
-import exported
 import nets
+import toolchains
 from recurra import cells
 from recurra.backends.cpu import hardware
 from recurra.cli import app
-from recurra.export import c_library, library, targets
+from recurra.export import c_library, library, objects, targets
+from recurra.jit.flow import Module
+from recurra.jit.ir import F32, elementwise
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183, "armv7": 40, "riscv64": 243}
 
@@ -19,7 +21,7 @@ def net():
 
 
 @pytest.mark.parametrize(
-    ("triple", "architecture", "level"),
+    ("triple", "start", "level"),
     [
         ("x86_64-pc-linux-gnu", "x86_64", "avx2"),
         ("aarch64-unknown-linux-musl", "aarch64", "neon"),
@@ -29,11 +31,23 @@ def net():
         ("arm-none-linux-gnueabihf", "armv7", "neon"),
         ("armv7-unknown-linux-musleabihf", "armv7", "neon"),
         ("riscv64gc-unknown-linux-gnu", "riscv64", "rv64gc"),
+        ("x86_64-pc-windows-msvc", "x86_64-pc-windows-msvc", "avx2"),
+        ("x86_64-w64-mingw32", "x86_64-w64-windows-gnu", "avx2"),
+        ("x86_64-pc-windows-gnu", "x86_64-w64-windows-gnu", "avx2"),
+        ("aarch64-apple-darwin", "aarch64-apple-macos", "neon-dot"),
+        ("arm64-apple-macos14.0", "aarch64-apple-macos", "neon-dot"),
+        ("aarch64-apple-ios", "aarch64-apple-ios", "neon"),
+        ("aarch64-linux-android24", "aarch64-unknown-linux-android", "neon"),
+        ("armv7a-linux-androideabi21", "armv7-unknown-linux-androideabi", "neon"),
+        ("wasm32-unknown-emscripten", "wasm32", "simd128"),
+        ("thumbv7em-none-eabihf", "thumbv7em", "cortex-m4"),
+        ("cortex-m7", "thumbv7em", "cortex-m7"),
+        ("thumbv8.1m.main-none-eabihf", "thumbv8.1m.main", "cortex-m55"),
     ],
 )
-def test_triples_are_read_as_toolchains_spell_them(triple, architecture, level):
+def test_triples_are_read_as_toolchains_spell_them(triple, start, level):
     machine = targets.machine(triple, None)
-    assert (machine.target.architecture, machine.isa.name) == (architecture, level)
+    assert machine.target.triple.startswith(start) and machine.isa.name == level
 
 
 def test_no_target_means_this_machine():
@@ -47,18 +61,34 @@ def test_every_target_needs_no_toolchain(architecture, net, tmp_path):
     assert architecture in header.read_text()
 
 
+@pytest.mark.parametrize("target", ["x86_64-linux-gnu", "x86_64-windows", "arm64-macos", "wasm32"])
+def test_code_that_would_call_a_library_is_refused_in_each_format(target):
+    module = Module()
+    module.define([F32], lambda x: elementwise("exp", x), export="f")
+    with pytest.raises(ValueError, match=r"would have to call _?expf$"):
+        objects.compiled(module, targets.machine(target, None).target)
+
+
+def test_the_header_names_the_routines_that_a_float32_processor_needs(tmp_path):
+    net = nets.random_net(cells.RNN("relu"), "reference", 2, 2, dtype="float64")
+    _, header, _ = c_library(net, tmp_path, target="cortex-m4")
+    assert "library supplies: " in header.read_text() and "__aeabi_dmul" in header.read_text()
+    _, header, _ = c_library(net, tmp_path, target="cortex-m7")
+    assert "library supplies" not in header.read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"target": "x86_64-pc-windows-msvc"}, "the targets are x86_64-linux-gnu, aarch64"),
-        ({"target": "aarch64-linux-android"}, "cannot export for 'aarch64-linux-android'"),
+        ({"target": "i686-pc-windows-msvc"}, "the targets are x86_64-linux-gnu, aarch64"),
+        ({"target": "wasm64"}, "cannot export for 'wasm64'"),
         ({"target": "arm-linux-gnueabi"}, "armv7-linux-gnueabihf"),
         ({"target": "arm-none-eabi"}, "cannot export"),
         ({"target": "x86_64-linux-gnux32"}, "cannot export"),
         ({"target": ""}, "cannot export"),
         (
             {"target": "aarch64", "isa": "avx2"},
-            "for aarch64, must be one of 'neon-bf16', 'neon-dot', 'neon'",
+            "for aarch64-linux-gnu, must be one of 'neon-bf16', 'neon-dot', 'neon'",
         ),
         ({"name": "my-net"}, "name must be an ASCII letter"),
         ({"name": "../up"}, "name must be"),
@@ -99,8 +129,8 @@ def test_the_command_names_the_library_after_its_file(net, tmp_path):
     result = export(path, "-o", tmp_path)
     assert result.exit_code == 0, result.output
     assert "net_2_bold_voices_v1.h" in result.output and hardware.host().isa.name in result.output
-    sources = "net_2_bold_voices_v1_example.c", "net_2_bold_voices_v1.o"
-    assert exported.execute(exported.build(tmp_path, *sources)).startswith(b"sequence:")
+    code, _, example = library.paths(tmp_path, "net_2_bold_voices_v1", None)
+    assert toolchains.execute(toolchains.build(tmp_path, example, code)).startswith(b"sequence:")
 
 
 def test_the_command_passes_its_options_on(tmp_path):

@@ -11,8 +11,9 @@ import nets
 import oracles
 import own_cells
 import recurra
+import toolchains
 from recurra import cells, math
-from recurra.export import c_library
+from recurra.export import c_library, library
 
 
 @pytest.mark.parametrize("cell", nets.SHIPPED)
@@ -29,7 +30,9 @@ def test_quantized_weights_shrink_the_object(weight_dtype, tmp_path):
     x, state, result = exported.check(net, tmp_path)
     nets.assert_same_bits(result, net(x, state))
     whole = sum(array.nbytes for array in net.weights.values())
-    assert (tmp_path / "net.o").stat().st_size < whole * (0.4 if weight_dtype == "int8" else 0.65)
+    assert library.paths(tmp_path, "net", None)[0].stat().st_size < whole * (
+        0.4 if weight_dtype == "int8" else 0.65
+    )
 
 
 BOTH = {"direction": "bidirectional"}
@@ -91,8 +94,10 @@ def test_nan_spreads_from_its_step_and_gates_saturate(tmp_path):
 def test_the_example_prints_the_last_output(options, compiler, standard, tmp_path):
     net = nets.random_net(own_cells.augru, "reference", **options)
     code, _, example = c_library(net, tmp_path / "new" / "folder", name="attend")
-    program = exported.build(tmp_path, example, code, flags=[f"-std={standard}"], compiler=compiler)
-    lines = exported.execute(program).decode().splitlines()
+    program = toolchains.build(
+        tmp_path, example, code, flags=[f"-std={standard}"], compiler=compiler
+    )
+    lines = toolchains.execute(program).decode().splitlines()
     x = (np.add.outer(range(20), range(nets.WIDTH))[:, None] % 8 / 8).astype(np.float32)
     y, _ = net(x, inputs={"attention": x[..., :1]})
     assert len(lines) == (1 if options else 2)
@@ -123,7 +128,7 @@ def test_two_nets_link_into_one_program(tmp_path):
             return !fwrite(two.state_h[0], sizeof y, 1, stdout);
         }
     """)
-    output = exported.execute(exported.build(tmp_path, "main.c", "one.o", "two.o"))
+    output = toolchains.execute(toolchains.build(tmp_path, "main.c", "one.o", "two.o"))
     expected, _ = pair["two"](pair["one"](np.eye(1, nets.WIDTH, dtype=np.float32))[0])
     nets.assert_close(np.frombuffer(output, np.float32), expected[0])
 
@@ -143,7 +148,7 @@ def test_a_cells_own_names_become_c_names(states, members, tmp_path):
     net = nets.random_net(recurra.cell(states, inputs={"default": 1})(step), "reference")
     code, header, example = c_library(net, tmp_path)
     assert re.findall(r"float (state\w*)\[", header.read_text("ascii")) == members
-    assert exported.execute(exported.build(tmp_path, example, code))
+    assert toolchains.execute(toolchains.build(tmp_path, example, code))
 
 
 def test_the_same_net_gives_the_same_files(tmp_path):

@@ -1,6 +1,5 @@
 """Exported nets, linked with Debian's cross compilers and run on the least processor of a level."""
 
-import dataclasses
 import re
 import subprocess
 
@@ -12,14 +11,14 @@ import exported
 import nets
 import own_cells
 import recurra
-from random_cells import random_cell_problem
+import toolchains
 from recurra import cells, math
 from recurra.backends.cpu import hardware
 from recurra.export import c_library
+from toolchains import ARM, ARM64, RISCV, X86
 
 pytestmark = pytest.mark.slow
 
-X86, ARM64, ARM, RISCV = exported.EMULATORS
 # qemu 7.2 flushes subnormal halves as it widens them, which x86 processors do not.
 HAS_AVX2 = "avx2" in [isa.name for isa in hardware.runnable()]
 LEVELS = {
@@ -131,15 +130,7 @@ def test_no_function_needs_a_library_where_the_jit_does_not_run(level, dtype, tm
 @pytest.mark.parametrize("seed", range(6))
 def test_random_cells(seed, tmp_path):
     target, isa, cpu = LEVELS[("armv7", "rv64gc", "neon")[seed % 3]]
-    problem = random_cell_problem(seed, sizes=(1, 3, 8, 17), dtype=("float32", "float64")[seed % 2])
-    spec = dataclasses.replace(problem.spec, layout="time_major")
-    net = recurra.Net(spec, problem.weights, backend="reference")
-    c_library(net, tmp_path, target=target, isa=isa)
-    x, random = nets.random_input(net, 10, 1), np.random.default_rng(seed)
-    widths = spec.cell.inputs.items()
-    inputs = {name: random.random((10, 1, width)).astype(spec.dtype) for name, width in widths}
-    got = exported.run(net, tmp_path, x, None, inputs, target=target, cpu=cpu)
-    nets.assert_close(got, net(x, inputs=inputs))
+    exported.check_random_cell(seed, tmp_path, target=target, isa=isa, cpu=cpu)
 
 
 @pytest.mark.parametrize("level", ["neon", "armv7", "rv64gc"])
@@ -148,7 +139,7 @@ def test_the_object_links_into_a_shared_library_alone(level, tmp_path):
     target = LEVELS[level][0]
     c_library(nets.random_net(CELLS["gru"], "reference", 7, 21), tmp_path, target=target)
     flags = ["-shared", "-nostdlib", "-Wl,--no-undefined,-z,text"]
-    assert exported.build(tmp_path, "net.o", target=target, flags=flags).stat().st_size
+    assert toolchains.build(tmp_path, "net.o", target=target, flags=flags).stat().st_size
 
 
 @pytest.mark.parametrize("isa", ["avx2-vnni", "avx512", "avx512-vnni"])

@@ -29,7 +29,7 @@ class Code:
     """The IR module. Its scratch holds the kernels' records, an unused output and spare buffers."""
 
     def __init__(self, interface: Interface, machine: Hardware, weights: EmbeddedWeights) -> None:
-        self.module = module = Module()
+        self.module = module = Module(aligned=True)
         self._interface, self._target = interface, machine.target
         self._schedule = schedule = interface.schedule
         self._element = FORMATS[schedule.dtype].lane

@@ -7,10 +7,9 @@ from pathlib import Path
 from recurra.backends.cpu import hardware
 from recurra.backends.cpu.program import CpuProgram
 from recurra.base.checks import check_type
-from recurra.export import targets, text
+from recurra.export import javascript, objects, targets, text
 from recurra.export.code import Code, EmbeddedWeights
 from recurra.export.interface import Interface
-from recurra.jit import elf
 from recurra.net.net import Net
 from recurra.storage.atomic import write_files
 
@@ -25,11 +24,12 @@ def c_library(
     name: str = "net",
     target: str | None = None,
     isa: str | None = None,
-) -> tuple[Path, Path, Path]:
+) -> tuple[Path, ...]:
     """Writes `name.o`, with the code and weights, `name.h` and `name_example.c`, and lists them.
 
-    `name` also starts every C name. `target` is a Linux triple, such as "aarch64-linux-gnu", and
-    `isa` one of its CPU levels. With no target, both are this machine's.
+    `name` also starts every C name. `target` is a platform, such as "aarch64-linux-gnu" or
+    "cortex-m4", and `isa` one of its CPU levels. With no target, both are this machine's. For
+    "wasm32" the object is `name.wasm`, and a fourth file, `name.mjs`, runs it from JavaScript.
     """
     check_type("net", net, Net)
     if reason := hardware.obstacle():
@@ -37,20 +37,25 @@ def c_library(
     interface, machine = Interface(net.spec, name), targets.machine(target, isa)
     code = Code(interface, machine, _packed(net, interface, machine))
     folder = Path(directory)
-    files = paths(folder, name)
-    contents = (
-        _compiled(code, machine),
-        text.header(interface, code.scratch, machine).encode(),
-        text.example(interface).encode(),
-    )
+    files = paths(folder, name, target)
+    compiled = objects.compiled(code.module, machine.target)
+    contents = [
+        compiled.content,
+        text.header(interface, code.scratch, machine, compiled.imports).encode(),
+        text.example(interface, files[0].name).encode(),
+    ]
+    if files[-1].suffix == ".mjs":
+        contents.append(javascript.module(interface, code.scratch, compiled).encode())
     folder.mkdir(parents=True, exist_ok=True)
     write_files(list(zip(files, contents, strict=True)))
     logger.info("exported %s for %s at %s", name, machine.target.triple, machine.isa.name)
     return files
 
 
-def paths(folder: Path, name: str) -> tuple[Path, Path, Path]:
-    return folder / f"{name}.o", folder / f"{name}.h", folder / f"{name}_example.c"
+def paths(folder: Path, name: str, target: str | None) -> tuple[Path, ...]:
+    suffix = targets.platform(target).suffix
+    endings = [suffix, ".h", "_example.c", *([".mjs"] if suffix == ".wasm" else [])]
+    return tuple(folder / (name + ending) for ending in endings)
 
 
 def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> EmbeddedWeights:
@@ -63,12 +68,3 @@ def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> Embed
             f"the limit of an export is {_MAX_WEIGHT_BYTES >> 20} MiB"
         )
     return EmbeddedWeights(program.pack(net.weights).tobytes(), tables.packed_offsets)
-
-
-def _compiled(code: Code, machine: hardware.Hardware) -> bytes:
-    from recurra.jit import compiler  # LLVM is imported only when it is needed
-
-    data = compiler.compile_object(str(code.module), machine.target, fold=True)
-    if imports := [s.name for s in elf.symbols(data) if s.name and not s.section]:
-        raise RuntimeError(f"on {machine.target.triple}, this net's code would call {imports}")
-    return data

@@ -1,12 +1,16 @@
 """The C header and the example program. Of a user's text, only checked C names get in here."""
 
+from collections.abc import Sequence
+
 from recurra.backends.cpu.hardware import Hardware
 from recurra.export.interface import Interface, Scratch, identifier
 
 _EXAMPLE_STEPS = 20
 
 
-def header(interface: Interface, scratch: Scratch, machine: Hardware) -> str:
+def header(
+    interface: Interface, scratch: Scratch, machine: Hardware, imports: Sequence[str]
+) -> str:
     spec, name, number = interface.spec, interface.name, interface.number
     upper, cell = name.upper(), getattr(spec.cell, "__name__", type(spec.cell).__name__)
     members = [f"    {number} {s.name}[{interface.passes}][{s.width}];" for s in interface.states]
@@ -28,6 +32,7 @@ void {name}_step({arguments});"""
         step = f"/* There is no {name}_step: a reverse pass needs the whole sequence. */"
     growth = f" + {scratch.sequence_per_step} * (size_t)(steps)" * bool(scratch.sequence_per_step)
     newline = "\n"
+    routines = f"\n * The compiler's own library supplies: {', '.join(imports)}." * bool(imports)
     return f"""\
 /* Exported by Recurra for {machine.target.triple}, at the level {machine.isa.name}.
  * Cell: {identifier(cell)}. Layers: {spec.num_layers}, {spec.direction}. \
@@ -35,7 +40,7 @@ Weights: {spec.weight_dtype or spec.dtype}.
  *
  * These functions allocate nothing, take no lock and call nothing else. Any number of threads may
  * run them, each on its own state and scratch. Scratch needs no alignment or initial value, and
- * holds nothing between calls. Arguments must not overlap.
+ * holds nothing between calls. Arguments must not overlap.{routines}
  */
 #ifndef RECURRA_{name}_H
 #define RECURRA_{name}_H
@@ -73,7 +78,7 @@ void {name}_sequence({arguments}, size_t steps);
 """
 
 
-def example(interface: Interface) -> str:
+def example(interface: Interface, object_name: str) -> str:
     spec, name, number = interface.spec, interface.name, interface.number
     upper, kept = name.upper(), min(spec.output_len or _EXAMPLE_STEPS, _EXAMPLE_STEPS)
     arrays = ", ".join(f"{item.name}[STEPS][{item.width}]" for item in interface.inputs)
@@ -95,7 +100,7 @@ def example(interface: Interface) -> str:
 """
     return f"""\
 /* Prints the last output for a made-up input.
- *   cc {name}_example.c {name}.o -o example && ./example
+ *   cc {name}_example.c {object_name} -o example && ./example
  */
 #include <stdio.h>
 

@@ -15,7 +15,7 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc=target.relocation_model, codemodel="small"
     )
 
 
@@ -38,7 +38,8 @@ def compile_assembly(text: str, target: Target) -> str:
 
 def _optimised(text: str, target: Target, fold: bool) -> tuple[Any, Any]:
     machine = _machine(target)
-    module = llvm.parse_assembly(text, llvm.create_context())
+    attributes = f"attributes #0 = {{ {target.function_attributes} }}"
+    module = llvm.parse_assembly(f"{text}\n{attributes}", llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()

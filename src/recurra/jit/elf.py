@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from recurra.jit.target import Target
 
+MAGIC = b"\x7fELF"
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4  # section types
 _ALLOCATED = 2  # a section flag
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32

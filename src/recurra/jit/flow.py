@@ -8,12 +8,16 @@ from contextlib import contextmanager
 from recurra.jit import ir
 from recurra.jit.ir import I64, PTR, VOID, IrValue, Pointer, Type, coerce, statement
 
-# A large frame is probed page by page, so that it cannot reach past a stack's guard unnoticed.
-_ATTRIBUTES = 'noinline nounwind "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm"'
-
 
 class Module:
-    def __init__(self) -> None:
+    """Its text refers to the attributes `#0`, which the compiler adds for its target.
+
+    `aligned` promises that every address is a multiple of its element's size. Some processors
+    load a float in one instruction only then.
+    """
+
+    def __init__(self, aligned: bool = False) -> None:
+        self._aligned = aligned
         self._declarations: dict[str, None] = {}
         self._functions: dict[tuple[str, str, str], str] = {}  # their names, by their text
 
@@ -25,7 +29,7 @@ class Module:
         Internal functions that come out the same are one function, and are compiled once.
         """
         args = [IrValue(type, f"%a{k}") for k, type in enumerate(types)]
-        token = ir.body.set(body := ir.Body(self._declarations))
+        token = ir.body.set(body := ir.Body(self._declarations, self._aligned))
         try:
             result = emit(*args)
             statement("ret void" if result is None else f"ret {result}")
@@ -33,7 +37,8 @@ class Module:
             ir.body.reset(token)
         lines = "\n".join(body.allocas + body.lines)
         head = f"define {'' if export else 'internal '}{VOID if result is None else result.type}"
-        rest = f"({', '.join(map(str, args))}) #0 {{\n{lines}\n}}"
+        visible = f' "wasm-export-name"="{export}"' if export else ""  # other targets ignore it
+        rest = f"({', '.join(map(str, args))}) #0{visible} {{\n{lines}\n}}"
         name = self._functions.setdefault(
             (head, export, rest), export or f"f{len(self._functions)}"
         )
@@ -48,9 +53,8 @@ class Module:
         return Pointer(IrValue(PTR, name))
 
     def __str__(self) -> str:
-        attributes = f"attributes #0 = {{ {_ATTRIBUTES} }}"
         functions = (f"{head} @{name}{rest}" for (head, _, rest), name in self._functions.items())
-        return "\n".join([*self._declarations, *functions, attributes])
+        return "\n".join([*self._declarations, *functions])
 
 
 def table(numbers: Sequence[int]) -> Pointer:

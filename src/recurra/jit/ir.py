@@ -48,8 +48,8 @@ BF16 = Type("bfloat")  # only converted and passed on
 class Body:
     """The text of the function that is being defined."""
 
-    def __init__(self, declarations: dict[str, None]) -> None:
-        self.declarations = declarations  # the module's
+    def __init__(self, declarations: dict[str, None], aligned: bool = False) -> None:
+        self.declarations, self.aligned = declarations, aligned  # the module's
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.numbers = itertools.count()
@@ -265,10 +265,14 @@ class Pointer(IrValue):
 
     def load(self, lanes: int = 0) -> IrValue:
         type = self.element.times(lanes)
-        return instruction(type, f"load {type}, {self}, align 1")
+        return instruction(type, f"load {type}, {self}, align {self._alignment}")
 
     def store(self, value: Operand) -> None:
-        statement(f"store {coerce(self.element, value)}, {self}, align 1")
+        statement(f"store {coerce(self.element, value)}, {self}, align {self._alignment}")
+
+    @property
+    def _alignment(self) -> int:
+        return min(max(self.element.bits // 8, 1), 4) if body.get().aligned else 1
 
     def prefetch(self, level: int = 1) -> None:
         """Asks for the line to be brought into the cache of the given level."""

@@ -35,6 +35,7 @@ class Isa(NamedTuple):
     bfloat16_dot: str = ""  # its instruction for such products: "amx", "vdpbf16ps" or "bfdot"
     splits_float32: bool = False  # six products of bfloat16 parts beat one of float32
     proven: bool = True  # `make matrix-check` has passed on it; else only RECURRA_ISA chooses it
+    zeroes_tiny_states: bool = False  # subnormals are slow on it, and it has no mode to flush them
 
     @property
     def has_tiles(self) -> bool:

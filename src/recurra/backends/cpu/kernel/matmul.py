@@ -81,7 +81,7 @@ def _tiles(
     edges = frame.own_vectors(stage.nodes[0].width)
     start, stop = ((edge * gates + panels.width - 1) // panels.width for edge in edges)
     tallest = plan.tile_height(panels.registers, accumulators)
-    few = min(tallest // 2, _FEW_ROWS, most_rows)
+    few = min(max(tallest // 2, 1), _FEW_ROWS, most_rows)
     outcomes: Iterable[bool] = [False]  # only integer sums are alike on vectors and on tiles
     if not (panels.format.on_tiles and panels.format.parts):
         outcomes = either(frame.rows <= few) if few < most_rows else [True]

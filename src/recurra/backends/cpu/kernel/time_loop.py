@@ -160,6 +160,8 @@ class TimeLoop:
                 tasks[0].insert(0, _Task(frame, [o.emit for o in lead], k.equals(0)))
                 tasks[-1].append(_Task(frame, [o.emit for o in trail], k.equals(steps - 1)))
                 self._cross_boundary(step, own, ~self.descending)
+                if self.layout.isa.zeroes_tiny_states:
+                    self._shared(_Task(own, [transfer.zero_tiny_states]))
                 for together in tasks:
                     self._shared(*together)
                 self._cross_boundary(step, own, self.descending)

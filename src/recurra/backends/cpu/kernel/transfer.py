@@ -27,6 +27,7 @@ from recurra.jit.ir import (
     lane_numbers,
     select,
 )
+from recurra.jit.mode import without_tiny
 from recurra.stack.schedule import final_port, initial_port
 
 
@@ -202,6 +203,13 @@ def fill_state(leaf: OpNode, initial: float, frame: Frame, position: IrValue) ->
     home = frame.layout.home[leaf]
     for place in (home, home._replace(space="new")):
         _fill(frame, place, position, leaf.width, initial)
+
+
+def zero_tiny_states(frame: Frame) -> None:
+    for leaf, _, _ in frame.layout.step.carries:
+        with loop(0, frame.rows) as row, loop(*frame.own_vectors(leaf.width)) as vector:
+            address = frame.at(frame.layout.home[leaf], row, vector)
+            address.store(without_tiny(address.load(frame.layout.lanes)))
 
 
 def _fill(frame: Frame, place: Place, record: IrValue, width: int, number: float) -> None:

@@ -11,29 +11,11 @@ from typing import NamedTuple
 
 from recurra.backends.cpu import plan
 from recurra.backends.cpu.hardware import Isa
-from recurra.backends.cpu.kernel import bfloat16
+from recurra.backends.cpu.kernel import bfloat16, integer_dots
 from recurra.graph.stage import Products
-from recurra.jit.ir import (
-    F16,
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    IrValue,
-    Type,
-    const,
-    elementwise,
-    fma,
-    intrinsic,
-    joined,
-    select,
-    shuffle,
-)
+from recurra.jit.ir import F16, F32, F64, I8, I16, I32, IrValue, Type, fma, joined, select
 
 TILE = 16  # the rows of an AMX tile, and the words in each
-_BYTE_PAIRS = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
-_SHORT_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 
 class WeightFormat(NamedTuple):
@@ -85,7 +67,8 @@ class WeightFormat(NamedTuple):
         if self.columns == 1:
             return fma(operand, weights, total)
         lanes = min(total.type.lanes, max(level.vector_bytes // 4, 1))
-        dot = bfloat16.dot if self.parts else _dot_bytes if self.integer == I8 else _dot_shorts
+        of_bytes, of_shorts = integer_dots.dots(level)
+        dot = bfloat16.dot if self.parts else of_bytes if self.integer == I8 else of_shorts
         starts = range(0, total.type.lanes, lanes)
         return joined(
             [dot(level, *(v.part(k, lanes) for v in (operand, weights, total))) for k in starts]
@@ -179,44 +162,3 @@ def _widened_half(halves: IrValue) -> IrValue:
     subnormal = (size.convert("sitofp", F32) * 2.0**-24).convert("bitcast", I32)
     magnitude = select(size < 0x400, subnormal, (size << 13) + (112 << 23))
     return (magnitude | (bits & 0x8000) << 16).convert("bitcast", F32)
-
-
-def _dot_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
-    """No sum of two products overflows 16 bits: see `weight_dtypes.as_int8`."""
-    size, shorts = 4 * total.type.lanes, I16.times(2 * total.type.lanes)
-    if level.byte_dot == "vnni":
-        return intrinsic(total.type, f"x86.avx512.vpdpbusd.{8 * size}", total, operand, weights)
-    left, right = operand.viewed(I8), weights.viewed(I8)
-    if level.byte_dot == "sdot":
-        return intrinsic(total.type, "aarch64.neon.sdot.v4i32.v16i8", total, left, right)
-    if level.byte_dot == "pairs":
-        pairs = intrinsic(shorts, f"x86.{_BYTE_PAIRS[size]}", left, right)
-        return _dot_shorts(level, pairs, const(shorts, 1), total)
-    pairs = _pair_sums(level, left.convert("sext", I16) * right.convert("sext", I16))
-    if level.architecture == "aarch64":
-        return total + intrinsic(total.type, "aarch64.neon.saddlp.v4i32.v8i16", pairs)
-    if level.architecture == "armv7":
-        return intrinsic(total.type, "arm.neon.vpadals.v4i32.v8i16", total, pairs)
-    return total + _pair_sums(level, pairs.convert("sext", I32))
-
-
-def _dot_shorts(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
-    if level.byte_dot == "vnni":
-        name = f"x86.avx512.vpdpwssd.{32 * total.type.lanes}"
-        return intrinsic(total.type, name, total, operand, weights)
-    left, right = operand.viewed(I16), weights.viewed(I16)
-    if level.architecture == "x86_64":
-        name = f"x86.{_SHORT_PAIRS[4 * total.type.lanes]}"
-        # Unfenced, LLVM regroups the sums of an unrolled loop, and runs out of registers.
-        result = (total + intrinsic(total.type, name, left, right)).viewed(F32)
-        return elementwise("arithmetic.fence", result).viewed(I32)
-    return total + _pair_sums(level, left.convert("sext", I32) * right.convert("sext", I32))
-
-
-def _pair_sums(level: Isa, vector: IrValue) -> IrValue:
-    lanes = vector.type.lanes
-    if level.architecture == "armv7":  # LLVM does not find this instruction by itself
-        quarters = [vector.part(k, lanes // 4) for k in range(0, lanes, lanes // 4)]
-        name, kind = f"arm.neon.vpadd.{quarters[0].type.mangled}", quarters[0].type
-        return joined([intrinsic(kind, name, *quarters[k : k + 2]) for k in (0, 2)])
-    return shuffle(vector, range(0, lanes, 2)) + shuffle(vector, range(1, lanes, 2))
