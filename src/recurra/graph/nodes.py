@@ -1,11 +1,12 @@
-"""Expression nodes. Each stands for a `[batch, width]` value within one step.
+"""Expression nodes. Each stands for a `[batch, *shape]` value within one step.
 
 Nodes are interned, so equal expressions are one object and are computed once. `operations` lists
-what a node can be.
+what a node can be. No shape has an axis of length 1, so a value of width 1 has the shape `()`.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ import numpy as np
 
 from recurra.base.threads import fork_safe_lock
 from recurra.graph.operations import BY_NAME, Op
+
+Shape = tuple[int, ...]
 
 
 class Columns(NamedTuple):
@@ -47,31 +50,41 @@ class Product(NamedTuple):
 
 
 class OpNode:
-    __slots__ = ("__weakref__", "args", "attr", "op", "width")
+    __slots__ = ("__weakref__", "args", "attr", "op", "shape", "width")
     op: Op
-    width: int
+    shape: Shape
+    width: int  # the number of elements
     args: tuple[OpNode, ...]
     attr: Any
 
-    def __new__(cls, op: Op, width: int, args: tuple[OpNode, ...] = (), attr: Any = None) -> OpNode:
-        fresh = super().__new__(cls)
-        fresh.op, fresh.width, fresh.args, fresh.attr = op, width, args, attr
+    def __new__(
+        cls, op: Op, size: int | Shape, args: tuple[OpNode, ...] = (), attr: Any = None
+    ) -> OpNode:
+        """`size` is a shape, or the width of a vector."""
+        fresh, shape = super().__new__(cls), squeezed(size)
+        fresh.op, fresh.args, fresh.attr = op, args, attr
+        fresh.shape, fresh.width = shape, math.prod(shape)
         with _interning:
-            return _interned.setdefault((op, width, args, repr(attr)), fresh)  # repr: -0.0 is not 0
+            return _interned.setdefault((op, shape, args, repr(attr)), fresh)  # repr: -0.0 is not 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpNode, (self.op, self.width, self.args, self.attr)
+        return OpNode, (self.op, self.shape, self.args, self.attr)
 
     def __repr__(self) -> str:
-        return f"{self.op}[{self.width}]" + ("" if self.attr is None else f"<{self.attr!r}>")
+        size = ", ".join(map(str, self.shape or [1]))
+        return f"{self.op}[{size}]" + ("" if self.attr is None else f"<{self.attr!r}>")
 
     def apply(self, name: str, *others: OpNode | float) -> OpNode:
         """The named element-wise operation, with this node as its first operand."""
         return apply(BY_NAME[name], self, *others)
 
     def full(self, number: float) -> OpNode:
-        """A constant of this node's width."""
-        return constant(number, self.width)
+        """A constant of this node's shape."""
+        return constant(number, self.shape)
+
+    def on(self, args: Iterable[OpNode]) -> OpNode:
+        """The same operation on other operands."""
+        return OpNode(self.op, self.shape, tuple(args), self.attr)
 
     def broadcast(self, width: int) -> OpNode:
         if self.width == width:
@@ -109,20 +122,25 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], OpNode] = weakref.WeakVa
 _interning = fork_safe_lock()
 
 
-def constant(value: float, width: int = 1) -> OpNode:
-    return OpNode(Op.CONSTANT, width, attr=float(value))
+def squeezed(size: int | Iterable[int]) -> Shape:
+    return tuple(n for n in (size if isinstance(size, Iterable) else [size]) if n != 1)
+
+
+def constant(value: float, size: int | Shape = 1) -> OpNode:
+    return OpNode(Op.CONSTANT, size, attr=float(value))
 
 
 def apply(op: Op, *operands: OpNode | float) -> OpNode:
     """An element-wise operation, simplified. Numbers and values of width 1 are broadcast."""
-    width = max((a.width for a in operands if isinstance(a, OpNode)), default=1)
+    shape = max((a.shape for a in operands if isinstance(a, OpNode)), key=math.prod, default=())
     args = tuple(
-        a.broadcast(width) if isinstance(a, OpNode) else constant(a, width) for a in operands
+        a.broadcast(math.prod(shape)) if isinstance(a, OpNode) else constant(a, shape)
+        for a in operands
     )
     numbers = [a.attr if a.op is Op.CONSTANT else None for a in args]
     if None not in numbers:
         with np.errstate(all="ignore"):
-            return constant(op.meaning(*map(np.float64, numbers)), width)
+            return constant(op.meaning(*map(np.float64, numbers)), shape)
     if (op, numbers[-1]) in ((Op.ADD, 0), (Op.SUB, 0), (Op.MUL, 1), (Op.DIV, 1)):
         return args[0]
     if (op, numbers[0]) in ((Op.ADD, 0), (Op.MUL, 1)):
@@ -130,8 +148,8 @@ def apply(op: Op, *operands: OpNode | float) -> OpNode:
     if op is Op.NEG and args[0].op is Op.NEG:
         return args[0].args[0]
     if op is Op.ADD and args[1].op is Op.NEG:
-        return OpNode(Op.SUB, width, (args[0], args[1].args[0]))
-    return OpNode(op, width, args)
+        return OpNode(Op.SUB, shape, (args[0], args[1].args[0]))
+    return OpNode(op, shape, args)
 
 
 def simplified(node: OpNode) -> OpNode:
@@ -162,7 +180,7 @@ def substitute(roots: Iterable[OpNode], replacements: dict[OpNode, OpNode]) -> d
     """Maps every node under `roots` to its counterpart once `replacements` are made."""
     result = dict(replacements)
     for node in ordered(roots, replacements):
-        result[node] = OpNode(node.op, node.width, tuple(result[a] for a in node.args), node.attr)
+        result[node] = node.on(result[a] for a in node.args)
     return result
 
 

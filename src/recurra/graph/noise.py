@@ -90,8 +90,8 @@ def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
     plain = {state: state}
     masked = {state: _dropped(state, Noise(_RECURRENT, False, True), "recurrent_dropout")}
     for node in ordered(trace.roots, {state}):
-        masked[node] = OpNode(node.op, node.width, tuple(masked[a] for a in node.args), node.attr)
-        plain[node] = OpNode(node.op, node.width, tuple(plain[a] for a in node.args), node.attr)
+        masked[node] = node.on(masked[a] for a in node.args)
+        plain[node] = node.on(plain[a] for a in node.args)
         if node.op is Op.PRODUCT:
             plain[node] = masked[node]
     if all(plain[root] is root for root in trace.roots):

@@ -7,6 +7,7 @@ and its code in each code generator. The names are those of saved files, and nev
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -25,7 +26,7 @@ class Kind(enum.Enum):
     LEAF = enum.auto()  # it has no operands
     ELEMENTWISE = enum.auto()  # each on those at its own position
     MOVEMENT = enum.auto()  # each is a copy of one
-    REDUCTION = enum.auto()  # each on a whole row
+    REDUCTION = enum.auto()  # each on a whole row, or on all that lie along some axes
 
 
 class Cost(enum.IntEnum):
@@ -44,6 +45,14 @@ FREE, LOAD, CHEAP, SLOW, LOST = Cost
 
 def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, [float])(x)
+
+
+def _bell(a: OpNode) -> OpNode:
+    return (-(a * a)).apply("exp") * (2 / math.sqrt(math.pi))
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -94,7 +103,7 @@ class Op(enum.StrEnum):
     SCALAR = "scalar", LEAF, 0, FREE  # the name of a number that a pass gives at run time
     INPUT = "input", LEAF, 0, LOST  # Columns of a per-step input
     STATE = "state", LEAF, 0, LOST  # Columns of a state, as the previous step left it
-    VECTOR = "vector", LEAF, 0, LOAD  # Columns of a vector parameter
+    VECTOR = "vector", LEAF, 0, LOAD  # Columns of a parameter, which all rows share
     NOISE = "noise", LEAF, 0, LOAD  # Noise: uniform random numbers in [0, 1)
     SAVED = "saved", LEAF, 0, LOST  # a slot of the tape
 
@@ -105,6 +114,20 @@ class Op(enum.StrEnum):
     SLICE = "slice", MOVEMENT, 1, LOAD  # the first column. Lowering removes it
     CONCAT = "concat", MOVEMENT, None, LOAD  # lowering removes it
     COPY = "copy", MOVEMENT, 1, LOAD  # staging adds it, to put a value into memory
+
+    # Only steps with axes have these; `axes.views` builds them, and `axes.derive` has their rules.
+    FIXED = "fixed", LEAF, 0, LOAD  # Columns of an input that is constant over a sequence
+    POSITION = "position", LEAF, 0, LOAD  # 0, 1, 2, ... along its one axis
+    COTANGENT = "cotangent", LEAF, 0, LOST  # a number; stands for the gradient in a custom rule
+    VIEW = "view", MOVEMENT, 1, FREE  # the IndexMap from its indices to the operand's
+    PLACE = "place", MOVEMENT, None, SLOW  # an IndexMap for each operand, which is added to zeros
+    TAKE = "take", MOVEMENT, 2, SLOW  # Lookup; of a table and an index
+    SCATTER = "scatter", MOVEMENT, 2, SLOW  # Lookup; TAKE's derivative, in backward steps only
+    AXIS_SUM = "axis_sum", REDUCTION, 1, SLOW  # the axes
+    AXIS_MAX = "axis_max", REDUCTION, 1, SLOW  # the axes
+    DETACH = "detach", MOVEMENT, 1, FREE  # its operand, with no gradient
+    # Its first operand. The others are pairs: a value, and the gradient that this passes to it.
+    SURROGATE = "surrogate", MOVEMENT, None, FREE  # the number of its COTANGENT
 
     ADD = "add", ELEMENTWISE, 2, CHEAP, np.add, lambda g, y, a, b: (g, g)
     SUB = "sub", ELEMENTWISE, 2, CHEAP, np.subtract, lambda g, y, a, b: (g, -g)
@@ -118,6 +141,7 @@ class Op(enum.StrEnum):
     LESS_EQUAL = "less_equal", ELEMENTWISE, 2, CHEAP, np.less_equal
     EQUAL = "equal", ELEMENTWISE, 2, CHEAP, np.equal
     WHERE = "where", ELEMENTWISE, 3, CHEAP, _where, lambda g, y, c, a, b: (None, *_select(c, g))
+    FLOOR = "floor", ELEMENTWISE, 1, CHEAP, np.floor
     SQRT = "sqrt", ELEMENTWISE, 1, SLOW, np.sqrt, lambda g, y, a: (g * 0.5 / y,)
     EXP = "exp", ELEMENTWISE, 1, SLOW, np.exp, lambda g, y, a: (g * y,)
     EXPM1 = "expm1", ELEMENTWISE, 1, SLOW, np.expm1, lambda g, y, a: (g * (y + 1),)
@@ -127,6 +151,8 @@ class Op(enum.StrEnum):
     SIGMOID = "sigmoid", ELEMENTWISE, 1, SLOW, _sigmoid, lambda g, y, a: (g * (y - y * y),), True
     SIN = "sin", ELEMENTWISE, 1, SLOW, np.sin, lambda g, y, a: (g * a.apply("cos"),), True
     COS = "cos", ELEMENTWISE, 1, SLOW, np.cos, lambda g, y, a: (-(g * a.apply("sin")),), True
+    ERF = "erf", ELEMENTWISE, 1, SLOW, _erf, lambda g, y, a: (g * _bell(a),), True
+    ATAN = "atan", ELEMENTWISE, 1, SLOW, np.arctan, lambda g, y, a: (g / (a * a + 1),)
 
     @property
     def is_elementwise(self) -> bool:

@@ -166,7 +166,7 @@ def _with_copies(step: Step) -> Step:
         else:
             later = not in_loop or node.op is Op.BROADCAST  # it may be computed after the loop
             args = [copy(a) if a.op is Op.STATE and later else new[a] for a in node.args]
-        new[node] = OpNode(node.op, node.width, tuple(args), node.attr)
+        new[node] = node.on(args)
 
     def result(node: OpNode) -> OpNode:
         return copy(node) if node.op is Op.SUM or node.op.cost is Cost.FREE else new[node]

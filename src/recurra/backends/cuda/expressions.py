@@ -32,6 +32,9 @@ FUNCTIONS = {
     Op.SIGMOID: "sigmoid({})",
     Op.SIN: "sinf({})",
     Op.COS: "cosf({})",
+    Op.FLOOR: "floorf({})",
+    Op.ERF: "erff({})",
+    Op.ATAN: "atanf({})",
 }
 
 

@@ -11,7 +11,8 @@
   static void kernel(const Arguments& arguments)
 
 extern "C" float fabsf(float), sqrtf(float), expf(float), expm1f(float), logf(float), log1pf(float),
-    sinf(float), cosf(float), tanhf(float), ldexpf(float, int), rintf(float);
+    sinf(float), cosf(float), tanhf(float), ldexpf(float, int), rintf(float), floorf(float),
+    erff(float), atanf(float);
 
 inline int thread_index() { return context.thread; }
 inline int block_index() { return context.block; }

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from recurra.backends.cpu.kernel.trigonometry import sine
 from recurra.graph.operations import Op
 from recurra.jit.ir import (
@@ -99,15 +101,12 @@ def sigmoid(x: IrValue) -> IrValue:
 
 def tanh(x: IrValue) -> IrValue:
     form = _format(x)
-    sign = x.convert("bitcast", form.integer) & -(2 ** (x.type.bits - 1))
     size = at_most(elementwise("fabs", x), 20.0)
     n, half_power = _nearest(size, 2 * LOG2E, shift=-1)
     r = fma(n, -LN2 / 2, size) if form is _SINGLE else _remainder(size + size, n) * 0.5
     even, odd = _even_and_odd(r, 2)
     weight, total = half_power - 0.5, even + odd  # the weight is exactly 0 near x = 0
-    result = fma(weight, total, odd) / fma(weight, total, even)
-    bits: IrValue = result.convert("bitcast", form.integer) | sign
-    return bits.convert("bitcast", x.type)
+    return _with_sign(fma(weight, total, odd) / fma(weight, total, even), x)
 
 
 def _exponential(x: IrValue) -> tuple[IrValue, IrValue]:
@@ -153,6 +152,48 @@ def log1p(x: IrValue) -> IrValue:
     return log(total) + select(lost.equals(lost), lost, 0.0)
 
 
+def floor(x: IrValue) -> IrValue:
+    """Adding a large number rounds. SSE2 has no instruction for it."""
+    large, size = 2.0 ** _format(x).fraction_bits, elementwise("fabs", x)
+    nearest = _with_sign((size + large) - large, x)
+    return select(size < large, nearest - _number(nearest > x, x), x)
+
+
+def erf(x: IrValue) -> IrValue:
+    """Below 1, `erf(x) / x` is a polynomial in `x**2`; above, `erfc(x) * e**x**2` in `1 / x`."""
+    single, size = _format(x) is _SINGLE, at_most(elementwise("fabs", x), 6.0)
+    square = size * size
+    near = _fitted(lambda s: math.erf(s**0.5) / s**0.5, square, 0, 1, 6 if single else 12)
+    far = _fitted(
+        lambda r: math.erfc(1 / r) * math.exp(r**-2), 1 / size, 1 / 6, 1, 8 if single else 24
+    )
+    return _with_sign(select(size < 1, size * near, 1 - far * exp(-square)), x)
+
+
+def atan(x: IrValue) -> IrValue:
+    size = elementwise("fabs", x)
+    small = select(size > 1, 1 / size, size)
+    degree = 9 if _format(x) is _SINGLE else 21
+    angle = small * _fitted(lambda s: math.atan(s**0.5) / s**0.5, small * small, 0, 1, degree)
+    return _with_sign(select(size > 1, math.pi / 2 - angle, angle), x)
+
+
+def _fitted(f: Callable[[float], float], x: IrValue, low: float, high: float, n: int) -> IrValue:
+    """The polynomial of degree `n` that equals `f` at the Chebyshev points of an interval."""
+    middle, half = (low + high) / 2, (high - low) / 2
+    chebyshev = np.polynomial.chebyshev
+    series = chebyshev.chebinterpolate(np.vectorize(lambda u: f(middle + half * u)), n)
+    return _polynomial(fma(x, 1 / half, -middle / half), chebyshev.cheb2poly(series).tolist())
+
+
+def _with_sign(size: IrValue, x: IrValue) -> IrValue:
+    """`size` is not negative."""
+    integer = _format(x).integer
+    sign = x.convert("bitcast", integer) & -(2 ** (x.type.bits - 1))
+    bits: IrValue = size.convert("bitcast", integer) | sign
+    return bits.convert("bitcast", x.type)
+
+
 def _number(truth: IrValue, like: IrValue) -> IrValue:
     return select(truth, const(like.type, 1), 0.0)
 
@@ -180,4 +221,7 @@ FUNCTIONS: dict[Op, Callable[..., IrValue]] = {
     Op.SIGMOID: sigmoid,
     Op.SIN: sine,
     Op.COS: lambda a: sine(a, quarter_turns=1),
+    Op.FLOOR: floor,
+    Op.ERF: erf,
+    Op.ATAN: atan,
 }
