@@ -126,6 +126,7 @@ class IrValue:
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
+    signed_shift = _arithmetic("ashr")  # to the right
     equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
 
     def __neg__(self) -> IrValue:

@@ -2,6 +2,7 @@
 
 import functools
 
+from recurra.backends.cpu.scan.program import CpuScan
 from recurra.backends.reference.scan import ReferenceScan
 from recurra.backends.scan_interface import ScanProgram
 from recurra.graph.axes.recurrence import Recurrence
@@ -16,4 +17,6 @@ def scan_program(
     one_step: bool = False,
 ) -> ScanProgram:
     """`backend` is "cpu" or "reference". `one_step` tunes it for calls of a single step."""
-    return ReferenceScan(recurrence, dtype, wanted)
+    if backend == "reference":
+        return ReferenceScan(recurrence, dtype, wanted)
+    return CpuScan(recurrence, dtype, wanted, one_step)
