@@ -32,7 +32,7 @@ def built_wheel(folder):
     (wheel,) = folder.glob("recurra-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if name.startswith("recurra/")}
-    assert {"recurra/py.typed", "recurra/backends/dispatch/record.json"} <= held
+    assert "recurra/py.typed" in held
     files = (p for p in ROOT.glob("src/recurra/**/*") if p.is_file() and p.suffix != ".pyc")
     assert held == {path.relative_to(ROOT / "src").as_posix() for path in files}  # .cu files too
     return wheel
@@ -55,5 +55,7 @@ def test_install(source, tmp_path):
     assert info["backends"]["cpu"] == "ready"
     assert info["peers"] == {}
     assert info["cache"]["files"] > 0
+    refusal = subprocess.run(["recurra", "gpu-check"], capture_output=True, text=True, **bare)
+    assert refusal.stderr.startswith("error: gpu-check needs PyTorch")
     bench = json.loads(output("recurra", "bench", "--task", "train", "--json", **bare))
     assert list(bench["suites"][0]["results"][0]["seconds"]) == ["recurra"]

@@ -8,6 +8,7 @@ from recurra.backends.cuda import driver
 from recurra.backends.dispatch import gpu
 from recurra.torch import cells
 from recurra.torch.execution import context, stack
+from recurra.torch.execution.gpu import TensorDevice
 
 
 def on_host(tensor):
@@ -19,6 +20,7 @@ def on_host(tensor):
 @contextlib.contextmanager
 def emulated_gpu(hardware=emulator.SMALL):
     launcher = emulator.Emulator(hardware=hardware, seed=0)
+    launcher.cublas = library = emulator.EmulatedCublas()
 
     def device_type(tensor):
         return "cpu" if getattr(tensor, "on_host", False) else "cuda"
@@ -26,6 +28,9 @@ def emulated_gpu(hardware=emulator.SMALL):
     with (
         mock.patch.multiple(driver, obstacle=lambda index=0: None, driver=lambda index: launcher),
         mock.patch.multiple(context, device_type=device_type, inferring=lambda x: False),
+        mock.patch.multiple(
+            TensorDevice, stream=lambda _: 0, cublas=lambda _: (library, library.handle())
+        ),
     ):
         forget_decisions()
         try:

@@ -3,7 +3,7 @@
 import os
 import time
 
-from tools.gpu_check.results import verdict
+from recurra.cli.gpu_check.results import verdict
 
 
 def holds(machine):

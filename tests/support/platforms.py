@@ -2,7 +2,9 @@
 
 LINUX_ONLY = {
     "NVIDIA has no CUDA packages for this system": [
+        "backends/cuda/test_bindings.py",
         "backends/cuda/test_driver.py",
+        "backends/cuda/test_machine_code.py",
         "backends/cuda/test_nvrtc.py",
     ],
     "the GPU emulator needs glibc's ucontext and GNU g++": [
@@ -11,6 +13,7 @@ LINUX_ONLY = {
         "backends/cuda/test_emulator.py",
         "backends/cuda/test_plan.py::test_an_lstm_layer_takes_few_launches_and_products",
         "backends/cuda/test_plan.py::test_directions_take_turns_where_a_grid_has_room_for_one",
+        "backends/cuda/test_refusals.py",
         "backends/cuda/test_schedules.py",
         "torch/test_gpu.py",
     ],

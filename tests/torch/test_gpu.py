@@ -1,19 +1,20 @@
 """CUDA tensors on Recurra's kernels, end to end, with the emulator in the GPU's place."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
 
 from emulated_gpu import emulated_gpu, on_host
 from recurra import cells
-from recurra.backends.cuda.plan import METHODS
-from recurra.backends.dispatch import record
+from recurra.backends.dispatch import gpu, record
 from recurra.backends.interface import CannotRun
 from recurra.torch import Recurrent, accelerate, explain
-from recurra.torch.execution import operators
+from recurra.torch.execution import operators, route
 from torch_models import (
     WIDTH,
     RaggedModel,
@@ -141,6 +142,78 @@ def test_tf32_only_where_pytorch_allows_it():
     assert errors[0] < 1e-6 < 1e-5 < errors[1] < 3e-3
 
 
+@pytest.mark.parametrize("lengths", [None, LENGTHS], ids=["fast path", "general route"])
+@pytest.mark.parametrize(
+    ("dtype", "cudnn", "matmul", "compute"),
+    [
+        (torch.float32, True, "ieee", "tf32"),
+        (torch.float32, False, "tf32", "float32"),
+        (torch.float16, True, "tf32", "float32"),
+    ],
+)
+def test_large_products_have_cudnns_precision(
+    dtype, cudnn, matmul, compute, lengths, launcher, monkeypatch, request
+):
+    settings = torch.backends.cuda.matmul
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", cudnn)
+    request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+    settings.fp32_precision = matmul
+    layer, x = forced()[1].to(dtype), random(4, 3, WIDTH).to(dtype)
+    with_gradients(layer(x, lengths=lengths), x, layer)
+    assert launcher.cublas.products == [(compute, True)] * 4
+    assert settings.fp32_precision == matmul and settings.allow_fp16_reduced_precision_reduction
+
+
+@pytest.fixture
+def only_the_fast_path(monkeypatch):
+    monkeypatch.setattr(route, "run", None)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_calls_of_many_sizes_share_what_was_bound(batch_first, only_the_fast_path):
+    stock, ours = forced(batch_first=batch_first)
+    for steps, batch, given in (4, 3, True), (2, 3, False), (5, 4, True), (4, 3, False):
+        x = random(*((batch, steps) if batch_first else (steps, batch)), WIDTH)
+        assert_same_training(ours, stock, x, *[random_state(stock, batch)] * given)
+
+
+def test_each_call_reads_the_weights_where_they_are_then(only_the_fast_path):
+    (stock, ours), x = forced(), random(4, 3, WIDTH)
+    for _ in range(2):
+        assert_same_training(ours, stock, x)
+        for theirs, mine in zip(stock.parameters(), ours.parameters(), strict=True):
+            mine.data, theirs.data = mine.data * 0.5, theirs.data * 0.5
+
+
+def test_unusual_tensors_leave_the_fast_path():
+    (stock, ours), x = forced(), random(4, 3, WIDTH)
+    ours.weight_hh_l0.data = ours.weight_hh_l0.data.T.contiguous().T
+    assert_same_training(ours, stock, x)
+    ours = accelerate(copy.deepcopy(stock), backend="cuda")
+    assert_same_training(ours, stock, x, random(1, 3, 2 * WIDTH)[..., ::2])
+    assert_close(ours(torch._neg_view(x)), stock(-x))
+    with pytest.raises(ValueError, match=r"hx has shape \(1, 2, "):
+        ours(x, random(1, 2, WIDTH))
+    with pytest.raises(ValueError, match="input has shape"):
+        ours(random(4, 3, WIDTH + 1))
+
+
+def test_what_changes_between_forward_and_backward_is_checked_again():
+    (stock, ours), x = forced(), random(4, 3, WIDTH)
+    y, _ = torch.utils.checkpoint.checkpoint(ours, x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, stock(x)[0])))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t, lambda t: t[:-1] if t.dim() == 1 and len(t) > 100 else t
+    ):
+        y, _ = ours(x)
+    with pytest.raises(ValueError, match="the tape is"):
+        y.sum().backward()
+    y, _ = ours(x)
+    ours.weight_hh_l0.data = torch.zeros(2, 2)
+    with pytest.raises(ValueError, match="weight_hh_l0 has shape"):
+        y.sum().backward()
+
+
 class NothingIsReadBack(TorchFunctionMode):
     READS = frozenset(
         {"item", "tolist", "numpy", "cpu", "__int__", "__bool__", "__index__", "nonzero", "equal"}
@@ -176,16 +249,17 @@ def test_a_graph_captured_for_the_cpu_does_not_slip_past_the_record():
         operators.forward(layer._describe(), False, False, operands, None, None, None, None, 0)
 
 
-def test_auto_follows_the_record(launcher, monkeypatch):
+def test_auto_follows_the_record(monkeypatch, tmp_path):
+    monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path))
     stock, ours = twins("GRU", dtype=torch.float32)
     x, own = random(4, 3, WIDTH), Recurrent(cells.MinGRU(), WIDTH, WIDTH)
-    (first,), (second,) = explain(ours, x), explain(own, x)
+    with pytest.warns(RuntimeWarning, match="plain PyTorch operations.*run `recurra gpu-check`"):
+        (first,), (second,) = explain(ours, x), explain(own, x)
     assert (first.backend, second.backend) == ("vendor", "torch_ops")
     assert "have not passed" in first.others["cuda"]
 
     race = record.Race("GRU", "float32", True, False, 1, 4, WIDTH, 3, 2.0)
-    entry = {"passed": {"float32": METHODS}, "races": [race._asdict()]}
-    monkeypatch.setattr(record, "adopted", lambda: {launcher.hardware.name: entry})
+    record.write(gpu.record_path(0), "emulated", {"float32": [race]})
     with emulated_gpu():
         (explanation,) = explain(ours, x)
         assert (explanation.backend, explanation.algorithm) == ("cuda", "persistent_static")

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 from recurra.backends.cuda.plan import METHODS
-from tools.gpu_check import accuracy
-from tools.gpu_check.machine import Machine
-from tools.gpu_check.results import FAILED, NO_FIT, NOT_RUN, PASSED, Case, Outcome, verdict
+from recurra.cli.gpu_check import accuracy, workers
+from recurra.cli.gpu_check.machine import Machine
+from recurra.cli.gpu_check.results import FAILED, NO_FIT, NOT_RUN, PASSED, Case, Outcome, verdict
 
 # Not initcheck, which takes all that the kernels outside its filter write for unwritten. The
 # accuracy cases fill scratch memory with NaN instead.
@@ -22,9 +22,12 @@ _OPTIONS = (
 _KINDS = (("LSTM", "float16"), ("LayerNorm LSTM", "float32"))
 
 
-def cases(small: bool) -> list[Case]:
-    pairs = [("memcheck", "block")] if small else [(t, m) for m in METHODS for t in TOOLS]
-    return [Case(f"{method} {tool}", sanitize, (tool, method), method) for tool, method in pairs]
+def cases(full: bool = True) -> list[Case]:
+    return [case(tool, method) for method in METHODS for tool in TOOLS]
+
+
+def case(tool: str, method: str) -> Case:
+    return Case("sanitizer", f"{method} {tool}", sanitize, (tool, method))
 
 
 def sanitize(machine, tool: str, method: str) -> Outcome:
@@ -32,7 +35,7 @@ def sanitize(machine, tool: str, method: str) -> Outcome:
     if not (program := shutil.which("compute-sanitizer", path=places)):
         return Outcome(NOT_RUN, "compute-sanitizer is not installed")
     command = [program, f"--tool={tool}", *_OPTIONS, sys.executable, "-m", __name__, method]
-    command += ["emulated"] * machine.emulated
+    command += ["emulated"] * (machine.device.type == "cpu")
     # With PyTorch's cache, an overrun would stay inside one large allocation.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -49,10 +52,12 @@ def sanitize(machine, tool: str, method: str) -> Outcome:
 
 
 def main(method: str, emulated: str = "") -> None:
-    machine, statuses = Machine(bool(emulated)), []
+    from tools.gpu_check.rehearsal import EmulatedMachine  # which imports this module
+
+    machine, statuses = EmulatedMachine() if emulated else Machine(), []
     for cell, precision in _KINDS[: 1 if emulated else None]:
         problem = accuracy.Problem(cell, precision, method, 21, 3, 3, not emulated)
-        outcome = accuracy.compare(machine, problem)
+        outcome = workers.attempt(machine, accuracy.case(problem))
         print(f"{outcome.detail}\n{outcome.status}")
         statuses.append(outcome.status)
     sys.exit(FAILED in statuses)

@@ -5,12 +5,13 @@ import torch
 
 import emulator
 import probes
+from recurra.backends.dispatch import gpu
+from recurra.cli.gpu_check.results import Case, Outcome, verdict
 from recurra.torch.execution.gpu import TensorDevice
-from tools.gpu_check.results import Case, Outcome, verdict
 
 
-def cases(small: bool) -> list[Case]:
-    return [Case("shim", compare)]
+def cases(full: bool = True) -> list[Case]:
+    return [Case("shims", "shim", compare)]
 
 
 def compare(machine) -> dict[str, Outcome]:
@@ -20,7 +21,7 @@ def compare(machine) -> dict[str, Outcome]:
     def download(tensor):
         return tensor.cpu().numpy().view(np.uint32)
 
-    found = probes.run(TensorDevice(machine.launcher, machine.device), upload, download)
-    twin = emulator.NumpyDevice(emulator.Emulator(machine.launcher.hardware))
+    found = probes.run(TensorDevice(gpu.launcher(0), machine.device), upload, download)
+    twin = emulator.NumpyDevice(emulator.Emulator(gpu.launcher(0).hardware))
     problems = probes.disagreements(found, probes.run(twin, np.copy, np.copy))
     return {name: verdict(not problem, problem or "") for name, problem in problems.items()}

@@ -6,6 +6,7 @@ from recurra.cli.bench import bench
 from recurra.cli.common.output import plain_errors
 from recurra.cli.convert import convert
 from recurra.cli.export import export
+from recurra.cli.gpu_check import gpu_check
 from recurra.cli.info import info
 from recurra.cli.inspect import inspect
 from recurra.cli.precision import precision
@@ -17,5 +18,5 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
 )
-for command in (info, bench, run, convert, precision, inspect, export, show):
+for command in (info, bench, run, convert, precision, inspect, export, show, gpu_check):
     app.command()(plain_errors()(command))

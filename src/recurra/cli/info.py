@@ -24,7 +24,7 @@ def info(as_json: JsonFlag = False) -> None:
     sizes = [path.stat().st_size for path in cache.directory().rglob("*") if path.is_file()]
     obstacles = {name: dispatch.missing(name) for name in dispatch.BACKENDS}
     facts |= {
-        "gpu": None if obstacles["cuda"] else gpu.launcher(0).hardware.name,
+        "gpu": None if obstacles["cuda"] else gpu.launcher(0).model.name,
         "backends": {name: reason or "ready" for name, reason in obstacles.items()},
         "cache": {"directory": str(cache.directory()), "files": len(sizes), "bytes": sum(sizes)},
     }
@@ -52,7 +52,9 @@ def info(as_json: JsonFlag = False) -> None:
 def _gpu(name: str | None) -> str:
     if name is None:
         return "none that Recurra's kernels can use"
-    return name if name in record.adopted() else f"{name}; its kernels run only with backend='cuda'"
+    if passed := record.read(gpu.record_path(0)):
+        return f"{name}; the kernels passed in {', '.join(passed)}"
+    return f"{name}; run `recurra gpu-check` to let backend='auto' use the kernels"
 
 
 def machine() -> dict[str, Any]:

@@ -28,6 +28,7 @@ KERNEL(call) {
     block_barrier();
     report(shared[other_thread].word[1]);
     report(as_bits(shuffle_xor(me, 1) + 1024 * shuffle_xor(me, 16)));
+    report(pinned(me) + *pinned(reinterpret_cast<char*>(call.scratch + me)));
     Half half;
     BFloat brain;
     round_into(half, number);
@@ -52,8 +53,8 @@ KERNEL(call) {
       letter.word[phase] += 1000;
       mailbox_send(box, reinterpret_cast<char*>(shared + other_thread), other_block, letter);
       if (thread == 0) mailbox_expect(box, THREADS * sizeof(Quad));
-      for (const long long start = cycles(); !mailbox_poll(box, phase % 2);)
-        if (cycles() - start > 1LL << 32) trap();
+      for (const unsigned start = cycles(); !mailbox_poll(box, phase % 2);)
+        if (cycles() - start > 1u << 31) trap();
       for (unsigned word : shared[thread].word) report(word);
     }
     cluster_barrier();
@@ -63,8 +64,8 @@ KERNEL(call) {
     block_barrier();
     if (thread == 0) {
       grid_signal(call.scratch);
-      for (const long long start = cycles(); grid_poll(call.scratch) < BLOCKS;)
-        if (cycles() - start > 1LL << 32) trap();
+      for (const unsigned start = cycles(); grid_poll(call.scratch) < BLOCKS;)
+        if (cycles() - start > 1u << 31) trap();
     }
     block_barrier();
     const Quad* theirs = buffer + other_block * THREADS + other_thread;

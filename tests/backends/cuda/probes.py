@@ -13,8 +13,8 @@ BLOCKS, THREADS = 4, 64
 # For each kernel, the function behind each row of its result.
 ROWS = [
     [
-        *("indices", "block_barrier", "shuffle_xor", "narrow float16", "narrow bfloat16"),
-        *("widen", "round_to_tf32", "sigmoid"),
+        *("indices", "block_barrier", "shuffle_xor", "pinned", "narrow float16"),
+        *("narrow bfloat16", "widen", "round_to_tf32", "sigmoid"),
     ],
     ["mma float16"] * 4,
     ["mma bfloat16"] * 4,

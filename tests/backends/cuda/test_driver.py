@@ -12,12 +12,13 @@ from emulated import Run, assert_matches_reference
 from emulator import SMALL, Emulator
 from gradients import random_problem
 from nets import SHIPPED
-from recurra.backends.cuda import compiler
+from recurra.backends.cuda import compiler, driver
 from recurra.backends.cuda.arguments import argument_bytes
-from recurra.backends.cuda.device import Kernel
+from recurra.backends.cuda.device import Kernel, LaunchRefused
 from recurra.backends.cuda.driver import Driver
-from recurra.backends.cuda.hardware import A100, H100
+from recurra.backends.cuda.hardware import A100, CLUSTER_SIZES, H100
 from recurra.backends.cuda.plan import METHODS
+from recurra.backends.interface import CannotRun
 
 OK = bindings.CUresult.CUDA_SUCCESS
 STREAM = 0x7F00DEAD0000
@@ -44,6 +45,19 @@ class Api:
 
     def cuInit(self, flags):
         return (OK,)
+
+    def cuDriverGetVersion(self):
+        return OK, 13000
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        assert self.contexts == ["primary"]
+        hardware, size = self.emulator.hardware, config.attrs[0].value.clusterDim.x
+        assert config.gridDimX % size == 0 and config.sharedMemBytes > hardware.shared_bytes / 2
+        if size > 8 and not (
+            hardware.clusters[3:] and function["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"]
+        ):
+            return bindings.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE, None
+        return OK, dict(zip(CLUSTER_SIZES, hardware.clusters, strict=False)).get(size, 0)
 
     def cuDeviceGet(self, ordinal):
         return (bindings.CUresult.CUDA_ERROR_INVALID_DEVICE, None) if ordinal else (OK, "device")
@@ -116,18 +130,44 @@ def source_as_machine_code(monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_training_through_the_driver(method):
     spec = recurra.Spec(SHIPPED["lstm"], 7, 21, direction="bidirectional", dtype="float64")
-    api = Api(SMALL._replace(cluster_blocks=8))
+    api = Api(SMALL)
     run = Run(random_problem(spec, 3, 11), method, emulator=Driver(api, 0))
     run.device.stream = lambda: STREAM
     assert_matches_reference(run)
     assert api.streams == {STREAM}
     assert not api.contexts
-    assert len(api.modules) == len({kernel for kernel, _ in api.emulator.launches})
+    assert len({module["source"] for module in api.modules if "Cell" in module["source"]}) == sum(
+        "Cell" in module["source"] for module in api.modules
+    )
 
 
-@pytest.mark.parametrize("hardware", [A100, H100])
+@pytest.mark.parametrize(
+    "hardware", [A100, H100, H100._replace(clusters=(60, 28, 14)), H100._replace(clusters=(8, 4))]
+)
 def test_the_hardware_is_read_from_the_driver(hardware):
-    assert Driver(Api(hardware), 0).hardware == hardware
+    launcher = Driver(api := Api(hardware), 0)
+    assert launcher.model == hardware._replace(clusters=()) and not api.modules
+    assert launcher.hardware == hardware and not api.contexts
+
+
+@pytest.mark.parametrize(
+    ("hardware", "version", "reason"),
+    [
+        (
+            H100._replace(capability=990),
+            13000,
+            r"NVRTC \d+.\d+ cannot compile for sm_990, only for",
+        ),
+        (H100._replace(capability=75), 13000, "it needs sm_80 or later; H100 is sm_75"),
+        (H100, 11080, "the driver is for CUDA 11, and cannot load the code of NVRTC"),
+    ],
+)
+def test_a_gpu_that_the_compiler_cannot_serve(hardware, version, reason, monkeypatch):
+    api = Api(hardware)
+    api.cuDriverGetVersion = lambda: (OK, version)
+    monkeypatch.setattr(driver, "Driver", lambda _, ordinal: Driver(api, ordinal))
+    with pytest.raises(CannotRun, match=reason):
+        driver.driver.__wrapped__(0)
 
 
 def test_large_clusters_and_shared_memory_are_asked_for():
@@ -142,7 +182,7 @@ def test_a_failure_is_named_and_leaves_the_callers_context():
     with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_DEVICE"):
         Driver(Api(H100), 1)
     api = Api(H100)
-    with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_CLUSTER_SIZE"):
+    with pytest.raises(LaunchRefused, match="CUDA_ERROR_INVALID_CLUSTER_SIZE"):
         Driver(api, 0).launch(Kernel("kernel", "recurra_kernel()", 256, 0, 32), (32, 1), b"", 0)
     assert not api.contexts
 
@@ -157,7 +197,7 @@ def test_a_failure_is_named_and_leaves_the_callers_context():
 def test_without_the_extra_or_a_gpu_the_reason_is_given(setting, reason):
     code = (
         f"import os, sys; {setting}; from recurra.backends.cuda import driver, program; "
-        "assert not {'torch', 'cuda.core'} & set(sys.modules); print(driver.obstacle())"
+        "assert not {'torch', 'cuda.bindings'} & set(sys.modules); print(driver.obstacle())"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert reason in done.stdout, done.stderr

@@ -108,6 +108,18 @@ def test_a_spin_that_would_never_end_traps(monkeypatch):
         Run(problem, "grid", emulator=Mutilated("grid_signal(counter());", ";", 0)).forward()
 
 
+def test_a_clock_that_jumps_does_not_end_a_spin(monkeypatch):
+    """As when a block is preempted, and goes on later or on another multiprocessor."""
+    force_team(monkeypatch, "grid", 2, 128, 4)
+    problem = random_problem(recurra.Spec(SHIPPED["rnn"], 3, 27, dtype="float64"), 9, 4)
+    # Another 100 polls, at each of which the clock seems to have run for two seconds, or backwards
+    jumping = "unsigned ticks = 0; auto cycles = [&] { return --ticks; };"
+    jumping += "auto done = [&] { return test() && (!ticks ? cycles(), false : -ticks > 100); };"
+    emulator = Mutilated("(Test done) {", "(Test test) {" + jumping, 0)
+    assert_matches_reference(Run(problem, "grid", emulator=emulator))
+    assert any(jumping in kernel.source for kernel, _ in emulator.launches)
+
+
 FAULTY = f"""constexpr int THREADS = 64;
 {handwritten("shim")}
 struct Arguments {{ int fault; }};

@@ -6,14 +6,17 @@ import re
 from unittest import mock
 
 import pytest
+from cuda.bindings import nvrtc
 
 import probes
 import recurra
 from nets import SHIPPED
 from recurra.backends.cuda import compiler
+from recurra.backends.cuda.device import Kernel
 from recurra.backends.cuda.hardware import A100, H100
 from recurra.backends.cuda.plan import METHODS
 from recurra.backends.cuda.program import CudaProgram
+from recurra.backends.interface import CannotRun
 from recurra.stack import schedule
 
 DROPOUTS = {"input_dropout": 0.1, "recurrent_dropout": 0.1, "zoneout": 0.1}
@@ -29,6 +32,7 @@ SLOW = [
     ("gru-before", 200, 32, "tf32", {}),
     ("layernorm-lstm", 250, 8, "float16", {}),
 ]
+EMPTY = Kernel("test kernel", "__global__ void recurra_kernel() {}", 32)
 compiled = functools.cache(compiler.compile_kernel)
 
 
@@ -73,6 +77,14 @@ def test_the_disk_cache_tells_targets_apart_and_outlives_damage(tmp_path, monkey
 @pytest.mark.parametrize(("version", "given"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
 def test_no_cache_is_given_only_to_compilers_that_know_it(version, given, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
-    with mock.patch("cuda.core.Program") as program:
-        compiler.compile_kernel(probes.kernels(A100)[0], 80)
-    assert (b"--no-cache" in program.call_args.args[2].as_bytes("nvrtc")) == given
+    compile = nvrtc.nvrtcCompileProgram
+    with mock.patch.object(nvrtc, "nvrtcCompileProgram", wraps=compile) as watched:
+        compiler.compile_kernel(EMPTY, 80)
+    assert (b"--no-cache" in watched.call_args.args[2]) == given
+
+
+def test_what_nvrtc_cannot_compile_is_named():
+    with pytest.raises(CannotRun, match=r"cannot compile for sm_990, only for .*sm_80, "):
+        compiler.compile_kernel(EMPTY, 990)
+    with pytest.raises(RuntimeError, match=r'for a test kernel:\n.*"nonsense" is undefined'):
+        compiler.compile_kernel(EMPTY._replace(source="__global__ void f() { nonsense; }"), 80)

@@ -68,6 +68,17 @@ def test_what_cannot_run_is_refused_before_anything_is_touched(chosen, reason):
     assert chosen().obstacle(4) == str(error.value)
 
 
+def test_clusters_are_planned_by_how_many_the_gpu_can_hold():
+    def team(clusters):
+        return program(256, "cluster", H100._replace(clusters=clusters)).plans(16)[0].team
+
+    assert team(H100.clusters).blocks == 16
+    assert team((66, 32, 15)).blocks == team((66, 32, 15, 1)).blocks == 8
+    assert "no room for a cluster" in program(256, "cluster", H100._replace(clusters=())).obstacle(
+        1
+    )
+
+
 def test_a_call_past_the_limit_is_refused():
     with pytest.raises(CannotRun, match="over a GPU's limit"):
         program(8).run(schedule.Extent(1 << 20, 1 << 11), {}, {}, None, object())
@@ -104,7 +115,7 @@ def test_an_lstm_layer_takes_few_launches_and_products():
     loops = [grid for kernel, grid in run.emulator.launches if "persistent" in kernel.label]
     assert [directions for _, directions in loops] == [2, 2]
     assert len(run.emulator.launches) == 6
-    assert run.device.products == 2 * 4  # the input's, its gradient, and two matrices' gradients
+    assert len(run.device.library.products) == 2 * 4  # the input's, its gradient, and two matrices'
 
 
 def test_directions_take_turns_where_a_grid_has_room_for_one():

@@ -69,7 +69,7 @@ def test_frozen_arrays_cost_no_product():
     whole, part = (Run(problem_of(), "cluster") for _ in range(2))
     assert_matches_reference(whole)
     assert_matches_reference(part, frozen=frozenset({"x", "weight_ih_l0"}))
-    assert part.device.products == whole.device.products - 2
+    assert len(part.device.library.products) == len(whole.device.library.products) - 2
 
 
 def test_deferred_gradients_of_the_weights():

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from recurra import Spec, cells
-from recurra.backends.cuda import driver, hardware
-from recurra.backends.cuda.plan import METHODS
+from recurra.backends.cuda import driver, hardware, source
 from recurra.backends.dispatch import gpu, record, table
 from recurra.backends.dispatch.request import Request, Tensors
 from recurra.backends.interface import CannotRun
@@ -16,7 +15,7 @@ from recurra.stack import schedule
 
 
 def race(hidden, batch, speedup, cell="LSTM"):
-    return record.Race(cell, "float16", True, False, 1, 100, hidden, batch, speedup)._asdict()
+    return record.Race(cell, "float16", True, False, 1, 100, hidden, batch, speedup)
 
 
 WINS = [race(hidden, batch, 2.0) for hidden, batch in itertools.product((64, 256), (1, 16, 64))]
@@ -24,21 +23,20 @@ RACES = [*WINS, race(512, 1, 1.5), race(512, 16, 0.8), race(64, 16, 30.0, record
 
 
 @pytest.fixture(autouse=True)
-def h100(monkeypatch):
+def h100(monkeypatch, tmp_path):
+    launcher = SimpleNamespace(hardware=hardware.H100, model=hardware.H100, software="driver 1")
+    monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(driver, "obstacle", lambda index=0: None)
-    monkeypatch.setattr(driver, "driver", lambda index: SimpleNamespace(hardware=hardware.H100))
+    monkeypatch.setattr(driver, "driver", lambda index: launcher)
     gpu.program.cache_clear()
-    yield
+    yield launcher
     gpu.program.cache_clear()
+    gpu._record_key.cache_clear()
 
 
 @pytest.fixture
-def adopt(monkeypatch):
-    def adopt(name="H100", passed=METHODS, races=RACES):
-        entry = {name: {"passed": {"float16": passed}, "races": races}}
-        monkeypatch.setattr(record, "adopted", lambda: entry)
-
-    return adopt
+def adopt():
+    return lambda races=RACES: record.write(gpu.record_path(0), "H100", {"float16": races})
 
 
 def decide(cell=None, hidden=128, size=(100, 8), choice=("auto", "auto"), layers=1, **facts):
@@ -47,19 +45,65 @@ def decide(cell=None, hidden=128, size=(100, 8), choice=("auto", "auto"), layers
     return table.decide(Request(schedule.inference(spec), *choice, size, "cuda", 0, tensors))
 
 
-def test_the_shipped_record_is_well_formed():
-    document = json.loads(record.PATH.read_text())
-    assert list(document) == ["gpus"]
-    for entry in document["gpus"].values():
-        assert {kernel for each in entry["passed"].values() for kernel in each} <= set(METHODS)
-        assert all(record.Race(**fields).speedup > 0 for fields in entry["races"])
+@pytest.mark.parametrize("what", ["model", "share of the GPU", "driver", "kernels"])
+def test_a_record_holds_only_for_what_was_checked(what, adopt, h100, monkeypatch):
+    adopt()
+    assert decide().backend == "cuda"
+    if what == "kernels":
+        text = source.handwritten
+        monkeypatch.setattr(source, "handwritten", lambda name: text(name) + " " * (name == "team"))
+        gpu._record_key.cache_clear()
+    elif what == "driver":
+        h100.software = "driver 2"
+    else:
+        change = {"name": "H200"} if what == "model" else {"multiprocessors": 60}
+        h100.model = h100.model._replace(**change)
+    assert decide().backend == "vendor"
 
 
-def test_with_no_record_our_kernels_run_only_when_forced(adopt):
-    adopt(name="another GPU")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: "",
+        lambda text: "[" * 100_000,
+        lambda text: '{"passed": []}',
+        lambda text: text.replace('"hidden": 64', '"hidden": "64"'),
+        lambda text: text.replace("2.0", "NaN"),
+        lambda text: text.replace('"steps"', '"length"'),
+    ],
+)
+def test_a_damaged_record_counts_as_none(damage, adopt, caplog):
+    adopt()
+    (path := gpu.record_path(0)).write_text(damage(path.read_text()))
+    assert decide().backend == "vendor" and f"cannot read {path}" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_record_that_an_editor_saved(encoding, adopt):
+    adopt()
+    text = json.dumps(json.loads((path := gpu.record_path(0)).read_text()), indent=2)
+    path.write_text(text, encoding, newline="\r\n")
+    assert decide().backend == "cuda"
+
+
+def test_without_a_record_auto_asks_nothing_that_needs_a_context(h100):
+    del h100.hardware
+    assert decide().backend == "vendor"
+
+
+def test_where_the_extra_is_missing_the_command_is_named_too(monkeypatch):
+    monkeypatch.setattr(driver, "obstacle", lambda index=0: "it needs the extra")
+    reason = decide(cells.LayerNormLSTM()).reason
+    assert "it needs the extra" in reason and "`recurra gpu-check`" in reason
+
+
+def test_with_no_record_our_kernels_run_only_when_forced():
     stock, own = decide(), decide(cells.LayerNormLSTM())
     assert (stock.backend, stock.slow, own.backend, own.slow) == ("vendor", 0, "torch_ops", 1)
-    assert "have not passed on a H100 in float16 (backend='cuda' forces them)" in own.reason
+    assert (
+        "in float16 on this GPU: run `recurra gpu-check` (backend='cuda' forces them)" in own.reason
+    )
     assert decide(choice=("cuda", "auto")).backend == "cuda"
     with pytest.raises(CannotRun, match=r"cuda: Recurra's .* have not passed"):
         decide(choice=("auto", "persistent_static"))
@@ -86,8 +130,8 @@ def test_a_win_at_each_measured_size_around_the_call(call, adopt):
         ({"layers": 3}, "not been timed"),
         ({"gradients": False}, "not been timed"),
         ({"arguments": ("packed",)}, "not been timed"),
-        ({"dtype": "bfloat16"}, "not passed on a H100 in bfloat16"),
-        ({"dtype": "float32", "tf32": True}, "not passed on a H100 in tf32"),
+        ({"dtype": "bfloat16"}, "not passed in bfloat16"),
+        ({"dtype": "float32", "tf32": True}, "not passed in tf32"),
         ({"dtype": "float64"}, "do not take float64"),
         ({"watcher": "onnx"}, "exported to ONNX"),
         ({"watcher": "trace"}, "being traced"),
@@ -97,12 +141,6 @@ def test_anything_less_is_left_to_the_vendor(call, reason, adopt):
     adopt()
     decision = decide(**call)
     assert decision.backend == "vendor" and reason in decision.reason
-
-
-def test_speed_does_not_count_for_kernels_that_have_not_passed(adopt):
-    adopt(passed=["stepwise"])
-    assert decide().backend == "vendor"
-    assert decide(choice=("auto", "standard")).backend == "cuda"
 
 
 @pytest.mark.parametrize("call", [{"cell": cells.LayerNormLSTM()}, {"arguments": ("reset",)}])

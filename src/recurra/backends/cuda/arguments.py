@@ -1,113 +1,141 @@
-"""One call's arrays, and their packing into the structures of `kernels/arguments.cu`."""
+"""Where a layer's arrays lie, and the structure that a kernel takes, for `layer.py`'s function.
+
+An address here is a Python expression of that function's variables.
+"""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
-from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED, Device, DeviceArray
+from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED
 from recurra.backends.cuda.geometry import Precision
+from recurra.backends.cuda.hardware import MAX_RECORDS
 from recurra.backends.cuda.places import Location, Source, tape_columns
 from recurra.stack.schedule import RESET, TAPE, Pass
 
-_HEADER, _TURN = struct.Struct("=5Q2i"), struct.Struct("=q")
-_PASS, _ARRAY = struct.Struct("=4i"), struct.Struct("=Q2if2h")
+# The structures of `kernels/arguments.cu`. An Array is its address, and then `_ARRAY`.
+_HEADER, _PASS, _ARRAY = "=5Q2iq", struct.Struct("=4i"), struct.Struct("=2if2h")
+COMMON_BUFFERS = LENGTHS, OFFSETS, SEED, RESET
 _LARGEST_FLOAT = 3.4028235677973366e38  # and all above it rounds to infinity
 
 
 def argument_bytes(arrays: int) -> int:
-    return _HEADER.size + _TURN.size + 2 * (_PASS.size + arrays * _ARRAY.size)
+    return struct.calcsize(_HEADER) + 2 * (_PASS.size + arrays * (8 + _ARRAY.size))
 
 
-@dataclass(frozen=True)
-class DeviceCall:
-    device: Device
-    precision: Precision
-    steps: int
-    batch: int
-    records: int  # the rows of a per-step array
-    buffers: Mapping[str, DeviceArray]
-    weights: Mapping[str, DeviceArray]
-    gradients: Mapping[str, DeviceArray]
+class Matrix(NamedTuple):
+    address: str
+    stride: int  # in elements
 
-    def address(self, buffer: str) -> int:
-        return self.device.address(self.buffers[buffer]) if buffer in self.buffers else 0
+
+class Variables:
+    """Gives each array of a layer two variables: `a3`, and `a3_at` for its address."""
+
+    def __init__(
+        self, precision: Precision, buffers: Mapping[str, int], weights: Mapping[str, int]
+    ) -> None:
+        """`buffers` and `weights` have the size of the last axis of each that a call gives."""
+        self.precision, self.buffers, self.weights = precision, buffers, weights
+        self.lines: list[str] = []  # that set them all
+        self._names: dict[Hashable, str] = {}
+
+    def given(self, mapping: str, name: str) -> str:
+        """One of the caller's "buffers", "weights" or "gradients"."""
+        return self._named((mapping, name), f"{mapping}[{name!r}]")
+
+    def scratch(self, one: Pass, source: Source, width: int) -> str:
+        rows = "records" if source.kind == "records" else "2 * batch"
+        dtype = "float32" if source.wide else self.precision.dtype
+        return self._named((one, source), f"device.empty(({rows}, {width}), {dtype!r})")
+
+    def _named(self, key: Hashable, array: str) -> str:
+        if key not in self._names:
+            name = self._names[key] = f"a{len(self._names)}"
+            self.lines.append(f"{name}_at = address({name} := {array})")
+        return self._names[key]
+
+
+def _address(array: str, offset: int = 0, times: str = "", step: int = 0) -> str:
+    """`offset + times * step` bytes into an array."""
+    return f"{array}_at" + f" + {offset}" * bool(offset) + f" + {times} * {step}" * bool(step)
 
 
 class PassArrays:
-    """One pass of one call, with its scratch."""
+    """Finds the arrays of one pass."""
 
     def __init__(
-        self, call: DeviceCall, one: Pass, tape_start: int, scratch: Mapping[Source, int]
+        self, variables: Variables, one: Pass, tape_start: int, scratch: Mapping[Source, int]
     ) -> None:
-        self.call, self.one, self._tape_start = call, one, tape_start
-        self._scratch = {
-            source: call.device.empty(
-                (call.records if source.kind == "records" else 2 * call.batch, width),
-                "float32" if source.wide else call.precision.dtype,
-            )
-            for source, width in scratch.items()
-        }
+        self.one, self._variables = one, variables
+        self._tape_start, self._scratch = tape_start, scratch
 
-    def columns(self, place: Location, width: int, turn: int = 0) -> DeviceArray:
-        """A matrix for the host, of all records or of one turn's rows."""
-        source, column, batch = place.source, place.column, self.call.batch
+    def matrix(self, place: Location, one_turn: bool = True) -> Matrix:
+        """From the place's column on: the rows of all records, or those of the current turn."""
+        source, variables = place.source, self._variables
+        column, size = place.column, self._bytes(source)
         if source.kind == "port":
             window = self.one.windows[source.name]
-            buffer, column = self.call.buffers[window.buffer], column + window.offset
-            array = buffer.reshape(-1, buffer.shape[-1])
-        else:
-            array = self._scratch[source]
-        if source.kind == "turns":
-            array = array[turn % 2 * batch : (turn % 2 + 1) * batch]
-        return array if width == array.shape[1] else array[:, column : column + width]
+            array, column = variables.given("buffers", window.buffer), column + window.offset
+            return Matrix(_address(array, column * size), variables.buffers[window.buffer])
+        width = self._scratch[source]
+        array = variables.scratch(self.one, source, width)
+        row_bytes = width * size if one_turn and source.kind == "turns" else 0
+        return Matrix(_address(array, column * size, "turn % 2 * batch", row_bytes), width)
 
-    def packed(self, sources: Sequence[Source]) -> bytes:
-        one = self.one
-        head = _PASS.pack(one.layer, one.index, one.reverse, one.descending)
-        return head + b"".join(map(self._array, sources))
+    def weight(self, name: str, row: int, column: int, mapping: str = "weights") -> Matrix:
+        """A weight from `[row, column]` on, or its gradient."""
+        variables, name = self._variables, name + self.one.suffix
+        stride = variables.weights[name]
+        offset = (row * stride + column) * variables.precision.bytes
+        return Matrix(_address(variables.given(mapping, name), offset), stride)
 
-    def _array(self, source: Source) -> bytes:
-        call, one, size = self.call, self.one, self.call.precision.bytes
-        keep, fill, add, pad = 0, 0.0, False, source.zero_padded
-        if source.kind == "port":
-            buffer, offset, add, pad, fill, keep = one.windows[source.name]
-            base, stride = call.address(buffer) + offset * size, call.buffers[buffer].shape[-1]
-            fill = fill if abs(fill) < _LARGEST_FLOAT else fill * float("inf")
-        elif source.kind == "state":
-            base = call.address(source.name)
-            stride = call.buffers[source.name].shape[-1] if base else 0
-            base += one.index * call.batch * stride * size
+    def columns(self, place: Location, width: int) -> str:
+        """Some columns of scratch, as the host's array."""
+        whole = self._scratch[place.source]
+        array = self._variables.scratch(self.one, place.source, whole)
+        return array if width == whole else f"{array}[:, {place.column}:{place.column + width}]"
+
+    def vector_gradient(self, name: str, first: int, size: int) -> str:
+        """Part of a vector's gradient, as the host's array."""
+        array = self._variables.given("gradients", name := name + self.one.suffix)
+        whole = self._variables.weights[name]
+        return array if size == whole else f"{array}[{first}:{first + size}]"
+
+    def descriptor(self, source: Source) -> tuple[str, bytes]:
+        """A kernel's `Array`: its address, and the rest of it."""
+        one, variables, size = self.one, self._variables, self._bytes(source)
+        address, stride, keep, fill, add, pad = "0", 0, 0, 0.0, False, source.zero_padded
+        if source.kind == "state":
+            if stride := variables.buffers.get(source.name, 0):
+                array = variables.given("buffers", source.name)
+                address = _address(array, 0, "batch", one.index * stride * size)
         elif source.kind == "weight":
-            weight = call.weights[source.name + one.suffix]
-            stride = weight.shape[-1]
-            base = call.device.address(weight) + (source.row * stride + source.column) * size
+            address, stride = self.weight(source.name, source.row, source.column)
         elif source.kind == "scalar":
-            base, stride, fill = 0, 0, one.scalars[source.name]
+            fill = one.scalars[source.name]
         elif source.kind == "tape":
-            base = call.address(TAPE) + self._tape_start * call.records * 4
-            stride = tape_columns(one.step)[-1]
+            array, stride = variables.given("buffers", TAPE), tape_columns(one.step)[-1]
+            address = _address(array, 0, "records", self._tape_start * size)
         else:
-            array = self._scratch[source]
-            base, stride = call.device.address(array), array.shape[1]
-        stride *= 4 if source.wide else size
-        return _ARRAY.pack(base, stride, min(keep, call.steps), fill, add, pad)
+            address, stride = self.matrix(Location(source), one_turn=False)
+        if source.kind == "port":
+            _, _, add, pad, fill, keep = one.windows[source.name]
+            fill = fill if abs(fill) < _LARGEST_FLOAT else fill * float("inf")
+        return address, _ARRAY.pack(stride * size, min(keep, MAX_RECORDS), fill, add, pad)
+
+    def _bytes(self, source: Source) -> int:
+        return 4 if source.wide else self._variables.precision.bytes
 
 
-class Arguments:
-    """Those of a launch of one or two passes. Only the turn changes from launch to launch."""
-
-    def __init__(
-        self, passes: Sequence[PassArrays], sources: Sequence[Source], exchange: DeviceArray | None
-    ) -> None:
-        call = passes[0].call
-        self._exchange = exchange  # or their memory could be lent again before the launch
-        pointers = [call.address(name) for name in (LENGTHS, OFFSETS, SEED, RESET)]
-        pointers.append(0 if exchange is None else call.device.address(exchange))
-        self._header = _HEADER.pack(*pointers, call.steps, call.batch)
-        packed = [pass_.packed(sources) for pass_ in passes]
-        self._passes = packed[0] + packed[-1]
-
-    def at(self, turn: int) -> bytes:
-        return self._header + _TURN.pack(turn) + self._passes
+def arguments(passes: Sequence[PassArrays], sources: Sequence[Source]) -> tuple[struct.Struct, str]:
+    """The layout of a launch's `Arguments`, and the fields to pack after those of the header."""
+    layout, fields = _HEADER, []
+    for pass_ in passes:
+        one = pass_.one
+        layout += f"{_PASS.size}s" + f"Q{_ARRAY.size}s" * len(sources)
+        fields.append(repr(_PASS.pack(one.layer, one.index, one.reverse, one.descending)))
+        fields += [f"{address}, {rest!r}" for address, rest in map(pass_.descriptor, sources)]
+    unused = argument_bytes(len(sources)) - struct.calcsize(layout)  # the room of a second pass
+    return struct.Struct(f"{layout}{unused}x"), ", ".join(fields)

@@ -26,7 +26,7 @@ class CellWriter:
         self.arrays: list[Source] = []
         self._layout, self._persistent = layout, persistent
         self._names: dict[object, str] = {}
-        self._members = ["unsigned seed[2];"]
+        self._members = ["unsigned seed[2], layer, pass_number;"]
         self._methods: Lines = []
         self._preparation = ["for (int k = 0; k < 2; ++k) seed[k] = call.seed ? call.seed[k] : 0;"]
 
@@ -68,7 +68,7 @@ class CellWriter:
                 lines.append(f"{fetched} = {{}};")
                 if place.source.kind == "port":
                     at = f"kept(call, pass.arrays[{self._array(place.source)}], at)"
-            entry = f"entry<{_type(place)}>({self._where(place, at, node)})"
+            entry = self._entry(place, at, node)
             groups[node.width, f"{at}.live && holds"].append(f"{fetched}[e] = {entry};")
         return lines + _guarded(groups)
 
@@ -91,7 +91,7 @@ class CellWriter:
                 line = f"round_into(entry<Data>({where}), at.live ? {value} : 0);"
                 groups[node.width, "(at.live || at.padding) && owns"].append(line)
             else:
-                line = f"round_into(entry<{_type(place)}>({where}), {value});"
+                line = f"round_into({self._entry(place, at, node)}, {value});"
                 groups[node.width, f"{at}.live && owns"].append(line)
         return _guarded(groups)
 
@@ -108,10 +108,11 @@ class CellWriter:
             if node.op is Op.VECTOR:
                 lines += self._vector(node)
             elif node.op is Op.NOISE:
+                self._prepare("layer = pinned(pass.layer), pass_number = pinned(pass.index);")
                 lines.append(draw(self._value(node), node.width, node.attr))
             elif node.op is Op.SCALAR:  # it travels as the fill of an array with no memory
                 index = self._array(Source("scalar", node.attr))
-                lines.append(self._assign(node, f"pass.arrays[{index}].fill"))
+                lines += self._scalar(node, f"pass.arrays[{index}].fill")
             elif node.op is Op.CONSTANT:
                 lines.append(self._assign(node, literal(node.attr)))
             elif node.op is not Op.STATE:
@@ -144,6 +145,19 @@ class CellWriter:
         barrier = [f"arrive<{', '.join(regions)}>();", *meanwhile, "wait();"]
         return posts + barrier + multiplies + collects
 
+    def _entry(self, place: Location, at: str, node: OpNode) -> str:
+        if not self._persistent:
+            return f"entry<{_type(place)}>({self._where(place, at, node)})"
+        name = self._name((place.source, node.width), "c", f"Column<{_type(place)}>")
+        self._prepare(
+            f"{name}.point(pass.arrays[{self._array(place.source)}], unit({node.width}, 0));"
+        )
+        return f"{name}({place.column}, {at}, e)"
+
+    def _prepare(self, line: str) -> None:
+        if line not in self._preparation:
+            self._preparation.append(line)
+
     def _where(self, place: Location, at: str, node: OpNode) -> str:
         return f"{self._array(place.source)}, {place.column}, {at}, unit({node.width}, e)"
 
@@ -173,8 +187,13 @@ class CellWriter:
         line = f"load({self._value(node)}, {array}, {node.attr.offset}, Position{{0, true}});"
         if not self._persistent:
             return [f"{self._value(node)} = {{}};", line]
-        if line not in self._preparation:
-            self._preparation.append(line)
+        self._prepare(line)
+        return []
+
+    def _scalar(self, node: OpNode, argument: str) -> Lines:
+        if not self._persistent:
+            return [self._assign(node, argument)]
+        self._prepare(self._assign(node, f"as_float(pinned(as_bits({argument})))"))
         return []
 
     def _add_bias(self, node: OpNode) -> Lines:

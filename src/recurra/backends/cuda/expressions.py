@@ -74,7 +74,7 @@ def draw(target: str, width: int, attr: Noise) -> str:
     """Sets `target` to the uniform numbers of the position `at`."""
     lines: list[str] = []
     seed = [_Word(lines, f"seed[{half}]") for half in range(2)]
-    names = "pass.layer", "pass.index", "at.row", "at.step"
+    names = "layer", "pass_number", "at.row", "at.step"
     key = noise.row_key(attr, seed, *(_Word(lines, name) for name in names))
     unit = _Word(lines, f"unit({width}, e) + {attr.offset}")
     integer = noise.random_integer(key, unit).name

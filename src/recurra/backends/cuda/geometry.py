@@ -20,6 +20,10 @@ class Precision(NamedTuple):
     bytes: int
     tensor_cores: bool = True
 
+    @property
+    def is_tf32(self) -> bool:
+        return self.tensor_cores and self.bytes == 4
+
 
 PRECISIONS = {
     "float32": Precision("float32", "float", 4, tensor_cores=False),

@@ -1,6 +1,7 @@
 """Chooses the method for a layer's time loop, as a pure function of the problem and the GPU.
 
-Times are estimates in cycles, from published rates and latencies. None has been measured.
+Times are estimates in cycles, from published rates and latencies and from the stalls in the
+kernels' machine code. None has been measured.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from recurra.backends.cuda.geometry import (
     elementwise_team,
     rounds,
 )
-from recurra.backends.cuda.hardware import MAX_REGISTERS, Gpu
+from recurra.backends.cuda.hardware import CLUSTER_SIZES, MAX_REGISTERS, Gpu
 from recurra.backends.cuda.segments import Segment
 from recurra.graph.operations import Cost, Op
 
@@ -27,6 +28,8 @@ METHODS = ("stepwise", *PERSISTENT)
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _THREADS = (128, 256)
 _BARRIER_CYCLES = {"block": 80, "cluster": 450, "grid": 2200}
+# The stalls that the assembler writes into an exchange's code, fitted to benchmarks/gpu_stalls.py
+_EXCHANGE_STALLS = {"block": 130, "cluster": 200, "grid": 330}
 _LAUNCH_CYCLES = 10_000
 _FIXED_REGISTERS = 56  # positions, addresses and what is in flight
 
@@ -36,6 +39,9 @@ class LoopProblem(NamedTuple):
     precision: Precision
     batch: int
     directions: int
+    refused: tuple[
+        tuple[str, str], ...
+    ] = ()  # each method that the driver would not launch, and why
 
 
 class LoopPlan(NamedTuple):
@@ -60,7 +66,7 @@ class _Trial(NamedTuple):
 
 def plan(problem: LoopProblem, hardware: Gpu, methods: tuple[str, ...] = METHODS) -> LoopPlan | str:
     """The quickest of `methods` that fits, or else why none does."""
-    found = {method: _best(problem, hardware, method) for method in METHODS}
+    found = {m: dict(problem.refused).get(m) or _best(problem, hardware, m) for m in METHODS}
     plans = [one for method in methods if isinstance(one := found[method], LoopPlan)]
     if not plans:
         return "; ".join(f"{method}: {found[method]}" for method in methods)
@@ -82,10 +88,10 @@ def passes_at_once(team: BlockTeam, hardware: Gpu, directions: int) -> int:
     return directions if fit else 1
 
 
-def team_count(team: BlockTeam, hardware: Gpu, batch: int, passes: int) -> int:
-    """The teams to launch for each direction. They take the batch's tiles in turn."""
+def team_limit(team: BlockTeam, hardware: Gpu, passes: int) -> int:
+    """The most teams to launch for each direction. They take the batch's tiles in turn."""
     room = hardware.multiprocessors * (1 if team.method == "grid" else 32)
-    return max(1, min(ceiling(batch, team.rows), room // (team.blocks * passes)))
+    return max(1, room // (team.blocks * passes))
 
 
 def _best(problem: LoopProblem, hardware: Gpu, method: str) -> LoopPlan | str:
@@ -93,6 +99,8 @@ def _best(problem: LoopProblem, hardware: Gpu, method: str) -> LoopPlan | str:
         return LoopPlan(method, None, _stepwise_cycles(problem, hardware), {})
     work = rounds(problem.loop)
     if method == "cluster" and hardware.cluster_blocks < 2:
+        if hardware.capability >= 90:
+            return "the driver has no room for a cluster"
         return f"clusters need sm_90, and this is sm_{hardware.capability}"
     if method == "grid" and (not hardware.cooperative or hardware.multiprocessors < 2):
         return "the device cannot launch cooperative grids"
@@ -135,7 +143,8 @@ def teams(problem: LoopProblem, hardware: Gpu, method: str) -> Iterator[BlockTea
 def _try(problem: LoopProblem, hardware: Gpu, team: BlockTeam, work: list[Round]) -> _Trial:
     layout, loop = ExchangeLayout(team, work), problem.loop
     cycles = sum(tiling.cycles(team) for tiling in layout.tilings.values())
-    cycles += (len(work) - 1) * (_BARRIER_CYCLES[team.method] + 4 * team.blocks)
+    exchange = _EXCHANGE_STALLS[team.method] + _BARRIER_CYCLES[team.method] + 4 * team.blocks
+    cycles += (len(work) - 1) * exchange
     if team.method == "cluster":
         shares = sum(region.share for region in layout.regions.values())
         cycles += shares * team.rows * (team.blocks - 1) / 24
@@ -144,10 +153,10 @@ def _try(problem: LoopProblem, hardware: Gpu, team: BlockTeam, work: list[Round]
     )
     instructions += sum(6 * team.held(n.width) for n in (*loop.loads, *loop.stores.values()))
     cycles += instructions * max(team.threads / 128, 2)
-    # A cluster lies within one group of multiprocessors, which leaves some unused.
-    usable = hardware.multiprocessors * (0.9 if team.method == "cluster" else 1)
-    needed = ceiling(problem.batch, team.rows) * problem.directions
-    waves = max(1, ceiling(needed, max(1, int(usable) // team.blocks)))
+    at_once = max(1, hardware.multiprocessors // team.blocks)
+    if team.method == "cluster":
+        at_once = hardware.clusters[CLUSTER_SIZES.index(team.blocks)]
+    waves = max(1, ceiling(ceiling(problem.batch, team.rows) * problem.directions, at_once))
     return _Trial(team, _registers(layout, loop), layout.shared_bytes, cycles * waves)
 
 
@@ -160,10 +169,11 @@ def _registers(layout: ExchangeLayout, loop: Segment) -> int:
     biased = [n for n in (*loop.loads, *loop.nodes) if n.op is Op.PRODUCT and n.attr.bias]
     values = [*lasting, *biased, *loop.loads, *loop.loads, *set(loop.stores.values())]
     in_flight = 2 if team.method == "grid" else 0  # reads from L2 are started early
-    arrays = {place.source for place in (*loop.loads.values(), *loop.stores)}
+    columns = {(place.source, node.width) for node, place in loop.loads.items()}
+    columns |= {(place.source, node.width) for place, node in loop.stores.items()}
     return (
         _FIXED_REGISTERS
-        + 2 * len(arrays)
+        + 3 * len(columns)
         + sum(team.held(node.width) for node in values)
         + sum(tiling.registers for tiling in tilings)
         + max((4 * t.tiles + t.slabs * in_flight for t in tilings), default=0)

@@ -6,16 +6,25 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from recurra.backends.cuda.arguments import DeviceCall, PassArrays, argument_bytes
-from recurra.backends.cuda.device import LENGTHS, OFFSETS, SEED, Device, DeviceArray, Kernel
+from recurra.backends.cuda.arguments import COMMON_BUFFERS, Variables, argument_bytes
+from recurra.backends.cuda.cublas import Cublas
+from recurra.backends.cuda.device import (
+    LENGTHS,
+    OFFSETS,
+    SEED,
+    Device,
+    DeviceArray,
+    Kernel,
+    LaunchRefused,
+)
 from recurra.backends.cuda.geometry import PRECISIONS, BlockTeam, Precision, power_of_two
-from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, OLDEST, Gpu
-from recurra.backends.cuda.layer import LayerKernels, segmented
+from recurra.backends.cuda.hardware import MAX_ARGUMENT_BYTES, MAX_RECORDS, OLDEST, Gpu
+from recurra.backends.cuda.layer import LayerKernels, LayerWriter, segmented
 from recurra.backends.cuda.places import tape_columns
 from recurra.backends.cuda.plan import METHODS, PERSISTENT, LoopPlan, LoopProblem, plan
 from recurra.backends.cuda.segments import SpecialPorts
@@ -23,10 +32,12 @@ from recurra.backends.interface import ALGORITHMS, CannotRun, Choice
 from recurra.base.limits import checked_choice
 from recurra.graph.operations import Op
 from recurra.graph.step import Step
-from recurra.stack.schedule import Extent, Pass, Schedule
+from recurra.stack.schedule import Extent, Pass, Schedule, final_port, initial_port
 
 logger = logging.getLogger("recurra")
-_MAX_COUNT = 1 << 30  # of steps times rows, which the kernels count in 32 bits
+Arrays = Mapping[str, DeviceArray]
+BoundRun = Callable[[Device, int, int, int, dict[str, DeviceArray], Arrays, Arrays], None]
+_MOST_PLANS = 64
 _ALLOWED = {
     "auto": METHODS,
     "standard": ("stepwise",),
@@ -42,6 +53,11 @@ class _Group(NamedTuple):
     passes: tuple[Pass, ...]
     step: Step
     ports: SpecialPorts
+
+
+class _BoundLayer(NamedTuple):
+    method: str
+    queue: Callable[..., None]  # from a `LayerWriter`
 
 
 class CudaProgram:
@@ -64,7 +80,15 @@ class CudaProgram:
         widths = (tape_columns(one.step)[-1] for one in passes)
         *starts, self._tape_width = itertools.accumulate(widths, initial=0)
         self._tape_start = dict(zip(passes, starts, strict=True))
-        self._prepared = functools.lru_cache(maxsize=64)(self._prepare)
+        self._prepared = functools.lru_cache(maxsize=_MOST_PLANS)(self._prepare)
+        self._bound: dict[tuple[int, ...], BoundRun] = {}
+        self._refused: dict[tuple[int, int], dict[str, str]] = {}  # by group and planned batch
+        states = {name for one in passes for name in one.state_widths()}
+        self._buffers = (  # those with a width
+            *{window.buffer for one in passes for window in one.windows.values()},
+            *map(initial_port, states),
+            *map(final_port, states),
+        )
 
     def tape_size(self, extent: Extent) -> int:
         """In float32 elements. Padded steps are taped too."""
@@ -105,37 +129,99 @@ class CudaProgram:
         Lengths or a seed that are on the device already come as buffers, not in the extent.
         """
         assert device and not extent.span
-        steps, batch, records = extent.steps, extent.batch, math.prod(extent.shape(1))
-        layers = self._layers(batch)
-        if max(steps, 1) * batch > _MAX_COUNT:
-            raise CannotRun(
-                f"{steps} steps of {batch} rows are over a GPU's limit, {_MAX_COUNT} in all"
-            )
+        self._layers(extent.batch)  # what cannot run is refused before an array is touched
+        _check_size(extent.steps, extent.batch)
         arrays = {name: array for name, array in buffers.items() if array is not None}
+        bound = self.bind(extent.batch, arrays, weights)
         seed = np.array([extent.seed], np.uint64).view(np.int64) if extent.seed else None
         for name, array in (LENGTHS, extent.lengths), (OFFSETS, extent.offsets), (SEED, seed):
             if array is not None:
                 arrays[name] = device.upload(array)
+        steps, batch = extent.steps, extent.batch
+        records = steps * batch if extent.offsets is None else extent.total
+        bound(device, steps, batch, records, arrays, weights, gradients or {})
+
+    def bind(self, batch: int, buffers: Arrays, weights: Arrays) -> BoundRun:
+        """`run` for calls of any length with this batch, and buffers of these names and widths.
+
+        The function takes the device, the steps, the batch, the rows of a per-step array, a dict of
+        the buffers, to which it adds its spares, the weights, and the gradients.
+        """
+        widths = [buffers[name].shape[-1] if name in buffers else 0 for name in self._buffers]
+        if (bound := self._bound.get(key := (self._planned(batch), *widths))) is None:
+            present = {name: n for name, n in zip(self._buffers, widths, strict=True) if n}
+            write = functools.partial(
+                self._written,
+                batch,
+                {**self._schedule.spares, **present},
+                {name: weight.shape[-1] for name, weight in weights.items()},
+            )
+            if len(self._bound) >= _MOST_PLANS:
+                self._bound.clear()
+            bound = self._bound[key] = functools.partial(self._queue, write(), write)
+        return bound
+
+    def _written(
+        self, batch: int, buffers: Mapping[str, int], weights: Mapping[str, int]
+    ) -> list[_BoundLayer]:
+        layers = []
+        for group, (chosen, kernels) in zip(self._groups, self._layers(batch), strict=True):
+            variables = Variables(self._precision, buffers, weights)
+            starts = {one: self._tape_start[one] for one in group.passes}
+            writer = LayerWriter(kernels, self._hardware, variables, starts)
+            layers.append(_BoundLayer(chosen.method, writer.function()))
+        return layers
+
+    def _queue(
+        self,
+        layers: list[_BoundLayer],
+        rewrite: Callable[[], list[_BoundLayer]],
+        device: Device,
+        steps: int,
+        batch: int,
+        records: int,
+        buffers: dict[str, DeviceArray],
+        weights: Arrays,
+        gradients: Arrays,
+    ) -> None:
+        _check_size(steps, batch)
         if not batch:
             return
         for name, width in self._schedule.spares.items():
-            if name not in arrays:
-                arrays[name] = device.empty((records, width), self._precision.dtype)
-        call = DeviceCall(
-            device, self._precision, steps, batch, records, arrays, weights, gradients or {}
-        )
-        for group, (_, layer) in zip(self._groups, layers, strict=True):
-            starts = self._tape_start
-            layer.run(
-                call, [PassArrays(call, one, starts[one], layer.scratch) for one in group.passes]
-            )
+            if name not in buffers:
+                buffers[name] = device.empty((records, width), self._precision.dtype)
+        common = [device.address(buffers[n]) if n in buffers else 0 for n in COMMON_BUFFERS]
+        multiply, stream = Cublas(*device.cublas(), self._precision).multiply, device.stream()
+        call = device, multiply, stream, steps, batch, records, common, buffers, weights, gradients
+        done = 0
+        while done < len(layers):
+            method, queue = layers[done]
+            try:
+                queue(*call)
+                done += 1
+            except LaunchRefused as error:
+                if method not in PERSISTENT:
+                    raise
+                self._give_up(done, batch, method, str(error))
+                layers[:] = rewrite()
+
+    def _give_up(self, group: int, batch: int, method: str, why: str) -> None:
+        """Takes a method from the planner's choices, for this layer at this batch."""
+        layer = self._groups[group].passes[0].layer
+        logger.warning("the %s method cannot run layer %d: %s", method, layer, why)
+        self._refused.setdefault((group, self._planned(batch)), {})[method] = why
+        self._prepared.cache_clear()
 
     @property
     def _is_dynamic(self) -> bool:
         return self._algorithm == "persistent_dynamic"
 
     def _layers(self, batch: int) -> list[tuple[LoopPlan, LayerKernels]]:
-        return self._prepared(max(batch, 1) if self._is_dynamic else power_of_two(batch))
+        return self._prepared(self._planned(batch))
+
+    def _planned(self, batch: int) -> int:
+        """The batch whose plan serves this one."""
+        return max(batch, 1) if self._is_dynamic else power_of_two(batch)
 
     def _prepare(self, batch: int) -> list[tuple[LoopPlan, LayerKernels]]:
         if self._schedule.dtype != "float32":
@@ -143,10 +229,9 @@ class CudaProgram:
         if (capability := self._hardware.capability) < OLDEST:
             raise CannotRun(f"the CUDA kernels need sm_{OLDEST} or later, got sm_{capability}")
         layers = []
-        for passes, step, ports in self._groups:
-            problem = LoopProblem(
-                segmented(step, ports, True).loop[0], self._precision, batch, len(passes)
-            )
+        for k, (passes, step, ports) in enumerate(self._groups):
+            loop, refused = segmented(step, ports, True).loop[0], self._refused.get((k, batch), {})
+            problem = LoopProblem(loop, self._precision, batch, len(passes), (*refused.items(),))
             methods = _ALLOWED[self._algorithm if step.carries else "standard"]  # or it has no loop
             chosen = _plan(problem, self._hardware, methods)
             if isinstance(chosen, str):
@@ -156,6 +241,13 @@ class CudaProgram:
             fixed = batch if self._is_dynamic else 0
             layers.append((chosen, _layer(step, ports, self._precision, chosen.team, fixed)))
         return layers
+
+
+def _check_size(steps: int, batch: int) -> None:
+    if (steps or 1) * batch > MAX_RECORDS:
+        raise CannotRun(
+            f"{steps} steps of {batch} rows are over a GPU's limit, {MAX_RECORDS} in all"
+        )
 
 
 _plan = functools.lru_cache(maxsize=1024)(plan)

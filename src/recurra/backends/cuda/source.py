@@ -39,6 +39,12 @@ def handwritten(name: str) -> str:
     return (resources.files("recurra.backends.cuda") / "kernels" / f"{name}.cu").read_text("utf-8")
 
 
+def all_handwritten() -> list[str]:
+    folder = resources.files("recurra.backends.cuda") / "kernels"
+    names = sorted(file.name for file in folder.iterdir() if file.name.endswith(".cu"))
+    return [handwritten(name.removesuffix(".cu")) for name in names]
+
+
 def records(segment: Segment, precision: Precision) -> Routine:
     """A segment that is hoisted out of the loop, or that lies between two products of a step."""
     one_step, work = segment.section == Section.LOOP, rounds(segment)
@@ -121,7 +127,7 @@ def _routine(
         "CLUSTER": is_cluster,
         "GRID": is_grid,
         "ONE_STEP": one_step,
-        "TF32": precision.tensor_cores and precision.bytes == 4,
+        "TF32": precision.is_tf32,
     }
     parts = [
         *(f"[[maybe_unused]] constexpr int {name} = {int(n)};" for name, n in constants.items()),

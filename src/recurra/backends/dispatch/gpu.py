@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recurra.backends.dispatch import record, vendor
 from recurra.backends.dispatch.request import Request, Tensors
 from recurra.backends.interface import Choice
+from recurra.jit import cache
 from recurra.stack import schedule
 from recurra.stack.schedule import Extent, Schedule
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from recurra.backends.cuda.program import CudaProgram
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_FORCING = "(backend='cuda' forces them)"
 
 
 def missing(index: int = 0) -> str | None:
@@ -30,6 +33,25 @@ def launcher(index: int) -> Launcher:
     return driver.driver(index)
 
 
+def described(index: int) -> str:
+    """The GPU, its driver and the compiler, in words."""
+    model, software = (own := launcher(index)).model, own.software
+    return f"{model.name} ({model.multiprocessors} multiprocessors), {software}"
+
+
+def record_path(index: int) -> Path:
+    """A record holds for one model of GPU, one driver, and one source of the kernels."""
+    return cache.directory() / f"gpu-check-{_record_key(described(index))}.json"
+
+
+@functools.cache
+def _record_key(description: str) -> str:
+    """`cache.key` covers the code that generates kernels."""
+    from recurra.backends.cuda.source import all_handwritten
+
+    return cache.key("gpu-check", description, all_handwritten())[:32]
+
+
 @functools.lru_cache(maxsize=256)
 def program(schedule: Schedule, precision: str, index: int, algorithm: str) -> CudaProgram:
     from recurra.backends.cuda.program import CudaProgram
@@ -40,28 +62,29 @@ def program(schedule: Schedule, precision: str, index: int, algorithm: str) -> C
 def obstacle(request: Request) -> str | None:
     tensors = request.tensors
     if reason := missing(request.ordinal):
-        return reason
+        advice = "; once that is mended, run `recurra gpu-check`"
+        return reason + advice * (request.device == "cuda" and request.backend == "auto")
     if tensors is None:
-        return (
-            "its large products come from PyTorch, so it takes only CUDA tensors in recurra.torch"
-        )
+        return "it borrows cuBLAS from PyTorch, so it takes only CUDA tensors in recurra.torch"
     if request.device != "cuda":
         return f"the data is on {request.device}"
     if tensors.dtype not in _DTYPES:
         return f"Recurra's CUDA kernels do not take {tensors.dtype}"
+    # Before planning, which asks the driver and so runs code that this GPU has not been shown.
+    if request.backend != "cuda" and tensors.precision not in _passed(request):
+        return (
+            f"Recurra's CUDA kernels have not passed in {tensors.precision} on this GPU: run "
+            f"`recurra gpu-check` {_FORCING}"
+        )
     batch = request.size[1] if request.size else 1
     return next(filter(None, (p.obstacle(batch) for p in _programs(request, tensors))), None)
 
 
 def reluctance(request: Request, has_rival: bool) -> str | None:
     """For a request with no obstacle. `has_rival` says that the vendor's kernels could run it."""
-    from recurra.backends.cuda.plan import METHODS
-
-    tensors, name = request.tensors, launcher(request.ordinal).hardware.name
+    tensors = request.tensors
     assert tensors is not None
     spec, (steps, batch) = tensors.spec, request.size or (0, 0)
-    plans = [plan for each in _programs(request, tensors) for plan in each.plans(batch or 1)]
-    methods = [plan.method for plan in plans] if request.size else METHODS
     call = record.Race(
         cell=(has_rival and vendor.mode(spec)) or record.OTHER_CELLS,
         dtype=tensors.precision,
@@ -72,8 +95,12 @@ def reluctance(request: Request, has_rival: bool) -> str | None:
         hidden=spec.hidden_size,
         batch=batch,
     )
-    reason = record.unproven(name, tensors.precision, methods) or record.not_faster(name, call)
-    return reason and f"{reason} (backend='cuda' forces them)"
+    reason = record.not_faster(_passed(request).get(tensors.precision, ()), call)
+    return reason and f"{reason} {_FORCING}"
+
+
+def _passed(request: Request) -> record.Passed:
+    return record.read(record_path(request.ordinal))
 
 
 def choice(request: Request) -> Choice:

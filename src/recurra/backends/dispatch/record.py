@@ -1,18 +1,20 @@
-"""What our CUDA kernels have shown on hardware. "auto" takes them nowhere else.
+"""What `recurra gpu-check` has shown of our CUDA kernels. "auto" takes them nowhere else.
 
-`make gpu-check` writes an entry for the GPU that it ran on; record.json holds those adopted:
-
-    {"gpus": {name: {"passed": {dtype: [kernel, ...]}, "races": [the fields of a Race, ...]}}}
+A record is a JSON file in the user's cache. It has the precisions that passed every check, and for
+each of them its races: `{"gpu": "...", "passed": {precision: [the fields of a Race, ...]}}`.
 """
 
 import functools
 import itertools
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-PATH = Path(__file__).with_name("record.json")
+from recurra.storage.atomic import write_files
+
+logger = logging.getLogger("recurra")
 OTHER_CELLS = "custom"
 
 
@@ -30,23 +32,38 @@ class Race(NamedTuple):
     speedup: float = 0.0
 
 
+Passed = Mapping[str, Sequence[Race]]  # by precision
+
+
 @functools.cache
-def adopted() -> Mapping[str, Any]:
-    gpus: Mapping[str, Any] = json.loads(PATH.read_text())["gpus"]
-    return gpus
+def read(path: Path) -> Passed:
+    """Nothing, if there is no record or it is damaged."""
+    try:
+        passed = json.loads(path.read_bytes())["passed"]
+        return {name: [_checked(Race(**f)) for f in races] for name, races in passed.items()}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        logger.warning("cannot read %s (%r): run `recurra gpu-check` again", path, error)
+        return {}
 
 
-def unproven(gpu: str, dtype: str, kernels: Sequence[str]) -> str | None:
-    passed = adopted().get(gpu, {}).get("passed", {}).get(dtype, ())
-    for kernel in kernels:
-        if kernel not in passed:
-            return f"Recurra's {kernel} kernels have not passed on a {gpu} in {dtype}"
-    return None
+def _checked(race: Race) -> Race:
+    for (name, kind), value in zip(Race.__annotations__.items(), race, strict=True):
+        if not isinstance(value, (int, float) if kind is float else kind) or value != value:
+            raise TypeError(f"{name} is {value!r}")
+    return race
 
 
-def not_faster(gpu: str, call: Race) -> str | None:
-    """A call between measured sizes needs a win at each of the nearest ones around it."""
-    races = [Race(**fields) for fields in adopted().get(gpu, {}).get("races", ())]
+def write(path: Path, gpu: str, passed: Passed) -> None:
+    races = {name: [race._asdict() for race in each] for name, each in passed.items()}
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_files([(path, json.dumps({"gpu": gpu, "passed": races}).encode() + b"\n")])
+    read.cache_clear()
+
+
+def not_faster(races: Sequence[Race], call: Race) -> str | None:
+    """Against the vendor, a call needs a win at each of the nearest measured sizes around it."""
     races = [race for race in races if race[:3] == call[:3]]
     if call.cell != OTHER_CELLS:
         races = [
@@ -61,9 +78,11 @@ def not_faster(gpu: str, call: Race) -> str | None:
         if {(race.hidden, race.batch) for race in races} != corners:
             races = []
     if not races:
-        return f"Recurra's kernels have not been timed on a {gpu} for such a call"
+        return "Recurra's kernels have not been timed by `recurra gpu-check` for such a call"
     if (worst := min(race.speedup for race in races)) <= 1:
-        return f"Recurra's kernels ran at {worst:.2f} times the rival's speed on a {gpu}"
+        return (
+            f"Recurra's kernels ran at {worst:.2f} times the rival's speed in `recurra gpu-check`"
+        )
     return None
 
 

@@ -145,7 +145,7 @@ def decide(request: Request) -> Decision:
 def _reason(request: Request, chosen: str, objections: dict[str, str]) -> str:
     """What the reader would have hoped for: our kernels for the device, then the vendor's."""
     if chosen == "cuda":
-        return "its kernels passed on this model of GPU, and were the faster"
+        return "its kernels passed `recurra gpu-check` on this GPU, and were the faster"
     if chosen == "cpu":
         return "the data is on the CPU"
     reasons = [objections.get(request.device) or f"there are no kernels for {request.device}"]

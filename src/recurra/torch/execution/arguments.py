@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx.proxy import TraceError
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra.torch.execution import context, fast_path, route, unpacking
+from recurra.torch.execution import context, fast_path, gpu_fast_path, route, unpacking
 from recurra.torch.execution.errors import ArgumentError
 
 Steps = Tensor | PackedSequence
@@ -36,6 +36,10 @@ def call(
         results = fast_path.sequence(description, training, batch_first, input, weights, states)
         if results:
             return results[0], _as_state(results[1:])
+    elif plain and context.on_gpu(input):
+        found = gpu_fast_path.sequence(description, training, batch_first, input, weights, states)
+        if found:
+            return found[0], _as_state(found[1:])
 
     packing = None
     if isinstance(input, PackedSequence):

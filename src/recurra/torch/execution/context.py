@@ -63,7 +63,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def allows_tf32() -> bool:
     """Whether cuDNN's recurrent kernels may use TF32. `cudnn.allow_tf32` sets this too."""
-    return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
 
 
 def compiling_kernels() -> bool:
@@ -117,6 +117,16 @@ def inferring(x: object) -> TypeGuard[Tensor]:
         not (is_dynamo_compiling() or is_grad_enabled() or autocasting() or _watching())
         and type(x) is Tensor
         and x.is_cpu
+    )
+
+
+def on_gpu(x: object) -> TypeGuard[Tensor]:
+    """Whether `x` is a plain CUDA tensor, and no cast or captured graph is being made of it."""
+    return (
+        not is_dynamo_compiling()
+        and type(x) is Tensor
+        and device_type(x) == "cuda"
+        and not (autocasting() or _watching())
     )
 
 

@@ -73,18 +73,24 @@ class Recurra(torch.autograd.Function):
     @staticmethod
     @context.never_traced
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (tape, *operands), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tape, *operands = ctx.saved_tensors
         call = LayerCall(ctx.stack, operands, *ctx.rest)
-        plain = context.eager(cotangents) and not _legacy_batched(cotangents)
-        if plain and torch.is_grad_enabled() and choice.vendor_differentiates(call):
-            return None, *_vendor_gradients(call, cotangents, _awaited(ctx))
-        if not plain or torch.is_grad_enabled():
-            return None, *_gradients(call, tape, cotangents, needed)
-        # Hooks on saved tensors, and `weight.data = ...`, can have changed what was checked.
-        assert call.extent
-        check_operands(call, (call.extent.batch,))
-        runner.check_tape(call, tape)
-        return None, *runner.backward(call, tape, cotangents, needed)
+        return None, *eager_gradients(ctx, call, tape, cotangents)
+
+
+def eager_gradients(node: Any, call: LayerCall, tape: Tensor, cotangents: Gradients) -> Gradients:
+    """The backward pass of an autograd node whose inputs are one other thing, then the operands."""
+    needed = node.needs_input_grad[1:]
+    plain = context.eager(cotangents) and not _legacy_batched(cotangents)
+    if plain and torch.is_grad_enabled() and choice.vendor_differentiates(call):
+        return _vendor_gradients(call, cotangents, _awaited(node))
+    if not plain or torch.is_grad_enabled():
+        return _gradients(call, tape, cotangents, needed)
+    # Hooks on saved tensors, and `weight.data = ...`, can have changed what was checked.
+    assert call.extent
+    check_operands(call, (call.extent.batch,))
+    runner.check_tape(call, tape)
+    return runner.backward(call, tape, cotangents, needed)
 
 
 def _transformed(stack: Stack, *tensors: Any) -> Sequence[Tensor]:

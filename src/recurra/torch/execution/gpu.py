@@ -1,8 +1,10 @@
-"""Lends CUDA tensors, their stream and their matrix products to a program: a `runner.TensorMemory`.
+"""Lends CUDA tensors, their stream and a cuBLAS handle to a program: a `runner.TensorMemory`.
 
 Everything is queued on the caller's stream. No value is read back, and nothing waits for the GPU.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,19 +22,24 @@ from recurra.torch.execution.stack import Shape, Stack
 
 
 class TensorDevice:
-    """PyTorch as the cuda back end's `Device`. An emulated GPU's `place` is the CPU."""
+    """PyTorch as the cuda back end's `Device`. `place` must be the current device while it runs."""
+
+    address = staticmethod(Tensor.data_ptr)
 
     def __init__(self, launcher: Launcher, place: torch.device) -> None:
         self.launcher, self.place = launcher, place
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.place).cuda_stream if self.place.type == "cuda" else 0
+        return torch._C._cuda_getCurrentRawStream(self.place.index)
+
+    def cublas(self) -> tuple[Any, int]:
+        return _cublas(), torch._C._cuda_getCurrentBlasHandle()
 
     def empty(self, shape: Shape, dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
+        return torch.empty(*shape, dtype=getattr(torch, dtype), device=self.place)
 
     def zeros(self, shape: Shape, dtype: str) -> Tensor:
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
+        return torch.zeros(*shape, dtype=getattr(torch, dtype), device=self.place)
 
     def upload(self, array: Array) -> Tensor:
         """Only a copy from pinned memory is sure not to wait."""
@@ -40,14 +47,17 @@ class TensorDevice:
         staged = staged.pin_memory() if self.place.type == "cuda" else staged
         return staged.to(self.place, non_blocking=True)
 
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+    def add_column_sums(self, targets: Sequence[Tensor], matrix: Tensor) -> None:
+        sums = matrix.sum(0, dtype=torch.float32)
+        for target in targets:
+            target.add_(sums)
 
-    def multiply(self, out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-        out.addmm_(left, right, beta=int(add))  # with a beta of 0, `out` is not read
 
-    def add_column_sums(self, out: Tensor, matrix: Tensor) -> None:
-        out.add_(matrix.sum(0, dtype=torch.float32))
+@functools.cache
+def _cublas() -> Any:
+    from recurra.backends.cuda import cublas
+
+    return cublas.loaded(int(str(torch.version.cuda).partition(".")[0]))
 
 
 def program(stack: Stack, schedule: Schedule, x: Tensor) -> Program:
@@ -56,6 +66,8 @@ def program(stack: Stack, schedule: Schedule, x: Tensor) -> Program:
 
 
 def readable(name: str, tensor: Tensor) -> Tensor:
+    if tensor.layout is torch.strided and tensor.data_ptr() and not tensor.is_neg():
+        return tensor.contiguous()
     check_memory(name, tensor)
     if tensor._is_zerotensor():
         return tensor.new_zeros(tensor.shape)
@@ -89,7 +101,7 @@ def launch(
     """Lengths and a seed that lie on the GPU are handed over there, and never read."""
     place, extent = call.x.device, call.extent
     assert extent
-    with torch.cuda.device_of(call.x):  # type: ignore[no-untyped-call]
+    with torch.cuda._DeviceGuard(call.x.get_device()):
         if call.lengths is not None and extent.lengths is None:
             buffers[LENGTHS] = lengths = readable(LENGTHS, call.lengths).to(place, torch.int64)
             within = ((lengths >= 0) & (lengths <= extent.steps)).all()

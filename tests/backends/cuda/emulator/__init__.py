@@ -4,7 +4,8 @@ It checks logic, barriers and the launch code. It knows nothing of time, nor of 
 ordering of memory.
 """
 
+from emulator.cublas import EmulatedCublas
 from emulator.launcher import SMALL, EmulationError, Emulator
 from emulator.numpy_device import NumpyDevice
 
-__all__ = ["SMALL", "EmulationError", "Emulator", "NumpyDevice"]
+__all__ = ["SMALL", "EmulatedCublas", "EmulationError", "Emulator", "NumpyDevice"]

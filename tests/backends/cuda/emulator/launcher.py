@@ -14,7 +14,7 @@ from recurra.jit import cache
 
 HERE = Path(__file__).parent
 # So few multiprocessors that small problems already make teams take several tiles in turn.
-SMALL = Gpu("emulated", 90, 6, 227 << 10, 4)
+SMALL = Gpu("emulated", 90, 6, 227 << 10, (3, 1))
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", f"-I{HERE}"]
 _KERNEL_FLAGS = ['-DRECURRA_SHIM="shim.h"', "-nostdlib", "-fno-exceptions", "-fno-gnu-unique"]
 _HEADERS = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
@@ -64,7 +64,10 @@ def _library(source):
 class Emulator:
     """`seed` fixes the order in which threads run. `launches` lists each (kernel, grid) so far."""
 
+    software = "no driver, g++"
+
     def __init__(self, hardware=SMALL, seed=0):
+        self.model = hardware._replace(clusters=())
         self.hardware, self.launches, self._random = hardware, [], random.Random(seed)
 
     def launch(self, kernel, grid, arguments, stream):

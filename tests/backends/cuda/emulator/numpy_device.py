@@ -5,6 +5,8 @@ import math
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 
+from emulator.cublas import EmulatedCublas
+
 _GUARD = 256  # bytes on each side of an array
 _POISON = 0xFF
 
@@ -13,10 +15,13 @@ class NumpyDevice:
     """Fresh memory is full of NaN, and `check_guards` finds writes just outside it."""
 
     def __init__(self, launcher):
-        self.launcher, self.products, self._blocks = launcher, 0, []
+        self.launcher, self.library, self._blocks = launcher, EmulatedCublas(), []
 
     def stream(self):
         return 0
+
+    def cublas(self):
+        return self.library, self.library.handle()
 
     def empty(self, shape, dtype):
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -35,19 +40,12 @@ class NumpyDevice:
         assert array.flags.c_contiguous
         return array.ctypes.data
 
-    def multiply(self, out, left, right, add):
-        assert out.dtype == left.dtype == right.dtype
-        assert out.shape == (len(left), right.shape[1])
-        self.products += 1
-        with np.errstate(all="ignore"):
-            product = left.astype(np.float32) @ right.astype(np.float32)
-            out[...] = product + out.astype(np.float32) if add else product
-
-    def add_column_sums(self, out, matrix):
-        assert out.dtype == matrix.dtype
-        assert out.shape == matrix.shape[1:]
-        with np.errstate(all="ignore"):
-            out[...] = out.astype(np.float32) + matrix.astype(np.float32).sum(0)
+    def add_column_sums(self, targets, matrix):
+        for out in targets:
+            assert out.dtype == matrix.dtype
+            assert out.shape == matrix.shape[1:]
+            with np.errstate(all="ignore"):
+                out[...] = out.astype(np.float32) + matrix.astype(np.float32).sum(0)
 
     def check_guards(self):
         for block in self._blocks:

@@ -21,7 +21,7 @@ inline int pass_index() { return context.pass; }
 inline char* shared_memory() { return context.shared; }
 inline void trap() { machine_fail("the kernel trapped"); }
 inline void block_barrier() { machine_block_barrier(); }
-inline long long cycles() { return machine_cycles(); }
+inline unsigned cycles() { return machine_cycles(); }
 inline void cluster_barrier() { machine_cluster_barrier(); }
 inline void mailbox_open(Mailbox* box) { machine_open(box); }
 inline void mailbox_expect(Mailbox* box, int bytes) { machine_expect(box, bytes); }
@@ -49,6 +49,9 @@ inline unsigned as_bits(float value) { return __builtin_bit_cast(unsigned, value
 inline float shuffle_xor(float value, int mask) {
   return as_float(machine_warp_exchange({{as_bits(value)}})[(context.thread ^ mask) % 32].word[0]);
 }
+
+inline unsigned pinned(unsigned value) { return value; }
+inline char* pinned(char* address) { return address; }
 
 inline float widen(Half number) {
   const int exponent = number.bits >> 10 & 31, fraction = number.bits & 1023;

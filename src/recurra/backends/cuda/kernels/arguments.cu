@@ -88,28 +88,38 @@ DEVICE int has_boundary(const Arguments& call, const Pass& pass, const Position&
 }
 
 // One row's position in a persistent loop. It prefetches offsets and resets a step ahead.
+// What it needs of the arguments it keeps in registers, as a test of one range for each.
 struct Clock {
   const Arguments& call;
-  const Pass& pass;
-  const int direction = pass.descending ? -1 : 1;
+  const int direction;
+  const unsigned packed_steps;  // the row's length if there are offsets, or else 0
+  const unsigned first_reset, reset_steps;  // the steps that may have a boundary
   Position previous{}, now, next;
-  int boundary, next_boundary = 0;
+  int boundary = 0;  // not 0: the states start anew after this step
   unsigned first_after_next = 0;
 
   DEVICE Clock(const Arguments& call, const Pass& pass, int step, int row, int length)
-      : call(call), pass(pass), now(locate(call, step, row, length)),
-        next(locate(call, step + direction, row, length)),
-        boundary(has_boundary(call, pass, now)) {}
+      : call(call), direction(pinned(pass.descending ? -1 : 1)),
+        packed_steps(pinned(call.offsets ? length : 0)), first_reset(pinned(pass.reverse)),
+        reset_steps(pinned(call.reset && length ? length - first_reset : 0)),
+        now(locate(call, step, row, length)), next(locate(call, step + direction, row, length)) {}
 
   DEVICE void look_ahead() {
-    next_boundary = has_boundary(call, pass, next);
-    first_after_next = first_record(call, next.step + direction);
+    const int later = direction > 0 ? next.step : now.step;
+    const unsigned record = direction > 0 ? next.record : now.record, step = next.step + direction;
+    boundary = 0;
+    first_after_next = step * batch_of(call);
+    if (packed_steps | reset_steps) {
+      if (later - first_reset < reset_steps) boundary = call.reset[record];
+      if (step < packed_steps) first_after_next = call.offsets[step];
+    }
   }
 
   DEVICE void tick() {
     previous = now;
     now = next;
-    next = locate(call, now.step + direction, now.row, now.length, first_after_next);
-    boundary = next_boundary;
+    next.step += direction;
+    next.record = first_after_next + next.row;
+    next.live = unsigned(next.step) < unsigned(next.length);
   }
 };

@@ -17,14 +17,14 @@ KERNEL(call) {
     }
     Clock clock(call, pass, pass.descending ? turns - 1 : 0, row, length);
     cell.begin(row);
+    if (!pass.descending && has_boundary(call, pass, clock.now)) cell.restart();
     cell.fetch(clock.now);
 
     _Pragma("unroll 1")
     for (int turn = 0; turn < turns; ++turn) {
-      if (clock.boundary && !pass.descending) cell.restart();
       cell.step(clock, clock.now);
       if (clock.now.live) cell.advance();
-      if (clock.boundary && pass.descending) cell.restart();
+      if (clock.boundary) cell.restart();
       cell.swap_buffers();
       clock.tick();
     }

@@ -81,6 +81,11 @@ struct Product : Shape {
       UNROLL for (int k = 0; k < AT_ONCE; ++k)
         matrix[QUADS - AT_ONCE + k] = read_matrix(team, first_array, first + k);
     }
+    // An `mma` wants its words side by side, and not as they were read: no step should move them.
+    if constexpr (TF32 || sizeof(Data) == 2) {
+      UNROLL for (int k = 0; k < QUADS * 4; ++k)
+        matrix[k / 4].word[k % 4] = pinned(matrix[k / 4].word[k % 4]);
+    }
   }
 
   DEVICE void post(const Team& team, int operand, const Value<DEPTH>& value) const {

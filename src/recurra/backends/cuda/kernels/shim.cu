@@ -20,7 +20,7 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE int pass_index() { return blockIdx.y; }
-DEVICE long long cycles() { return clock64(); }
+DEVICE unsigned cycles() { return clock(); }  // this multiprocessor's; it wraps around
 DEVICE void trap() { __trap(); }
 
 DEVICE char* shared_memory() {
@@ -30,6 +30,16 @@ DEVICE char* shared_memory() {
 
 DEVICE void block_barrier() { __syncthreads(); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// The same value, made such that the compilers keep it in a register. They would read an argument
+// again at each use, and the time loop would wait for it. All threads of a warp must call these.
+DEVICE unsigned pinned(unsigned value) { return __shfl_xor_sync(~0u, value, 0); }
+
+DEVICE char* pinned(char* address) {
+  const unsigned long long bits = __cvta_generic_to_global(address);
+  const unsigned long long high = pinned(unsigned(bits >> 32));
+  return static_cast<char*>(__cvta_global_to_generic(high << 32 | pinned(unsigned(bits))));
+}
 
 DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
@@ -143,7 +153,12 @@ DEVICE float round_to_tf32(float value) {
   return as_float(bits);
 }
 
-// The quick quotient is 0 for a divisor above 2**126, so the lower tail ends cleanly.
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+// Flushing spares the tests for subnormal numbers, and makes the lower tail end cleanly in 0.
+DEVICE float sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+  return result;
+}
 
 #endif

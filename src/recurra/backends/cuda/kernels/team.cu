@@ -12,6 +12,7 @@
 // Ahead of the buffers lie a grid's counter, with a cache line to itself, or a cluster's mailboxes.
 constexpr int HEADER_BYTES = 128;
 constexpr long long PATIENCE = 1LL << 35;  // cycles: about twenty seconds
+constexpr unsigned LONGEST_POLL = 1 << 24;
 
 struct Team : Thread {
   const int index = block_index() / BLOCKS, count = block_count() / BLOCKS;
@@ -86,12 +87,17 @@ struct Team : Thread {
     ++barriers;
   }
 
-  // A fault must end in an error, not hang the GPU.
+  // A fault must end in an error, not hang the GPU. A block that is preempted may come back much
+  // later, and under another multiprocessor's clock, so no one poll counts for more than a little.
   template <class Test>
   DEVICE static void spin_until(Test done) {
     if (done()) return;
-    for (const long long start = cycles(); !done();)
-      if (cycles() - start > PATIENCE) trap();
+    unsigned before = cycles();
+    for (long long waited = 0; !done();) {
+      const unsigned now = cycles(), passed = now - before;
+      before = now;
+      if ((waited += passed < LONGEST_POLL ? passed : LONGEST_POLL) > PATIENCE) trap();
+    }
   }
 
   DEVICE void wait() const {

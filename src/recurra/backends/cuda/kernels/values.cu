@@ -26,6 +26,22 @@ DEVICE void round_into(float& to, float value) { to = value; }
 DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 
+// A thread's first unit in each row of an array, kept in registers for a persistent loop.
+template <class Number>
+struct Column {
+  char* first;
+  unsigned stride;
+
+  DEVICE void point(const Array& rows, int unit) {
+    first = pinned(rows.base + unit * sizeof(Number));
+    stride = pinned(rows.stride);
+  }
+
+  DEVICE Number& operator()(int column, const Position& at, int e) const {
+    return reinterpret_cast<Number*>(first + 1ULL * at.record * stride)[column + e * LANES];
+  }
+};
+
 struct Thread {
   const Arguments& call;
   const Pass& pass;

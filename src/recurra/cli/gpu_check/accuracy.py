@@ -2,17 +2,18 @@
 
 import copy
 import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from recurra import cells
 from recurra.backends.cuda.plan import METHODS
-from recurra.backends.interface import CannotRun
+from recurra.cli.gpu_check.machine import Machine, Tensors
+from recurra.cli.gpu_check.results import Case, Outcome, verdict
 from recurra.torch import Recurrent, accelerate
 from recurra.torch.execution.gpu import TensorDevice
-from tools.gpu_check.results import NO_FIT, Case, Outcome, verdict
 
 CELLS = {
     "LSTM": cells.LSTM(),
@@ -23,7 +24,8 @@ CELLS = {
 }
 # Of the error's norm over the reference's, for each tensor: some 20 times the rounding of the
 # 16-bit and TF32 operands, and for float32 what long sums and the gates' approximations leave.
-TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2, "float32": 5e-5, "tf32": 1e-2}
+# They are checked in this order, which starts with what PyTorch uses by default.
+TOLERANCES = {"tf32": 1e-2, "float16": 1e-2, "bfloat16": 8e-2, "float32": 5e-5}
 _LARGEST = {"stepwise": 1024, "block": 64, "cluster": 256, "grid": 1024}
 _LARGEST_IN_32_BITS = _LARGEST | {"grid": 512}
 
@@ -38,30 +40,31 @@ class Problem(NamedTuple):
     everything: bool  # two layers, two directions, dropout, lengths and resets
 
 
-def cases(small: bool) -> list[Case]:
+def cases(full: bool) -> list[Case]:
     kinds = list(itertools.product(METHODS, TOLERANCES))
+    if not full:  # the races compare larger sizes with cuDNN
+        pair = "LSTM", "LayerNorm LSTM"
+        return [case(Problem(c, p, m, 37, 11, 9, c == "LSTM")) for c in pair for m, p in kinds]
     problems = [Problem(c, p, m, 37, 11, 9, True) for c in CELLS for m, p in kinds]
     for cell, (method, precision) in itertools.product(("LSTM", "GRU"), kinds):
         hidden = (_LARGEST if "16" in precision else _LARGEST_IN_32_BITS)[method]
         problems.append(Problem(cell, precision, method, hidden, 64, 30, False))
     problems += [Problem("LSTM", p, "persistent_dynamic", 100, 5, 9, False) for p in TOLERANCES]
-    if small:
-        pairs = zip(METHODS, TOLERANCES, strict=True)
-        problems = [Problem("GRU", p, m, 20, 3, 3, m == "stepwise") for m, p in pairs]
     return [case(problem) for problem in problems]
 
 
 def case(problem: Problem) -> Case:
     cell, precision, algorithm, hidden, batch, _, everything = problem
     label = f"{algorithm} {cell} {precision} hidden {hidden} batch {batch}"
-    method = algorithm if algorithm in METHODS else None
-    return Case(label + " with every option" * everything, compare, (problem,), method, precision)
+    label += " with every option" * everything
+    return Case("accuracy", label, compare, (problem,), precision)
 
 
-def compare(machine, problem: Problem) -> Outcome:
+def compare(machine: Machine, problem: Problem) -> Outcome:
     dtype, options = machine.use(problem.precision), {}
     shape = problem.steps, problem.batch
-    stack = {"num_layers": 2, "bidirectional": True, "dropout": 0.25} if problem.everything else {}
+    stack: dict[str, Any] = {"num_layers": 2, "bidirectional": True, "dropout": 0.25}
+    stack = stack if problem.everything else {}
     layer = Recurrent(CELLS[problem.cell], problem.hidden, problem.hidden, dtype=dtype, **stack)
     reference = accelerate(copy.deepcopy(layer).double(), backend="torch_ops")
     layer._force(("cuda", problem.algorithm))  # the methods have no public names
@@ -74,12 +77,7 @@ def compare(machine, problem: Problem) -> Outcome:
         options["reset"] = torch.rand(shape) < 0.15
     options = {name: tensor.to(machine.device) for name, tensor in options.items()}
     operands = [tensor.to(machine.device) for tensor in (x, *state)]
-    try:
-        found = trained(layer.to(machine.device), operands, options)
-    except CannotRun as error:
-        if "does not fit" not in str(error):
-            raise
-        return Outcome(NO_FIT, str(error).partition("(")[2].removesuffix(")"))
+    found = trained(layer.to(machine.device), operands, options)
     # Thousands of tiny launches crawl on a GPU that many processes share, the more so if sanitised.
     place = "cpu" if problem.everything else machine.device
     options = {name: tensor.to(place) for name, tensor in options.items()}
@@ -88,7 +86,7 @@ def compare(machine, problem: Problem) -> Outcome:
     return verdict(error <= TOLERANCES[problem.precision], f"error {error:.1e} in {name}")
 
 
-def trained(layer, operands, options) -> dict[str, torch.Tensor]:
+def trained(layer: torch.nn.Module, operands: Sequence[torch.Tensor], options: Tensors) -> Tensors:
     """The results and all gradients, with one seed for dropout and with NaN in fresh scratch."""
     x, *state = (tensor.detach().requires_grad_() for tensor in operands)
     empty = TensorDevice.empty
@@ -108,10 +106,10 @@ def trained(layer, operands, options) -> dict[str, torch.Tensor]:
     return dict(zip(names, [*results, *gradients], strict=True))
 
 
-def worst_error(found, expected) -> tuple[float, str]:
+def worst_error(found: Tensors, expected: Tensors) -> tuple[float, str]:
     def error(name: str) -> float:
         right = expected[name].detach().double()
         ours = found[name].detach().to(right)
-        return ((ours - right).norm() / right.norm()).nan_to_num(torch.inf).item()
+        return float(((ours - right).norm() / right.norm()).nan_to_num(torch.inf))
 
     return max((error(name), name) for name in expected)

@@ -13,18 +13,20 @@ class Outcome(NamedTuple):
     speedups: tuple[float, ...] = ()  # of a race: forward, then forward and backward
 
 
-class Case(NamedTuple):
-    """`check(machine, *arguments)` runs in a worker, and gives an outcome or one for each name."""
+Outcomes = Outcome | dict[str, Outcome]  # one, or one for each name
 
+
+class Case(NamedTuple):
+    """`check(machine, *arguments)` runs in a worker."""
+
+    part: str
     label: str
-    check: Callable[..., Outcome | dict[str, Outcome]]
+    check: Callable[..., Outcomes]
     arguments: tuple[Any, ...] = ()
-    method: str | None = None  # the kernels that it vouches for; None: all
-    precision: str | None = None
+    precision: str | None = None  # that it bears on; None: all
 
 
 class Row(NamedTuple):
-    part: str
     case: Case
     outcome: Outcome
 
