@@ -101,11 +101,10 @@ class EmbeddedScan:
             code.select_rows(0, 1)
             code.run(self._plan.sections.enter)
             most = self._plan.records
-            with loop(0, steps, most) as start:
+            with loop(0, steps, most) as first:
                 short = isinstance(steps, int) and steps <= most
-                code.run_chunk(
-                    0, start, steps if short else at_most(coerce(I64, steps) - start, most)
-                )
+                length = steps if short else at_most(coerce(I64, steps) - first, most)
+                code.run_chunk(0, first, length)
             code.run(self._plan.sections.leave)
         for name, (_, width, _) in self._repeated.items():
             with loop(0, width * self._itemsize) as k:

@@ -242,7 +242,7 @@ class _Writer:
         elif term.op is Op.SAVED:
             value = self._load(*self._place(term.attr, spot, scope), count)
         elif term.op is Op.TAKE:
-            places = self._indexed(*term.attr, term.args[0], spot, count, scope)
+            places = self._indexed(term.attr[0], term.attr[1], term.args[0], spot, count, scope)
             value = (
                 self._gathered(places) if isinstance(places, list) else self._load(*places, count)
             )
