@@ -1,7 +1,8 @@
 """Builds the nodes that move and reduce values along axes, each in its simplest form.
 
 So a view is never of a view or of a constant, and element-wise work is never repeated along an axis
-over which all of its operands are broadcast. The later passes rely on both.
+over which all of its operands are broadcast. The later passes rely on both. Transposes move
+towards the results, so that all the work on one value has its axes in one order, and can be fused.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from recurra.graph.axes.index_maps import IndexMap, overlap
+from recurra.graph.axes.index_maps import IndexMap, dot, overlap, row_major
 from recurra.graph.nodes import OpNode, Shape, apply, constant, ordered, squeezed
 from recurra.graph.operations import Op
 
@@ -114,9 +115,9 @@ def reduce(op: Op, node: OpNode, axes: Iterable[int]) -> OpNode:
     if node.op is Op.CONSTANT:
         count = node.width // constant(0, shape).width
         return constant(node.attr * (count if op is Op.AXIS_SUM else 1), shape)
-    if node.op is op:
-        inner = [k for k in range(len(node.args[0].shape)) if k not in node.attr]
-        return reduce(op, node.args[0], [*node.attr, *(inner[k] for k in axes)])
+    if (order := _memory_order([node])) != sorted(order):
+        inner = reduce(op, _permuted(node, order), map(order.index, axes))
+        return _permuted(inner, [[k for k in order if k in kept].index(k) for k in kept])
     return OpNode(op, shape, (node,), axes)
 
 
@@ -128,10 +129,27 @@ def moving_axes(node: OpNode) -> list[int]:
 def pointwise(op: Op, *args: OpNode) -> OpNode:
     """An element-wise operation on operands of one shape."""
     shape, moving = args[0].shape, sorted({k for a in args for k in moving_axes(a)})
-    if len(moving) == len(shape):
+    if still := {*range(len(shape))} - {*moving}:
+        return spread(pointwise(op, *(without_axes(a, still) for a in args)), shape, moving)
+    if (order := _memory_order(args)) == moving:
         return apply(op, *args)
-    still = {*range(len(shape))} - {*moving}
-    return spread(apply(op, *(without_axes(a, still) for a in args)), shape, moving)
+    result = apply(op, *(_permuted(a, order) for a in args))
+    return _permuted(result, [order.index(k) for k in moving])
+
+
+def _permuted(node: OpNode, order: Sequence[int]) -> OpNode:
+    shape = tuple(node.shape[k] for k in order)
+    return view(node, shape, IndexMap.of_axes(order, len(order)))
+
+
+def _memory_order(operands: Sequence[OpNode]) -> list[int]:
+    """The axes as they lie in an operand that has them all. Work on it keeps to that order."""
+    axes = [*range(len(operands[0].shape))]
+    full = [a for a in operands if moving_axes(a) == axes]
+    if not full or any(a.op is not Op.VIEW for a in full):
+        return axes
+    steps, strides = full[0].attr.steps, row_major(full[0].args[0].shape)
+    return sorted(axes, key=lambda k: -abs(dot(steps[k], strides)))
 
 
 def total(terms: Iterable[OpNode], shape: Shape) -> OpNode:

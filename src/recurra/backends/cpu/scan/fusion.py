@@ -46,16 +46,19 @@ class Statement(NamedTuple):
     value: int  # a term
     to: Access
     adds: bool = False
-    reduction: Op | None = None  # over the nest's `reduced` axes, in registers
+    reduction: Op = Op.AXIS_SUM
+    reduced: frozenset[int] = frozenset()  # the axes over which it is reduced, in registers
     lookup: tuple[int, int] | None = None  # a term, and an axis of the buffer
 
 
 @dataclass(eq=False)
 class Nest:
-    """Loops over `shape`, and over the section's steps and rows, around one body."""
+    """Loops over `shape`, and over the section's steps and rows, around one body.
+
+    Of any two statements, one is reduced over all the axes that the other is.
+    """
 
     shape: Shape
-    reduced: frozenset[int] = frozenset()
     is_product: bool = False  # its one statement is a matrix product
     terms: list[Term] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
@@ -114,7 +117,7 @@ class _Fusion:
         self.known, self.temporary, self.axes, self.states = known, temporary, section_axes, states
         self.shared = {node for node, buffer in known.items() if not buffer.has_rows}
         self.order: list[Nest] = []
-        self.writes: dict[Nest, list[tuple[Write, bool]]] = defaultdict(list)
+        self.writes: dict[Nest, list[tuple[Write, frozenset[int]]]] = defaultdict(list)
         self.uses: dict[OpNode, dict[tuple[Nest, IndexMap], None]] = defaultdict(dict)
         self.homes: dict[OpNode, tuple[Buffer, Nest | None]] = {}
         self.state_nests: list[Nest] = []
@@ -202,7 +205,7 @@ class _Fusion:
             inside = all(index == buffer.whole.map for nest, index in uses if nest is first)
             nest = self._add(whole, self._sink_limit(whole) if limit is None else limit, inside)
             self.homes[node] = buffer, nest
-            self.writes[nest] += [(write, False) for write in others]
+            self.writes[nest] += [(write, frozenset()) for write in others]
             self._use_operands(node, nest, buffer.whole.map)
             return
         inside = limit is None
@@ -253,16 +256,12 @@ class _Fusion:
         near = self.order[max(limit - _NESTS_BACK, 0) : limit + inside]
         for nest in () if product else reversed(near):
             fits = not nest.is_product and len(self.writes[nest]) < _MOST_STATEMENTS
-            if (
-                fits
-                and nest.shape == shape
-                and (nest.reduced or reduced) == (reduced or nest.reduced)
-            ):
-                nest.reduced |= reduced
+            nested = all(reduced <= other or other < reduced for _, other in self.writes[nest])
+            if fits and nest.shape == shape and nested:
                 break
         else:
-            self.order.insert(limit, nest := Nest(shape, reduced, product))
-        self.writes[nest].append((write, bool(reduced)))
+            self.order.insert(limit, nest := Nest(shape, product))
+        self.writes[nest].append((write, reduced))
         if write.to.buffer in self.states:
             self.state_nests.append(nest)
         for node in write.value, *(write.lookup or ())[:1]:
@@ -278,11 +277,11 @@ class _Fusion:
     def nests(self) -> list[Nest]:
         for nest in self.order:
             terms: dict[tuple[OpNode, IndexMap], int] = {}
-            for write, reduces in reversed(self.writes[nest]):
+            for write, reduced in reversed(self.writes[nest]):
                 value = self._term(nest, terms, write.value)
                 index = write.lookup and (self._term(nest, terms, write.lookup[0]), write.lookup[1])
-                reduction = write.reduction if reduces else None
-                nest.statements.append(Statement(value, write.to, write.adds, reduction, index))
+                how = write.adds, write.reduction, reduced
+                nest.statements.append(Statement(value, write.to, *how, index))
         return self.order
 
     def _buffer(self, node: OpNode, nest: Nest) -> Buffer | None:

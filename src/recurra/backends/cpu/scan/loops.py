@@ -54,7 +54,7 @@ class Loops:
     nest: Nest
     extents: tuple[Amount, ...]
     addresses: Mapping[Access, Address]
-    reduced: frozenset[int]
+    reduced: tuple[frozenset[int], ...]  # for each statement; they are the innermost axes
     vector: int  # the axis along which lanes lie
     lanes: int
     unrolled: int | None  # a second axis of the register tile
@@ -158,7 +158,8 @@ class _Attempt:
         self.planner, self.nest, self.fixed = planner, nest, fixed
         self.vector = len(nest.shape) if vector is None else vector  # a further axis, of length 1
         self.extents = extents | ({self.vector: 1} if vector is None else {})
-        self.reduced = nest.reduced & {*extents}
+        self.each_reduced = [s.reduced & {*extents} for s in nest.statements]
+        self.reduced = max(self.each_reduced, key=len)
         self.layouts: dict[Buffer, tuple[int, ...]] = {}
         self.loads = [term.attr for term in nest.terms if term.op is Op.SAVED]
         self.unrolled = self._unrolled_axis()
@@ -198,6 +199,9 @@ class _Attempt:
         options = scalars - vectors - self.reduced if self.vector not in scalars else set()
         return max(options, key=lambda a: (_typical(self.extents[a]), a), default=None)
 
+    def _sums_over(self, axis: int) -> int:
+        return sum(axis in reduced for reduced in self.each_reduced)
+
     def _order(self) -> list[int]:
         """The loops, outermost first. They follow the memory of the largest value that is read."""
         laid = [a for a in self.loads if a.buffer.owner.strides is not None]
@@ -211,7 +215,7 @@ class _Attempt:
                 if main and strides and 0 <= axis < len(self.nest.shape)
                 else 0
             )
-            return axis in self.reduced, role, min(axis, 0), -(stride or 1 << 62), axis
+            return self._sums_over(axis), role, min(axis, 0), -(stride or 1 << 62), axis
 
         order = sorted(self.extents, key=depth)
         if any(statement.to.buffer.panels for statement in self.nest.statements):
@@ -281,7 +285,7 @@ class _Attempt:
             self.nest,
             tuple(extents[axis] for axis in order),
             addresses,
-            frozenset(n for n, axis in enumerate(order) if axis in self.reduced),
+            tuple(frozenset(map(order.index, axes & {*order})) for axes in self.each_reduced),
             order.index(self.vector),
             lanes,
             None if self.unrolled is None else order.index(self.unrolled),
@@ -300,7 +304,7 @@ class _Attempt:
                 length, other = extents[inner], extents[outer]
                 if outer in (self.vector, self.unrolled) or (inner == self.vector and in_strips):
                     continue
-                if (inner in self.reduced) != (outer in self.reduced):
+                if self._sums_over(inner) != self._sums_over(outer):
                     continue
                 if isinstance(length, int) and isinstance(other, int):
                     both: Amount = length * other
@@ -332,8 +336,8 @@ class _Attempt:
         work = sum(map(_work, nest.terms))
         if work > 1.5:
             return ((1, 1 if work > 40 else 2 if work > 4 else 4),)
-        only_sums = self.vector not in self.reduced and all(s.reduction for s in nest.statements)
-        return ((1, max(8 // len(nest.statements), 2) if only_sums and vectors != 9 else 4),)
+        only_sums = self.vector not in self.reduced and all(self.each_reduced)
+        return ((1, max(8 // len(nest.statements), 4) if only_sums and vectors != 9 else 4),)
 
 
 def _times(stride: Amount, length: Amount) -> Amount | None:
@@ -372,14 +376,10 @@ def _cycles(loops: Loops) -> float:
     each = sum(map(_work, loops.nest.terms)) + _LOOP / (height * width)
     each += sum(moving(access, _LOAD) for access in loops.nest.reads) / (1 + (height > 1))
     results = 0.0
-    for statement in loops.nest.statements:
+    for statement, reduced in zip(loops.nest.statements, loops.reduced, strict=True):
         stride = loops.addresses[statement.to].strides[loops.vector]
         store = moving(statement.to, _STORE) if stride or length == 1 else _ACROSS_LANES
-        if statement.reduction:
-            results += store
-            if loops.vector not in loops.reduced:
-                each = max(each, _LATENCY / (height * width))
-        else:
-            each += store
-    kept = math.prod(n for axis, n in enumerate(sizes) if axis not in loops.reduced)
-    return math.prod(sizes) * each + kept * results
+        results += store * math.prod(n for axis, n in enumerate(sizes) if axis not in reduced)
+        if reduced and loops.vector not in reduced:
+            each = max(each, _LATENCY / (height * width))
+    return math.prod(sizes) * each + results

@@ -16,7 +16,7 @@ from recurra.backends.cpu.kernel.vector_math import FUNCTIONS
 from recurra.backends.cpu.scan.buffers import Access, Buffer
 from recurra.backends.cpu.scan.fusion import Statement
 from recurra.backends.cpu.scan.loops import Amount, Dynamic, Loops
-from recurra.graph.operations import Op
+from recurra.graph.operations import Cost, Op
 from recurra.jit import ir
 from recurra.jit.flow import Module, Variable, either, loop, when
 from recurra.jit.ir import I32, I64, PTR, VOID, IrValue, Pointer, Type
@@ -85,8 +85,7 @@ class _Writer:
     ) -> None:
         self.loops, self.offsets, self.numbers = loops, offsets, numbers
         self.type, self.terms = element.times(loops.lanes), loops.nest.terms
-        self.reductions = [s for s in loops.nest.statements if s.reduction]
-        self.sums: dict[tuple[Statement, Spot], Variable] = {}
+        self.sums: dict[int, dict[Spot, Variable]] = {}  # by statement
         self.axes: list[frozenset[int]] = []  # that each term depends on
         for term in self.terms:
             access = (
@@ -128,23 +127,28 @@ class _Writer:
         return tuple(min(lanes, length - start) for start in range(0, length, lanes))
 
     def _descend(self, axis: int, scope: _Scope) -> None:
-        loops = self.loops
-        if axis == len(loops.extents) - len(loops.reduced) and self.reductions:
-            across = loops.vector in loops.reduced
-            counts = scope.counts or self._counts(self.width * loops.lanes)
-            outer = replace(
-                scope, counts=counts[: 1 if across and self.length <= 4 * loops.lanes else None]
+        """Writes the loop over an axis, with the sums that start there, and all that is inside."""
+        loops, statements = self.loops, self.loops.nest.statements
+        starting = [k for k, axes in enumerate(loops.reduced) if min(axes, default=-1) == axis]
+        tile = replace(scope, counts=scope.counts or self._counts(self.width * loops.lanes))
+        for k in starting:
+            # A short sum across lanes needs no more than one chain of additions.
+            terms = math.prod(n for a in loops.reduced[k] if isinstance(n := loops.extents[a], int))
+            one = loops.vector in loops.reduced[k] and (
+                terms <= 4 * loops.lanes or len(statements) > 2
             )
-            self.sums = {
-                (s, spot): Variable(ir.const(self.type, _COMBINE[s.reduction][1]))
-                for s in self.reductions
-                if s.reduction
-                for spot in outer.spots
-            }
-            self._inside(axis, scope)
-            self._finish(outer, across)
-        else:
-            self._inside(axis, scope)
+            neutral = ir.const(self.type, _COMBINE[statements[k].reduction][1])
+            self.sums[k] = {spot: Variable(neutral) for spot in tile.spots[: 1 if one else None]}
+        self._inside(axis, scope)
+        for k in starting:
+            sums = {spot: total.value for spot, total in self.sums[k].items()}
+            if loops.vector in loops.reduced[k]:
+                combine = FUNCTIONS[_COMBINE[statements[k].reduction][0]]
+                total = functools.reduce(combine, sums.values()).reduced(combine)
+                self._store(statements[k], (0, 0), total.splat(1), 1, scope)
+                continue
+            for spot, value in sums.items():
+                self._store(statements[k], spot, value, scope.counts[spot[1]], scope)
 
     def _inside(self, axis: int, scope: _Scope) -> None:
         if axis == len(self.loops.extents):
@@ -191,44 +195,39 @@ class _Writer:
                 yield at(index)
 
     def _body(self, scope: _Scope) -> None:
-        nest, spots = self.loops.nest, scope.spots
-        fused = {s.value for s in self.reductions if self._fuses(s)}
-        for k, spot in itertools.product(range(len(self.terms)), () if nest.is_product else spots):
-            if k not in fused:  # term by term, so that the latencies of the tile's vectors overlap
+        loops, spots, statements = self.loops, scope.spots, self.loops.nest.statements
+        summed = {s.value for s, axes in zip(statements, loops.reduced, strict=True) if axes}
+        for k, spot in itertools.product(range(len(self.terms)), spots):
+            # Term by term, so that the latencies of slow functions overlap.
+            if self.terms[k].op.cost is Cost.SLOW and k not in summed:
                 self._value(k, spot, scope)
-        for spot, statement in itertools.product(spots, nest.statements):
+        for spot, (k, statement) in itertools.product(spots, enumerate(statements)):
             count = scope.counts[spot[1]]
-            if not statement.reduction:
-                self._store(
-                    statement, spot, self._value(statement.value, spot, scope), count, scope
-                )
+            if not k:  # a state that is updated in place is read before it is written
+                for term in (
+                    t for t, own in enumerate(self.terms) if own.op in (Op.SAVED, Op.TAKE)
+                ):
+                    self._value(term, spot, scope)
+            if not loops.reduced[k]:
+                value = self._value(statement.value, spot, scope)
+                self._store(statement, spot, value, count, scope)
                 continue
             op, neutral = _COMBINE[statement.reduction]
-            total = self.sums.get((statement, spot)) or self.sums[statement, (spot[0], 0)]
-            masks = count < self.loops.lanes and self.loops.vector in self.loops.reduced
-            if self._fuses(statement) and not masks:
-                a, b = (self._value(k, spot, scope) for k in self.terms[statement.value].args)
-                total.set(ir.fma(a, b, total.value))
-                continue
-            value = self._value(statement.value, spot, scope)
-            total.set(
-                FUNCTIONS[op](total.value, _masked(value, count, neutral) if masks else value)
-            )
+            total = self.sums[k].get(spot) or self.sums[k][0, 0]
+            if count < loops.lanes and loops.vector in loops.reduced[k]:
+                value = _masked(self._value(statement.value, spot, scope), count, neutral)
+                total.set(FUNCTIONS[op](total.value, value))
+            elif op is Op.ADD:
+                total.set(self._plus(total.value, statement.value, spot, scope))
+            else:
+                total.set(FUNCTIONS[op](total.value, self._value(statement.value, spot, scope)))
 
-    def _fuses(self, statement: Statement) -> bool:
-        return statement.reduction is Op.AXIS_SUM and self.terms[statement.value].op is Op.MUL
-
-    def _finish(self, scope: _Scope, across: bool) -> None:
-        for statement in self.reductions:
-            assert statement.reduction
-            sums = {spot: self.sums[statement, spot].value for spot in scope.spots}
-            if across:
-                combine = FUNCTIONS[_COMBINE[statement.reduction][0]]
-                total = functools.reduce(combine, sums.values()).reduced(combine)
-                self._store(statement, (0, 0), total.splat(1), 1, scope)
-                continue
-            for spot, value in sums.items():
-                self._store(statement, spot, value, scope.counts[spot[1]], scope)
+    def _plus(self, total: IrValue, k: int, spot: Spot, scope: _Scope) -> IrValue:
+        """Adds a term, with a multiply-add if it is a product."""
+        if self.terms[k].op is not Op.MUL:
+            return total + self._value(k, spot, scope)
+        a, b = (self._value(factor, spot, scope) for factor in self.terms[k].args)
+        return ir.fma(a, b, total)
 
     def _value(self, k: int, spot: Spot, scope: _Scope) -> IrValue:
         loops, term, axes = self.loops, self.terms[k], self.axes[k]

@@ -183,7 +183,7 @@ class _Planner:
         faults = Buffer(Space.PORT, (), False, False, (), FAULTS)
         for guard in guards:
             writes += sections.adding(
-                guard, Access(faults, IndexMap.of_axes([None] * len(guard.shape), 0))
+                [guard], Access(faults, IndexMap.of_axes([None] * len(guard.shape), 0))
             )
         for state, port in self.checkpoints.items():
             port.strides = states[state][0].strides
@@ -224,7 +224,7 @@ class _Planner:
                 writes.append(Write(views.total(terms, node.shape), port.whole))
                 self.overwritten.add(name)
             else:
-                writes += [write for term in terms for write in sections.adding(term, port.whole)]
+                writes += sections.adding(terms, port.whole)
         sections.add_time_loop(states, writes, history, descending=True)
         return allocated(sections, counts, self.hardware)
 

@@ -215,9 +215,18 @@ class Sections:
             )
             nests.insert(max(makers, default=-1) + 1, packing)
 
-    def adding(self, term: OpNode, to: Access) -> list[Write]:
-        """Writes that add a term to a port. Sums over time are made in scratch where that pays."""
-        writes = list(_distributed(term, to, not self.planner.row_lanes))
+    def adding(self, terms: Iterable[OpNode], to: Access) -> list[Write]:
+        """Writes that add terms to a port. Sums over time are made in scratch where that pays."""
+        shared = {node for node, buffer in self.known.items() if not buffer.has_rows}
+        alike: dict[object, Write] = {}  # those that can be one write
+        for term in terms:
+            for write in _distributed(term, to, not self.planner.row_lanes):
+                apart = write.lookup or is_product(write.value, shared)
+                key = len(alike) if apart else (write.value.shape, write.to)
+                alike[key] = (
+                    write._replace(value=alike[key].value + write.value) if key in alike else write
+                )
+        writes = list(alike.values())
         for k, write in enumerate(writes):
             if not (to.buffer.has_steps or write.lookup or self.is_deferred(write)):
                 moving, rank = write.to.map.moving, len(write.value.shape)
@@ -280,7 +289,7 @@ def _can_update_in_place(nests: list[Nest], old: Buffer, new: Buffer) -> bool:
         (k, s) for k, nest in enumerate(nests) for s in nest.statements if s.to.buffer is new
     ]
     first, statement = writers[0]
-    alone = len(writers) == 1 and not statement.reduction and not statement.adds
+    alone = len(writers) == 1 and not statement.reduced and not statement.adds
     for k, nest in enumerate(nests[first:], first):
         tables = [term.attr[0] for term in nest.terms if term.op is Op.TAKE]
         for access in nest.reads:
