@@ -1,13 +1,12 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
-from platforms import reason_to_skip
-
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle workers spin, and starve other tests
+
+from platforms import reason_to_skip  # it imports NumPy, which reads the setting above
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +34,7 @@ def keras(tmp_path_factory):
 
 def _skip_if_listed(path, suffix=""):
     name = Path(os.path.relpath(path, Path(__file__).parent)).as_posix() + suffix
-    if reason := reason_to_skip(name, sys.platform):
+    if reason := reason_to_skip(name):
         pytest.skip(reason, allow_module_level=True)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import public_names
 import recurra
+from platforms import needs_posix
 from processes import run_python
 
 
@@ -22,6 +23,7 @@ def test_a_star_import_gives_exactly_the_listed_names(name):
     assert sorted(names.keys() - {"__builtins__"}) == sorted(importlib.import_module(name).__all__)
 
 
+@needs_posix
 def test_each_name_works_as_the_first_that_is_used():
     run_python(
         """

@@ -67,7 +67,7 @@ def test_bench_prints_a_table_for_a_suite():
 )
 def test_bench_refusals(flags, message, monkeypatch):
     monkeypatch.setattr("recurra.cli.benchmark.contenders.find_spec", lambda name: None)
-    monkeypatch.setattr("os.sched_setaffinity", lambda *arguments: None, raising=False)
+    monkeypatch.setattr("recurra.base.system.system.confine", lambda cores: None)
     monkeypatch.setattr("recurra.base.threads.current", None)
     done = CliRunner().invoke(app, ["bench", *flags.split()], catch_exceptions=False)
     assert done.exit_code == 1

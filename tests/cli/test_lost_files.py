@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import recurra
 from nets import random_input, random_net
+from platforms import HAS_LINKS, needs_posix
 from processes import run_python
 from recurra import cells
 from recurra.cli import app
@@ -69,8 +70,11 @@ def contents():
     ],
 )
 def test_a_refusal_changes_no_file(line, message):
-    os.symlink("x.npy", "soft.npy")
-    os.symlink("new", "dangling")
+    if HAS_LINKS:
+        os.symlink("x.npy", "soft.npy")
+        os.symlink("new", "dangling")
+    elif "soft.npy" in line or "dangling" in line:
+        pytest.skip("needs symbolic links")
     os.link("x.npy", "hard.npy")
     GRU.save("net.h")
     for name in "x.csv", "lengths", "state", "old.npy", "locked.npz", "locked.h":
@@ -92,7 +96,7 @@ def test_functions_keep_a_read_only_file():
     assert contents() == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs RLIMIT_FSIZE")
+@needs_posix
 def test_a_short_write_fails_and_keeps_the_old_files():
     lines = [f"{RUN} -o y.npy --state-out state.npz"]
     lines += (f"convert net.safetensors out.{kind}" for kind in ("npz", "safetensors", "onnx"))

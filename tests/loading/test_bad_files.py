@@ -14,6 +14,7 @@ import safetensors.numpy
 import own_cells
 import recurra
 from nets import random_net
+from platforms import needs_posix
 from processes import run_python
 from recurra import cells, storage
 
@@ -89,11 +90,15 @@ def test_what_is_no_file(tmp_path):
         recurra.load(tmp_path / "absent")
     with pytest.raises(ValueError, match="it is a folder"):
         recurra.load(tmp_path)
+    with pytest.raises(TypeError, match="not int"):
+        recurra.load(0)
+
+
+@needs_posix
+def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="not a regular file"):
         recurra.load(tmp_path / "pipe")
-    with pytest.raises(TypeError, match="not int"):
-        recurra.load(0)
 
 
 def test_declared_sizes_are_checked_before_anything_is_allocated(refused):

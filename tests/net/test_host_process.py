@@ -3,7 +3,6 @@
 import copy
 import logging
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,9 +17,8 @@ from nets import (
     random_weights,
     run_checked,
 )
+from platforms import needs_posix
 from processes import run_python
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals or getrusage")
 
 
 def test_a_net_is_immutable(backend):
@@ -81,7 +79,7 @@ def test_four_threads_make_the_same_new_net_at_once(backend):
     assert_same_bits(tuple(others), (first,) * 3)
 
 
-@posix
+@needs_posix
 def test_a_forked_child_runs_and_compiles(backend):
     code = """
         import os, signal, sys, nets, recurra
@@ -101,7 +99,6 @@ def test_a_forked_child_runs_and_compiles(backend):
     run_python(code, backend)
 
 
-@posix
 @pytest.mark.parametrize(
     ("steps", "batch", "threads"),
     [(100_000, 1, 1), (100_000, 1, 2), (1000, 100, 2), (1, 30_000, 2)],
@@ -121,7 +118,7 @@ def test_ctrl_c_stops_a_long_call_midway(steps, batch, threads):
         def interrupt():
             while not out[0, :, 0].any():
                 time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
         threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
@@ -132,7 +129,7 @@ def test_ctrl_c_stops_a_long_call_midway(steps, batch, threads):
     run_python(code)
 
 
-@posix
+@needs_posix
 @pytest.mark.parametrize(("direction", "buffers"), [("forward", 0), ("bidirectional", 2)])
 def test_scratch_does_not_grow_with_steps(direction, buffers):
     code = f"""

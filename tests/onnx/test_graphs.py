@@ -7,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx_graphs import Case, assert_agree, options, ours, stock, value
+from platforms import needs_links
 from recurra.onnx import InferenceSession
 
 UNOPTIMISED = {"graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL}
@@ -131,6 +132,7 @@ def test_external_data_is_found_and_no_file_is_changed(tmp_path, settings):
         assert before == {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.iterdir()}
 
 
+@needs_links
 def test_external_data_behind_links_as_in_a_model_cache(tmp_path):
     case, blobs, snapshot = Case(), tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), snapshot.mkdir()

@@ -8,9 +8,9 @@ import pytest
 
 from onnx_graphs import Case
 from processes import run_python
+from recurra.base.system import elf_stub
 from recurra.loading.onnx import constants, schema, wire
 from recurra.loading.onnx.graphs import OnnxModel
-from recurra.onnx.runtime import shared_object
 
 
 def test_the_numbers_are_onnxs():
@@ -75,7 +75,7 @@ def test_the_operator_compiles_for_both_processors_and_imports_nothing():
 
 @pytest.mark.slow
 def test_the_shared_object_loads_on_aarch64(tmp_path):
-    (tmp_path / "object.so").write_bytes(shared_object.image("entry", 0x123456789A, "aarch64"))
+    (tmp_path / "object.so").write_bytes(elf_stub.image("entry", 0x123456789A, "aarch64"))
     (tmp_path / "main.c").write_text(
         "#include <dlfcn.h>\n#include <stdio.h>\n"
         'int main(void) { printf("%p", dlsym(dlopen("./object.so", RTLD_NOW), "entry")); }'

@@ -1,7 +1,6 @@
 """The session as a stand-in for ONNX Runtime's: its methods, bad input, threads and lifetime."""
 
 import gc
-import platform
 import signal
 import sys
 import threading
@@ -14,6 +13,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnx_graphs import Case, assert_agree, options, ours
+from platforms import needs_linux
 from processes import run_python
 from recurra.onnx import InferenceSession
 from recurra.onnx.runtime import host
@@ -153,7 +153,7 @@ def test_a_session_starts_no_threads_of_its_own_and_imports_nothing_slow(tmp_pat
     run_python(
         """
         import os, sys
-        import numpy as np, onnxruntime
+        import numpy as np, onnxruntime, psutil
         from recurra.onnx import InferenceSession
 
         options, counts = onnxruntime.SessionOptions(), []
@@ -161,10 +161,12 @@ def test_a_session_starts_no_threads_of_its_own_and_imports_nothing_slow(tmp_pat
         for kind in onnxruntime.InferenceSession, InferenceSession:
             session = kind(sys.argv[1], options)
             session.run(None, {"X": np.ones((50, 16, 32), np.float32)})
-            counts.append(len(os.listdir("/proc/self/task")))
+            counts.append(psutil.Process().num_threads())
         assert session.explain()[0].taken and counts[1] <= counts[0], counts
-        slow = ["onnx", "ml_dtypes", *["llvmlite.binding"] * (os.uname().machine == "x86_64")]
+        slow = ["onnx", "ml_dtypes", "llvmlite.binding"]
         assert not (found := set(slow) & set(sys.modules)), found
+        if not hasattr(os, "fork"):
+            sys.exit()
         if not (child := os.fork()):
             options.intra_op_num_threads = 1
             InferenceSession(sys.argv[1], options).run(None, {"X": np.ones((2, 1, 32), np.float32)})
@@ -175,6 +177,7 @@ def test_a_session_starts_no_threads_of_its_own_and_imports_nothing_slow(tmp_pat
     )
 
 
+@needs_linux
 @pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_making_and_dropping_sessions_leaks_nothing(count, tmp_path):
     """Each has 170 KB of weights. Nothing large may wait for the cycle collector, either."""
@@ -261,9 +264,16 @@ def test_an_old_onnx_runtime_would_look_for_external_data_in_the_wrong_folder(mo
     assert "1.21 or later" in host.obstacle(options(), [], external_data=True)
 
 
-def test_elsewhere_it_runs_stock_and_warns_once(monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "ppc64le")
-    with pytest.warns(RuntimeWarning, match="needs Linux on x86-64 or aarch64") as warned:
+@pytest.mark.parametrize(
+    ("question", "answer", "reason"),
+    [
+        ("architecture", lambda: "ppc64le", "it needs 64-bit Linux"),
+        ("loads_stubs", False, "cannot make a library of custom operators"),
+    ],
+)
+def test_elsewhere_it_runs_stock_and_warns_once(question, answer, reason, monkeypatch):
+    monkeypatch.setattr(host.system, question, answer)
+    with pytest.warns(RuntimeWarning, match=reason) as warned:
         sessions = [InferenceSession(RAGGED.model().SerializeToString()) for _ in range(2)]
-    assert len(warned) == 1 and "ppc64le" in sessions[1].explain()[0].reason
+    assert len(warned) == 1 and reason in sessions[1].explain()[0].reason
     assert_agree(sessions[1].run(None, RAGGED.feed()), RAGGED.expected(RAGGED.feed()))

@@ -17,6 +17,7 @@ import safetensors.numpy
 import own_cells
 import recurra
 from nets import SHIPPED, assert_same_bits, random_input, random_net, run_checked
+from platforms import needs_posix
 from processes import run_python
 from random_cells import random_cell_problem
 from recurra import cells, storage
@@ -194,6 +195,7 @@ def test_version_1_files_always_load(name, spec, error):
 
 
 @pytest.mark.parametrize("moment", ["halfway", "at the end"])
+@needs_posix
 def test_a_killed_save_leaves_the_old_file_whole(moment, tmp_path):
     random_net(cells.GRU(), "reference").save(path := tmp_path / "net")
     old = path.read_bytes()
@@ -229,6 +231,7 @@ def test_a_failed_save_leaves_nothing_behind(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@needs_posix
 def test_saving_keeps_links_and_permissions(tmp_path):
     (real := tmp_path / ("é" * 127)).touch(0o600)
     (link := tmp_path / "latest").symlink_to(real)

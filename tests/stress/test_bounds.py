@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from platforms import WINDOWS
 from processes import run_python
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -38,4 +39,4 @@ with guards.Guard(draw).active():
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=SUPPORT, capture_output=True, text=True)
     assert done.stdout == "3\n"
-    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
+    assert done.returncode in ([0xC0000005] if WINDOWS else [-signal.SIGSEGV, -signal.SIGBUS])

@@ -1,6 +1,5 @@
 """Memory: flat in a stream, and at most linear in the steps and the rows of a call."""
 
-import sys
 import tracemalloc
 
 import numpy as np
@@ -11,9 +10,9 @@ from processes import run_python
 from recurra import train
 
 STREAM = """
-import os, sys, numpy as np, nets
+import sys, numpy as np, nets, psutil
 def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process().memory_info().rss
 
 net = nets.random_net(nets.SHIPPED["lstm"], "cpu")
 stream, x, sizes = net.stream(), nets.random_input(net, 1000, 1), []
@@ -31,7 +30,6 @@ nets.assert_close(stream.step(x), net(x)[0])
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("steps", [300_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
 def test_a_stream_takes_no_more_memory_as_it_goes(steps):
     assert int(run_python(STREAM, str(steps)).stdout) < 1 << 19

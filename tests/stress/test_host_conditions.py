@@ -10,10 +10,9 @@ import pytest
 import recurra
 from gradients import assert_all_close, random_problem
 from nets import SHIPPED, assert_same_bits, random_input, random_net
+from platforms import needs_linux
 from processes import run_python
 from recurra.backends.cpu.runtime.process import runtime
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or prctl")
 
 
 @pytest.mark.parametrize("recompute", [None, 8])
@@ -87,7 +86,7 @@ def test_an_exit_handler_may_wait_for_a_thread_that_compiles(tmp_path):
     assert run_python(code).stdout == "True\n"
 
 
-@linux
+@needs_linux
 @pytest.mark.slow
 def test_steady_loops_make_no_thread_and_a_layers_memory_goes_with_it():
     code = """
@@ -151,7 +150,7 @@ assert "no memory exec" in typer.testing.CliRunner().invoke(recurra.cli.app, "in
 }
 
 
-@linux
+@needs_linux
 @pytest.mark.parametrize("way", ["numpy", pytest.param("adapters", marks=pytest.mark.slow)])
 def test_without_executable_memory_calls_fall_back_with_a_warning(way, tmp_path):
     done = run_python(NO_EXECUTABLE_MEMORY + WAYS_IN[way], str(tmp_path / "net.onnx"))

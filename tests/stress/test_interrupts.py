@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from platforms import needs_posix
 from processes import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+pytestmark = needs_posix
 
 # The signal comes after some CPU time, so a busy machine does not make it come too early.
 PRELUDE = """

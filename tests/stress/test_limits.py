@@ -1,12 +1,11 @@
 """Each stated limit, from just inside and from far outside, under a cap on memory and CPU time."""
 
-import sys
-
 import pytest
 
+from platforms import needs_linux
 from processes import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+pytestmark = needs_linux
 
 CAPPED = """
 import resource, sys, numpy as np, nets, pytest, recurra
@@ -16,7 +15,7 @@ from recurra.math import tanh
 
 resource.setrlimit(resource.RLIMIT_AS, (3 << 30,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60,) * 2)
-limits.memory_limit = lambda: 3 << 30
+limits.system.memory_limit = lambda: 3 << 30
 recurra.set_num_threads(1)
 HUGE, LSTM = 1 << 50, cells.LSTM()
 

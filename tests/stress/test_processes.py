@@ -1,13 +1,13 @@
 """Processes that race on one cache, fork or spawn under load, and end in the middle of a call."""
 
 import multiprocessing
-import sys
 
 import pytest
 
+from platforms import needs_posix
 from processes import run_python
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+pytestmark = needs_posix
 
 RACE = """
 import logging, multiprocessing, sys, nets, recurra

@@ -1,17 +1,15 @@
 """More threads than cores, few cores, and small stacks."""
 
 import math
-import sys
 
 import pytest
 
+from platforms import needs_linux
 from processes import run_python
-from recurra.base.quotas import cpu_quota, memory_limit
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity, or reads /proc")
+from recurra.base.system.cgroups import cpu_quota, memory_limit
 
 
-@linux
+@needs_linux
 def test_the_most_threads_on_one_core():
     code = """
         import os, gradients, nets, recurra
@@ -31,7 +29,7 @@ def test_the_most_threads_on_one_core():
     run_python(code)
 
 
-@linux
+@needs_linux
 def test_a_forked_worker_that_pins_itself_gets_one_thread():
     code = """
         import os, recurra
@@ -44,7 +42,7 @@ def test_a_forked_worker_that_pins_itself_gets_one_thread():
     run_python(code)
 
 
-@linux
+@needs_linux
 def test_threads_that_the_system_refuses_are_done_without():
     code = """
         import os, resource, nets, recurra

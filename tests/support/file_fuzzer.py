@@ -6,12 +6,12 @@ below. Case k is the same in every run.
 
 import argparse
 import collections
+import contextlib
 import copy
 import io
 import json
 import math
 import random
-import resource
 import signal
 import sys
 import tempfile
@@ -21,6 +21,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import safetensors.numpy
 
 import own_cells
@@ -170,14 +171,30 @@ def outcome(draw, path):
     return "ran"
 
 
-def _limit_process():
+def _limit_memory():
+    if sys.platform == "linux":
+        process = psutil.Process()
+        process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + MEMORY_LIMIT,) * 2)
+
+
+@contextlib.contextmanager
+def _limited_time():
+    """Windows has no timer of CPU time, so there a slow case counts only once it has ended."""
+
     def late(*_):
         raise KeyboardInterrupt(f"over {TIME_LIMIT} s")  # no `except Exception` can swallow it
 
-    signal.signal(signal.SIGPROF, late)
-    if sys.platform == "linux":
-        held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (held + MEMORY_LIMIT, held + MEMORY_LIMIT))
+    start = time.process_time()
+    if hasattr(signal, "SIGPROF"):
+        signal.signal(signal.SIGPROF, late)
+        signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT)
+    try:
+        yield
+    finally:
+        if hasattr(signal, "SIGPROF"):
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    if time.process_time() - start > TIME_LIMIT:
+        late()
 
 
 def main():
@@ -192,19 +209,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case")
         files = [each for each in sound_files(formats, Path(folder)) if each[0] in formats]
-        _limit_process()
+        _limit_memory()
         for case in range(options.first, options.first + options.cases):
             draw, start = random.Random(case), time.thread_time()
-            signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT)
             try:
-                path.write_bytes(damaged_file(draw, *draw.choice(files)))
-                counts[outcome(draw, path)] += 1
+                with _limited_time():
+                    path.write_bytes(damaged_file(draw, *draw.choice(files)))
+                    counts[outcome(draw, path)] += 1
             except BaseException as error:  # a panic in Rust is no Exception
                 if isinstance(error, KeyboardInterrupt) and not error.args:
                     raise
                 counts["faults"] += 1
                 print(f"case {case}: {traceback.format_exc(-3)[-2000:]}", file=sys.stderr)
-            signal.setitimer(signal.ITIMER_PROF, 0)
             slowest = max(slowest, time.thread_time() - start)
     print(json.dumps({"cases": options.cases, **counts, "slowest_seconds": round(slowest, 2)}))
     sys.exit(counts["faults"] > 0)

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from platforms import forbid_access
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.kernel import work_sharing
 from recurra.backends.cpu.runtime.process import runtime
@@ -19,10 +20,10 @@ _regions = []
 
 def _region(index):
     while len(_regions) <= index:
-        pages = np.frombuffer(mmap.mmap(-1, REGION + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+        memory = mmap.mmap(-1, REGION + 2 * mmap.PAGESIZE, access=mmap.ACCESS_COPY)
+        pages = np.frombuffer(memory, np.uint8)
         for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
-            address = ctypes.c_void_p(guard.ctypes.data)
-            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(len(guard)), 0) == 0
+            forbid_access(guard)
         _regions.append(pages[mmap.PAGESIZE : -mmap.PAGESIZE])
     return _regions[index]
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra.torch
+from platforms import needs_posix
 from processes import run_python
 from recurra.backends import dispatch
 from recurra.backends.cpu import abi, plan
@@ -180,6 +181,7 @@ def test_lengths_and_resets_may_be_reused_before_the_backward():
     assert_close(with_gradients(results, x, ours), before)
 
 
+@needs_posix
 def test_fork_after_a_run_on_two_threads():
     run_python("""
 import os, signal, numpy, torch, recurra.torch

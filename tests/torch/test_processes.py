@@ -2,19 +2,17 @@
 
 import concurrent.futures
 import json
-import sys
 
 import pytest
 import torch
 
+from platforms import needs_linux
 from processes import run_python
 from torch_models import WIDTH, assert_close, random, twins, with_gradients
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or names `lo`")
-
 THREADS = """
-import os, torch, recurra.torch
-count = lambda: len(os.listdir("/proc/self/task"))
+import psutil, torch, recurra.torch
+count = lambda: psutil.Process().num_threads()
 layer, x = recurra.torch.GRU(64, 64), torch.empty(50, 64, 64).normal_()
 recurra.set_num_threads(4)
 torch.set_num_threads(1)
@@ -96,6 +94,7 @@ def test_the_thread_count_may_change_before_the_backward(two_threads):
     assert_close(with_gradients(results, x, ours), with_gradients(stock(x), x, stock))
 
 
+@needs_linux
 def test_distributed_data_parallel(tmp_path):
     stock, _ = twins("LSTM", 2)
     x = random(5, 4, WIDTH).detach()
@@ -117,6 +116,7 @@ def test_distributed_data_parallel(tmp_path):
     [("LSTM", 128, 2, 200, 64), ("GRU", 128, 1, 300, 64), ("RNN", 1024, 1, 20, 32)],
     ids=str,
 )
+@needs_linux
 def test_peak_memory(shape):
     (stock, weights), (ours, _) = (
         map(int, run_python(MEMORY + PEAK, json.dumps([*shape, fast]), **MALLOC).stdout.split())
@@ -126,5 +126,6 @@ def test_peak_memory(shape):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_memory_is_flat_over_ten_thousand_iterations():
     assert int(run_python(MEMORY + FLAT, **MALLOC).stdout) < 1e6

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gradients import assert_all_close, assert_matches_finite_differences, random_problem
+from platforms import needs_posix
 from recurra import Spec, cells
 
 SPEC = Spec(cells.GRU(), 96, 96, 2, dropout=0.2, dtype="float64")
@@ -54,7 +55,7 @@ def test_four_threads_train_at_once():
         assert_all_close(found, alone)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_posix
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_finishes_its_parents_tape(set_threads):
     set_threads(2)

@@ -7,8 +7,8 @@ mkdir -p "$2"
 folder=$(realpath "$2")
 cd "$folder"
 
-CORE="numpy llvmlite ml_dtypes safetensors platformdirs typer rich pytest hypothesis expecttest"
-ONNX="onnx==1.24.0 onnxruntime==1.32.0 protobuf flatbuffers"
+CORE="numpy llvmlite ml_dtypes safetensors platformdirs typer rich pytest hypothesis expecttest psutil"
+ONNX="onnx==1.24.0 onnxruntime==1.32.0 protobuf flatbuffers onnxscript onnx-ir"
 TORCH="torch==2.13.0 sympy mpmath<1.4 networkx jinja2 markupsafe fsspec filelock setuptools"
 
 interpreter() {
@@ -37,6 +37,15 @@ arm)
     tags=$(printf -- "--platform manylinux%s_aarch64 " _2_28 _2_27 _2_26 _2_24 2014)
     wheels arm/lib/python3.11/site-packages $tags $CORE
     wheels arm/lib/python3.11/site-packages $tags --no-deps $ONNX
+    cp "$here/emulated-python" arm/bin
+    # qemu looks here first for any file. ONNX Runtime would crash on an x86 processor's cpuinfo.
+    mkdir -p arm/root/proc
+    ln -sfn /usr/aarch64-linux-gnu/lib arm/root/lib
+    for core in $(seq 0 $(($(nproc --all) - 1))); do
+        printf '%s\t: %s\n' processor "$core" Features "fp asimd" "CPU implementer" 0x41 \
+            "CPU architecture" 8 "CPU variant" 0x0 "CPU part" 0xd08 "CPU revision" 3
+        echo
+    done > arm/root/proc/cpuinfo
     ;;
 conda)
     interpreter conda linux-64

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recurra.base.quotas import memory_limit
+from recurra.base.system import system
 
 MAX_SIZE = 1 << 20  # any width
 MAX_LAYERS = 1024
@@ -37,7 +37,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def require_memory(what: str, size: int) -> None:
     """Raises MemoryError if `size` bytes cannot fit. The system would overcommit, and kill us."""
-    if size > ALWAYS_FITS and size > (limit := memory_limit()):
+    if size > ALWAYS_FITS and size > (limit := system.memory_limit()):
         raise MemoryError(
             f"{what} needs {size / 2**30:,.1f} GiB, but this machine has {limit / 2**30:,.1f} GiB"
         )

@@ -6,9 +6,7 @@ alone, so a call from a signal handler or a finaliser never shares it with the o
 interrupts. A block that is never given back, as after Ctrl-C, is simply freed.
 """
 
-import ctypes
 import math
-import mmap
 import weakref
 from typing import Any
 
@@ -16,9 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from recurra.base.limits import ALWAYS_FITS, require_memory
+from recurra.base.system import system
 
 Block = NDArray[np.uint8]
-ALIGNMENT = 64  # bytes: a cache line
+ALIGNMENT = system.cache_line
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 _MOST_BLOCKS = 32  # idle in one pool
 _SMALL = 1 << 20  # bytes; only their number limits such blocks
@@ -39,17 +38,6 @@ def aligned(what: str, size: int) -> Block:
     block = np.empty(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]
-
-
-def advise_huge_pages(address: int, size: int) -> None:
-    """Does for another allocator's fresh block what NumPy does for its own, where Linux allows.
-
-    The first writes to it then take a fraction of the time.
-    """
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 class Arena:

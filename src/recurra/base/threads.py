@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from recurra.base.limits import MAX_THREADS, checked_size
-from recurra.base.quotas import cpu_quota
+from recurra.base.system import system
 
 
 class OpenMP(NamedTuple):
@@ -46,18 +45,13 @@ def in_effect() -> Threads:
 
 @functools.cache
 def default() -> Threads:
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    cores = len(allowed) if allowed else os.cpu_count() or 1
-    return Threads(max(1, int(min(cores, cpu_quota(), MAX_THREADS))))
+    return Threads(max(1, int(min(system.usable_cores(), MAX_THREADS))))
 
 
 def fork_safe_lock() -> threading.RLock:
     """A lock that `fork` waits for, so that no child starts with it held by a vanished thread."""
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+    system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
@@ -75,5 +69,4 @@ def stack_size(size: int) -> Iterator[None]:
             threading.stack_size(chosen)
 
 
-if hasattr(os, "register_at_fork"):  # a forked worker often pins itself before its first call
-    os.register_at_fork(after_in_child=default.cache_clear)
+system.at_fork(after_in_child=default.cache_clear)  # a worker often pins itself before a call

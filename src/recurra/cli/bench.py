@@ -1,7 +1,6 @@
 """`recurra bench`: Recurra against the peers that are installed."""
 
 import json
-import os
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from rich.progress import Progress
 
 from recurra.backends.cpu.peak import measure_peak
 from recurra.base.limits import checked_choice
+from recurra.base.system import system
 from recurra.base.threads import get_num_threads, set_num_threads
 from recurra.cli.benchmark.contenders import PEERS, installed_peers, ours
 from recurra.cli.benchmark.measure import measure
@@ -90,8 +90,7 @@ def _confine(threads: int) -> None:
     if threads > (cores := get_num_threads()):
         raise ValueError(f"--threads is {threads}, but this process may use {cores} core(s)")
     set_num_threads(threads)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    system.confine(threads)
 
 
 def _run(

@@ -10,8 +10,9 @@ from rich.table import Table
 
 from recurra import __version__
 from recurra.backends import dispatch
-from recurra.backends.cpu.hardware import host
+from recurra.backends.cpu.hardware import host, supported
 from recurra.backends.dispatch import gpu, record
+from recurra.base.system import system
 from recurra.base.threads import get_num_threads
 from recurra.cli.benchmark.contenders import installed_peers
 from recurra.cli.common.output import JsonFlag
@@ -33,8 +34,7 @@ def info(as_json: JsonFlag = False) -> None:
         return
     rows = {
         "Recurra": f"{facts['recurra']} (llvmlite {facts['llvmlite']}, NumPy {facts['numpy']})",
-        "CPU": f"{facts['cpu']}, {facts['l2_bytes'] // 1024} KiB of L2 a core",
-        "Instruction set": f"{facts['isa']}, {8 * facts['vector_bytes']}-bit vectors",
+        **_processor(facts),
         "GPU": _gpu(facts["gpu"]),
         "Threads": str(facts["threads"]),
         "Back ends": "\n".join(f"{name}: {state}" for name, state in facts["backends"].items()),
@@ -49,6 +49,15 @@ def info(as_json: JsonFlag = False) -> None:
     Console(markup=False, highlight=False).print(table)
 
 
+def _processor(facts: dict[str, Any]) -> dict[str, str]:
+    if not facts["isa"]:
+        return {"CPU": facts["cpu"], "Instruction set": "none that Recurra's kernels can use"}
+    return {
+        "CPU": f"{facts['cpu']}, {facts['l2_bytes'] // 1024} KiB of L2 a core",
+        "Instruction set": f"{facts['isa']}, {8 * facts['vector_bytes']}-bit vectors",
+    }
+
+
 def _gpu(name: str | None) -> str:
     if name is None:
         return "none that Recurra's kernels can use"
@@ -59,15 +68,15 @@ def _gpu(name: str | None) -> str:
 
 def machine() -> dict[str, Any]:
     """What a timing depends on."""
-    hardware = host()
+    hardware = host() if supported() else None
     return {
         "recurra": __version__,
         "llvmlite": version("llvmlite"),
         "numpy": version("numpy"),
-        "cpu": hardware.name,
-        "isa": hardware.isa.name,
-        "vector_bytes": hardware.isa.vector_bytes,
-        "l2_bytes": hardware.l2_bytes,
+        "cpu": system.processor().name,
+        "isa": hardware and hardware.isa.name,
+        "vector_bytes": hardware and hardware.isa.vector_bytes,
+        "l2_bytes": hardware and hardware.l2_bytes,
         "threads": get_num_threads(),
         "peers": installed_peers(),
     }

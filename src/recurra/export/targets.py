@@ -1,11 +1,11 @@
 """The machines that a net can be exported for. A new target is a row of `PLATFORMS`."""
 
 import re
-import sys
 from typing import NamedTuple
 
 from recurra.backends.cpu.hardware import ISAS, Hardware, Isa, host
 from recurra.base.limits import checked_choice
+from recurra.base.system import system
 from recurra.jit.target import Target
 
 _RV64 = "+m,+f,+d,+c,+unaligned-scalar-mem"  # without the last, each load goes byte by byte
@@ -72,13 +72,12 @@ _ROWS = (
     Platform("cortex-m55", "thumbv8.1m.main-unknown-none-eabihf", "cortex-m55", _V8M),
 )
 PLATFORMS = {row.name: row for row in _ROWS}
-_OWN_SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
 
 
 def platform(target: str | None) -> Platform:
     """The row that `target` names, or this machine's."""
     if target is None:
-        target = f"{host().isa.architecture}-{_OWN_SYSTEM}"
+        target = f"{host().isa.architecture}-{system.export_name}"
     if not isinstance(target, str):
         raise TypeError(f"target must be a string such as 'aarch64-linux-gnu', got {target!r}")
     for row in _ROWS:

@@ -1,21 +1,26 @@
-"""Loads our own x86-64 ELF objects, so that a process with a warm cache never imports LLVM.
+"""Loads our own ELF objects, so that a process with a warm cache never imports LLVM.
 
-They hold only code and constants, and import nothing. Other targets are loaded by LLVM.
+They hold only code and constants, and import nothing but Windows' stack probe. macOS's objects are
+loaded by LLVM.
 """
 
-import ctypes
-import mmap
-import os
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from recurra.base.system import system
 from recurra.jit.target import Target
 
 MAGIC = b"\x7fELF"
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4  # section types
 _ALLOCATED = 2  # a section flag
-_RELATIVE_32 = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
+_STACK_PROBE = "__chkstk"
+_JUMP = b"\xff\x25\0\0\0\0"  # on x86-64, to the address that follows
+# Kinds of relocation. Those of the two architectures have different numbers.
+_RELATIVE_32 = (2, 4, 261)  # R_X86_64_PC32, R_X86_64_PLT32 and R_AARCH64_PREL32
+_BRANCHES, _PAGE = (282, 283), 275  # R_AARCH64_JUMP26, CALL26 and ADR_PREL_PG_HI21
+# R_AARCH64_ADD_ABS_LO12_NC and LDST<bits>_ABS_LO12_NC, with the address bits that each drops.
+_WITHIN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 
 class _SectionHeader(NamedTuple):
@@ -41,28 +46,7 @@ class Symbol(NamedTuple):
 
 
 def can_load(target: Target) -> bool:
-    return target.architecture == "x86_64" and "linux" in target.triple
-
-
-def execution_obstacle() -> str | None:
-    """Why this process cannot run generated code, as under systemd's `MemoryDenyWriteExecute`."""
-    try:
-        _executable(b"\0")
-    except OSError as error:
-        return str(error)
-    return None
-
-
-def _executable(image: bytes) -> tuple[mmap.mmap, int]:
-    """Read-only, executable memory that holds `image`, and its address."""
-    memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
-    memory.write(image)
-    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    protect = ctypes.CDLL(None, use_errno=True).mprotect
-    if protect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-        cause = os.strerror(ctypes.get_errno())
-        raise OSError(f"the system lets this process make no memory executable ({cause})")
-    return memory, base
+    return "linux" in target.triple or target.triple.endswith("-elf")
 
 
 def _is_wide(data: bytes) -> bool:
@@ -98,15 +82,34 @@ def load(data: bytes, names: Sequence[str]) -> tuple[object, list[int]]:
             image += bytes(-len(image) % max(section.alignment, 1))
             starts[index] = len(image)
             image += section.content(data)
+    places = {s: starts[s.section] + s.value for s in table if s.section in starts}
+    if (probe := Symbol(_STACK_PROBE, 0, 0)) in table:  # it may lie too far off for a call
+        places[probe] = len(image)
+        image += _JUMP + struct.pack("<Q", system.routine(_STACK_PROBE))
     for section in sections:
         if section.type == _RELOCATIONS and section.info in starts:
             for offset, kind, number, addend in struct.iter_unpack("<QIIq", section.content(data)):
-                symbol, place = table[number], starts[section.info] + offset
-                if kind not in _RELATIVE_32 or symbol.section not in starts:
-                    raise RuntimeError(f"generated code cannot refer to {symbol.name!r} ({kind})")
-                distance = starts[symbol.section] + symbol.value + addend - place
-                struct.pack_into("<i", image, place, distance)
+                if (symbol := table[number]) not in places:
+                    raise RuntimeError(f"generated code cannot refer to {symbol.name!r}")
+                place = starts[section.info] + offset
+                (word,) = struct.unpack_from("<I", image, place)
+                word = _relocated(kind, word, place, places[symbol] + addend)
+                struct.pack_into("<I", image, place, word)
 
-    memory, base = _executable(bytes(image))
-    found = {symbol.name: symbol for symbol in table}
-    return memory, [base + starts[found[name].section] + found[name].value for name in names]
+    owner, base = system.executable(bytes(image))
+    found = {symbol.name: place for symbol, place in places.items()}
+    return owner, [base + found[name] for name in names]
+
+
+def _relocated(kind: int, word: int, place: int, goal: int) -> int:
+    """The `word` at `place`, made to refer to `goal`. The image starts on a page."""
+    if kind in _RELATIVE_32:
+        return (goal - place) % 2**32
+    if kind in _BRANCHES:
+        return word | (goal - place) // 4 % 2**26
+    if kind == _PAGE:
+        pages = (goal // 4096 - place // 4096) % 2**21
+        return word | (pages & 3) << 29 | (pages >> 2) << 5
+    if kind in _WITHIN_PAGE:
+        return word | (goal % 4096 >> _WITHIN_PAGE[kind]) << 10
+    raise RuntimeError(f"generated code has a relocation of the unknown kind {kind}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import onnxruntime
 
 from recurra.base.limits import checked_choice
+from recurra.base.system import system
 from recurra.loading.onnx.graphs import OnnxModel, OnnxNode, Source
 from recurra.onnx.runtime import custom, external, host
 from recurra.onnx.runtime.replacement import Replacement
@@ -129,14 +129,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         try:
             with custom.expecting(options, taken), ExitStack() as stack:
                 changes = {one.node.message: one.stand_in() for one in taken}
+                path = None
                 if model.has_external_data:  # older versions look for it only if given bytes
                     changes |= stack.enter_context(external.located(model, options, bool(given[2])))
-                    self._model_path, self._model_bytes = None, b"".join(rewritten(model, changes))
                 else:  # of bytes, ONNX Runtime would make two more copies
-                    file = stack.enter_context(open(os.memfd_create("model"), "wb"))
-                    file.writelines(rewritten(model, changes))
-                    file.flush()
-                    self._model_path = f"/proc/self/fd/{file.fileno()}"
+                    path = stack.enter_context(system.memory_file(rewritten(model, changes)))
+                self._model_path = path
+                self._model_bytes = None if path else b"".join(rewritten(model, changes))
                 self._sess_options = options
                 create()
             return {}

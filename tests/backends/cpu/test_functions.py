@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import recurra
+from platforms import needs_long_double
 from recurra import math
 from recurra.backends.cpu import hardware
 from recurra.backends.cpu.program import CpuProgram
@@ -52,6 +53,7 @@ def test_float32_accuracy(isa):
         assert np.abs(got[name][ordinary] / want[ordinary] - 1).max() < 5e-7, name
 
 
+@needs_long_double
 def test_float64_accuracy(isa):
     sizes = np.geomspace(1e-300, 1e300, 20_001)
     x = np.concatenate([sizes, -sizes, np.linspace(-40, 40, 40_001), np.linspace(-705, 709, 999)])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import recurra
+from platforms import forbid_access
 from recurra.backends.cpu.program import CpuProgram
 from recurra.base.threads import OpenMP, Threads
 from recurra.stack import schedule
@@ -83,9 +84,8 @@ def test_no_access_lies_outside_an_array(steps, batch, threads, at_end):
     def against_a_guard_page(array):
         size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-        for guard in (pages, pages[-mmap.PAGESIZE :]):
-            address = ctypes.c_void_p(guard.ctypes.data)
-            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        for guard in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
+            forbid_access(guard)
         start = mmap.PAGESIZE + (size - array.nbytes) * at_end
         placed = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
         placed[:] = array

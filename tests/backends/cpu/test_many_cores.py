@@ -11,7 +11,6 @@ import pytest
 
 from recurra.backends.cpu import hardware, plan
 from recurra.backends.cpu.abi import Split
-from recurra.base.quotas import l2_caches
 
 ISA = hardware.ISAS["avx512"]
 MACHINE = hardware.Hardware(ISA, ISA.target(), l2_bytes=1 << 20)
@@ -67,14 +66,7 @@ def test_plans_are_near_the_models_best(cores):
     assert statistics.geometric_mean(ratios) < 1.1 and max(ratios) < 2
 
 
-def test_hyperthreads_plan_for_half_an_l2_each(tmp_path):
-    for cpu in range(4):
-        (folder := tmp_path / f"cpu{cpu}" / "cache" / "index2").mkdir(parents=True)
-        (folder / "size").write_text("1024K\n")
-        (folder / "shared_cpu_list").write_text(f"{cpu % 2},{cpu % 2 + 2}\n")
-    assert l2_caches(tmp_path, [0, 1]) == l2_caches(tmp_path, range(4)) == [1 << 20] * 2
-    assert l2_caches(tmp_path, [0, 2]) == [1 << 20]
-    assert l2_caches(tmp_path, [9]) == []
+def test_hyperthreads_plan_for_half_an_l2_each():
     splits = [
         plan.plan(lstm(160, 1), MACHINE._replace(l2_caches=caches), 100, 2, 2).split
         for caches in (2, 1)

@@ -7,7 +7,7 @@ import pytest
 
 from recurra.backends.cpu import hardware, plan
 from recurra.backends.cpu.abi import Split
-from recurra.base.quotas import cpu_quota
+from recurra.base.system.cgroups import cpu_quota
 
 MACHINE = hardware.Hardware(hardware.ISAS["avx512"], hardware.ISAS["avx512"].target(), 1 << 20)
 

@@ -2,10 +2,11 @@
 
 import enum
 
+from recurra.base.system import system
 from recurra.jit.ir import F64, I64
 from recurra.jit.record import Address, Integer, Record
 
-LINE = 64  # bytes in a cache line
+LINE = system.cache_line  # bytes in a cache line
 # The most rows in a group, and records in a chunk. From here on, more do not speed up a product.
 GROUP_ROWS = 96
 TAPE_HEADER = 16  # elements; see `runtime.tape_header`

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import itertools
 import os
 import platform
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from recurra.backends.interface import CannotRun
 from recurra.base.limits import MAX_THREADS
-from recurra.base.quotas import l2_caches
-from recurra.jit import elf
+from recurra.base.system import system as host_system
 from recurra.jit.target import Target
+
+_SYSTEMS = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin", "win32": "pc-windows-msvc-elf"}
 
 
 class Isa(NamedTuple):
@@ -42,9 +40,11 @@ class Isa(NamedTuple):
         """Whether it has AMX, which multiplies bytes too."""
         return self.bfloat16_dot == "amx"
 
-    def target(self, system: str = sys.platform) -> Target:
-        vendor = "apple-darwin" if system == "darwin" else "unknown-linux-gnu"
-        return Target(f"{self.architecture}-{vendor}", self.cpu, self.features)
+    def target(self, system: str | None = None) -> Target:
+        """On this system, or on the one that `system` names as `sys.platform` would."""
+        own = None if system else host_system.triples.get(self.architecture)
+        triple = own or f"{self.architecture}-{_SYSTEMS[system or 'linux']}"
+        return Target(triple, self.cpu, self.features)
 
 
 _SSE2 = Isa("sse2", "x86_64", "x86-64", "", (), 16, 10, (2, 1), 2)
@@ -113,8 +113,7 @@ ISAS = {  # best first
     )
 }
 
-_ZEN_4 = "AuthenticAMD", "25"  # the rest of that family has no AVX-512
-_REQUEST_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+_ZEN_4 = "AuthenticAMD", 25  # the rest of that family has no AVX-512
 
 
 class Hardware(NamedTuple):
@@ -131,32 +130,26 @@ class Hardware(NamedTuple):
     @property
     def level(self) -> Isa:
         """The level whose instructions the target has."""
-        system = "darwin" if "darwin" in self.target.triple else "linux"
-        return next((isa for isa in ISAS.values() if isa.target(system) == self.target), self.isa)
+        target = self.target
+        wanted = target.architecture, target.cpu, target.features
+        levels = (i for i in ISAS.values() if (i.architecture, i.cpu, i.features) == wanted)
+        return next(levels, self.isa)
 
 
-@functools.cache
-def _cpu_info() -> dict[str, str]:
-    """What Linux says of the first core."""
-    if not (path := Path("/proc/cpuinfo")).exists():
-        return {}
-    with path.open() as lines:
-        pairs = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
-        return {name.strip(): value.strip() for name, _, value in pairs}
+_processor = functools.cache(host_system.processor)
 
 
 def supported() -> list[Isa]:
     """The levels whose instructions this processor has, best first."""
-    machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-    flags = _cpu_info().get("flags") or _cpu_info().get("Features", "")
-    has = {*filter(__cpu_features__.get, __cpu_features__), *flags.split()}
+    machine = host_system.architecture()
+    has = {*filter(__cpu_features__.get, __cpu_features__), *_processor().features}
     return [isa for isa in ISAS.values() if isa.architecture == machine and has >= {*isa.needs}]
 
 
 @functools.cache
 def permitted(isa: Isa) -> bool:
     """Linux lets a process use AMX only once it has asked, and may refuse."""
-    return not isa.has_tiles or not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES))
+    return not isa.has_tiles or host_system.request_tiles()
 
 
 def runnable() -> list[Isa]:
@@ -171,23 +164,30 @@ def bfloat16_instruction() -> str:
 
 def obstacle() -> str | None:
     """Why the cpu back end cannot run in this process, if it cannot."""
-    if sys.platform not in ("linux", "darwin") or sys.maxsize < 2**32 or not runnable():
-        return f"it needs 64-bit Linux or macOS on x86-64 or Arm, not {platform.platform()}"
-    return elf.execution_obstacle()
+    if host_system.architecture() not in host_system.triples:
+        systems = "64-bit Linux or macOS on x86-64 or Arm, or Windows on x86-64"
+        return f"it needs {systems}, not {platform.platform()}"
+    try:
+        host_system.executable(b"\0")
+    except OSError as error:  # as under systemd's `MemoryDenyWriteExecute`
+        return str(error)
+    return None
 
 
 @functools.cache
 def host() -> Hardware:
     """This machine at its best level, or at the one that `RECURRA_ISA` names."""
-    levels = {isa.name: isa for isa in supported()}
+    if not (levels := {isa.name: isa for isa in supported()}):
+        raise CannotRun(f"the cpu back end cannot run here: {obstacle()}")
     name = os.environ.get("RECURRA_ISA") or runnable()[0].name
     if name not in levels:
         raise ValueError(f"RECURRA_ISA is {name!r}; this machine runs {', '.join(levels)}")
     if not permitted(levels[name]):
         raise ValueError(f"RECURRA_ISA is {name!r}, but Linux refuses this process the AMX tiles")
-    isa, core = levels[name], (_cpu_info().get("vendor_id"), _cpu_info().get("cpu family"))
+    isa, processor = levels[name], _processor()
+    core = processor.vendor, processor.family
     isa = isa._replace(two_halves=isa.vector_bytes == 64 and core == _ZEN_4)
-    found = Hardware(isa, isa.target(), name=platform.machine())
-    if caches := l2_caches():
+    found = Hardware(isa, isa.target(), name=processor.name)
+    if caches := host_system.l2_caches():
         found = found._replace(l2_bytes=min(caches), l2_caches=len(caches))
-    return found._replace(name=_cpu_info().get("model name", found.name))
+    return found

@@ -1,6 +1,5 @@
 """A program and its weights, laid out for native callers; see `runtime.c_entry`."""
 
-import ctypes
 import functools
 import struct
 from collections.abc import Mapping
@@ -10,7 +9,8 @@ import numpy as np
 from recurra.backends.cpu import abi
 from recurra.backends.cpu.program import CpuProgram
 from recurra.backends.cpu.runtime import c_entry
-from recurra.backends.cpu.runtime.process import address_of, runtime
+from recurra.backends.cpu.runtime.process import runtime
+from recurra.base.system import system
 from recurra.base.threads import Threads
 from recurra.stack.schedule import Array, Schedule
 
@@ -23,7 +23,7 @@ class NativeProgram:
     def __init__(self, schedule: Schedule, weights: Mapping[str, Array], threads: int) -> None:
         self._program, self._plans = _planned(schedule, threads)
         self._packed = self._program.pack(weights)
-        tables, system = self._program.launch(1, 1, Threads(1)).tables, ctypes.CDLL(None)
+        tables = self._program.launch(1, 1, Threads(1)).tables
         self.slots = {name: len(abi.Fixed) + k for k, name in enumerate(tables.buffers)}
         self._record = np.frombuffer(
             c_entry.ProgramRecord.encode(
@@ -32,8 +32,8 @@ class NativeProgram:
                 slot_count=len(abi.Fixed) + len(tables.buffers) + len(tables.weights),
                 host=runtime().host_address,
                 idle_blocks=_idle_blocks.ctypes.data,
-                allocate=address_of(system.aligned_alloc),
-                free=address_of(system.free),
+                allocate=system.routine("malloc"),
+                free=system.routine("free"),
             ),
             np.uint64,
         )

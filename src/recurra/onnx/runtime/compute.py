@@ -122,7 +122,7 @@ def _emit_compute(spread: IrValue, address: IrValue, context: IrValue) -> IrValu
 
     with when((steps > 0) & (batch > 0)):
         lacking = invoke(I64, kernel.run_job, run.words)
-        node.refuse(lacking.differs(0), "cannot allocate %ld bytes of scratch memory", lacking)
+        node.refuse(lacking.differs(0), "cannot allocate %lld bytes of scratch memory", lacking)
     with when(steps.equals(0) | lengths.differs(0)):
         _finish_empty_rows(kernel, run)
     return const(PTR, 0)
@@ -135,7 +135,7 @@ def _lengths(kernel: NodeKernel, node: KernelContext, steps: IrValue, batch: IrV
         data, _ = node.input(index, c_string("sequence_lens"), ELEMENT_TYPES["int32"], [batch])
         with loop(0, batch) as row:
             length = Pointer(data, I32)[row].convert("sext", I64)
-            problem = "sequence_lens[%ld] is %ld; expected 0 to %ld, the steps of X"
+            problem = "sequence_lens[%lld] is %lld; expected 0 to %lld, the steps of X"
             node.refuse((length < 0) | (length > steps), problem, row, length, steps)
             with when(length < steps):
                 result.set(data)

@@ -48,12 +48,14 @@ class KernelContext:
         self._call(ApiFunction.GetDimensions, info, sizes, len(expected))
         invoke(VOID, self.api[ApiFunction.ReleaseTensorTypeAndShapeInfo], info)
         actual = found[0].convert("zext", I64)
-        self.refuse(actual.differs(type), "%s has ONNX type %ld; expected %ld", name, actual, type)
-        problem = "%s has %ld axes; expected %ld"
+        self.refuse(
+            actual.differs(type), "%s has ONNX type %lld; expected %lld", name, actual, type
+        )
+        problem = "%s has %lld axes; expected %lld"
         self.refuse(rank[0].differs(len(expected)), problem, name, rank[0], len(expected))
         for axis, size in enumerate(expected):
             if size is not ANY:
-                problem = "%s has size %ld along axis %ld; expected %ld"
+                problem = "%s has size %lld along axis %lld; expected %lld"
                 self.refuse(sizes[axis].differs(size), problem, name, sizes[axis], axis, size)
         data = self._get(ApiFunction.GetTensorMutableData, value)
         return data, [sizes[axis] for axis in range(len(expected))]

@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from recurra.backends.cpu.runtime.process import address_of
 from recurra.base.limits import dtype_named
+from recurra.base.system import system
+from recurra.base.system.portable import address_of
 from recurra.base.threads import fork_safe_lock
+from recurra.jit import cache
 from recurra.loading.onnx.schema import DTYPES, ELEMENT_TYPES
-from recurra.onnx.runtime import capi, compute, shared_object
+from recurra.onnx.runtime import capi, compute
 from recurra.onnx.runtime.capi import ApiFunction
 from recurra.onnx.runtime.replacement import Replacement
 from recurra.onnx.runtime.rewriting import DOMAIN, OPERATORS, TICKET
@@ -67,7 +69,8 @@ class _Operators:
         self.options: weakref.WeakSet[Any] = weakref.WeakSet()
         self._library, self._domain = compute.library(), 0
         self._kept: list[Any] = []
-        self.path = shared_object.exporting("RegisterCustomOps", self._callback(2, self._register))
+        register = self._callback(2, self._register)  # ONNX Runtime takes it only from a library
+        self.path = system.stub_library("RegisterCustomOps", register, cache.directory())
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # sessions may die after the modules do
 
     def _callback(self, arguments: int, function: Callable[..., int | None]) -> Any:

@@ -1,11 +1,9 @@
 """Checks the platform and a session's providers, and finds its thread count."""
 
 import functools
-import platform
 import sys
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -13,8 +11,8 @@ import onnxruntime
 from recurra.backends.cpu import hardware
 from recurra.base import threads
 from recurra.base.limits import MAX_THREADS
+from recurra.base.system import system
 from recurra.onnx.runtime.capi import VERSION
-from recurra.onnx.runtime.shared_object import MACHINES
 
 _FINDS_EXTERNAL_DATA = 21  # the first version that can be told where it lies
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second runs no ONNX node
@@ -22,9 +20,8 @@ _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the secon
 
 def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False) -> str | None:
     """Why no node can be taken."""
-    system, machine = sys.platform, platform.machine()
-    reason = f"Recurra needs Linux on x86-64 or aarch64, not {system} on {machine}"
-    if unfit := hardware.obstacle() if system == "linux" and machine in MACHINES else reason:
+    reason = f"Recurra cannot make a library of custom operators on {sys.platform}"
+    if unfit := hardware.obstacle() if system.loads_stubs else reason:
         _warn_once(f"every node is left to ONNX Runtime: {unfit}")
         return unfit
     least = _FINDS_EXTERNAL_DATA if external_data else VERSION
@@ -47,9 +44,8 @@ def thread_count(options: Any) -> int:
 
 @functools.cache
 def _cores() -> int:
-    lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
     usable = threads.default().count
-    return min(len({path.read_text() for path in lists}) or usable, usable)
+    return min(system.physical_cores() or usable, usable)
 
 
 @functools.cache

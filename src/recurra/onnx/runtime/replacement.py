@@ -13,8 +13,9 @@ import numpy as np
 from onnxruntime import GraphOptimizationLevel
 
 from recurra.backends.cpu.native_program import NativeProgram
-from recurra.backends.cpu.runtime.process import address_of, runtime
+from recurra.backends.cpu.runtime.process import runtime
 from recurra.base.checks import HALVES
+from recurra.base.system.portable import address_of
 from recurra.graph.step import Y
 from recurra.graph.trace import X
 from recurra.loading.onnx import constants, quantized, schema
@@ -103,7 +104,7 @@ class Replacement:
         kernel = compute.NodeKernel.encode(
             api=api,
             run_job=runtime().job_address,
-            format=address_of(ctypes.CDLL(None).snprintf),
+            format=address_of(ctypes.pythonapi.PyOS_snprintf),
             program=program.address,
             element_type=schema.ELEMENT_TYPES[self.compute_dtype],
             itemsize=np.dtype(self.compute_dtype).itemsize,

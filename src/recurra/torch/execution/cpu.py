@@ -14,7 +14,8 @@ from torch import Tensor
 
 from recurra.backends.interface import Program
 from recurra.base.limits import require_memory
-from recurra.base.memory import WORTH_HUGE_PAGES, WORTH_LEASING, advise_huge_pages, lease
+from recurra.base.memory import WORTH_HUGE_PAGES, WORTH_LEASING, lease
+from recurra.base.system import system
 from recurra.stack.schedule import Array, Schedule
 from recurra.torch.execution.call import LayerCall
 from recurra.torch.execution.checks import check_memory
@@ -79,7 +80,7 @@ def new(like: Tensor, shape: Shape, zeroed: bool = False) -> tuple[Tensor, Array
     strides, size = _dense_layout(shape, dtype := like.dtype)
     array = writable(tensor := empty_strided(shape, strides, dtype))
     if size >= WORTH_HUGE_PAGES:
-        advise_huge_pages(tensor.data_ptr(), size)
+        system.advise_huge_pages(tensor.data_ptr(), size)
     if zeroed:
         array.fill(0)
     return tensor, array

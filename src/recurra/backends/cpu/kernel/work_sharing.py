@@ -55,8 +55,8 @@ def spin(condition: Callable[[IrValue], IrValue], relax: IrValue, target: Target
         spins.add(1)
         if target.architecture == "x86_64":
             intrinsic(VOID, "x86.sse2.pause")
-        else:
-            intrinsic(VOID, "aarch64.hint", const(I32, 1))
+        else:  # most Arm cores ignore `yield`, while this takes about as long as x86's pause
+            intrinsic(VOID, "aarch64.isb", const(I32, 15))
         with when((spins.value % _SPINS_PER_YIELD).equals(0)):
             call(I32, relax)
 

@@ -28,7 +28,7 @@ class ProgramRecord(Record):
     slot_count = Integer()
     host = Address()
     idle_blocks = Address(PTR)
-    allocate = Address()  # aligned_alloc
+    allocate = Address()  # malloc
     free = Address()
 
 
@@ -53,17 +53,18 @@ def emit_job(work: IrValue, address: IrValue) -> IrValue:
     call.batch, call.total = job.batch, job.steps * job.batch
     call.slots, call.host = job.slots, program.host
 
-    lacking = Variable(abi.LINE + _whole_lines(plan.scratch_bytes))
-    sorting = lacking.value
+    sorting = _whole_lines(plan.scratch_bytes)
+    lacking = Variable(abi.LINE + sorting)
     with when(ragged):
         lacking.add(_whole_lines(8 * (2 * job.batch + job.steps + 1)))
     block = _take(program, lacking.value)
     with when(block.differs(0)):
         lacking.set(0)
-        call.slot(abi.Fixed.SCRATCH).data = block + abi.LINE
+        scratch = block + (abi.LINE - (block.convert("ptrtoint", I64) & (abi.LINE - 1)))
+        call.slot(abi.Fixed.SCRATCH).data = scratch  # on the first line past the block's size
         call.slot(abi.Fixed.PACKED).data = program.packed
         with when(ragged):
-            _sort_rows(job, call, Pointer(block + sorting, I64))
+            _sort_rows(job, call, Pointer(scratch + sorting, I64))
         for alone in either(call.threads.equals(1)):
             if alone:
                 invoke(VOID, work, call.words, 0)
@@ -113,7 +114,7 @@ def _take(program: ProgramRecord, size: IrValue) -> Pointer:
         invoke(VOID, program.free, block.value)
         block.set(const(PTR, 0))
     with when(block.value.equals(0)):
-        block.set(invoke(PTR, program.allocate, abi.LINE, size))
+        block.set(invoke(PTR, program.allocate, size))
         with when(block.value.differs(0)):
             Pointer(block.value, I64)[0] = size
     return Pointer(block.value)

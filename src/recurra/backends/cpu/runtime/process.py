@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,8 @@ from recurra.backends.cpu import abi, hardware
 from recurra.backends.cpu.runtime import python_entry, thread_pool
 from recurra.base import memory
 from recurra.base.limits import MAX_THREADS
+from recurra.base.system import system
+from recurra.base.system.portable import address_of
 from recurra.base.threads import stack_size
 from recurra.jit.library import JitLibrary
 
@@ -32,10 +33,6 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def address_of(function: Any) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value
-
-
 class Runtime:
     """The loaded driver and its workers: native threads that use only CPython's portable locks."""
 
@@ -51,7 +48,7 @@ class Runtime:
         self._pool = lines.view(np.uint64).reshape(-1, thread_pool.WORDS)
         self._forget_workers()
         host = abi.Host.encode(
-            relax=address_of(ctypes.CDLL(None).sched_yield),
+            relax=system.routine("sched_yield"),
             acquire_lock=address_of(api.PyThread_acquire_lock),
             release_lock=address_of(api.PyThread_release_lock),
             save_thread=address_of(api.PyEval_SaveThread),
@@ -73,7 +70,7 @@ class Runtime:
         new_function = _python("PyCFunction_NewEx", item, pointer, item, pointer)
         self.run: Callable[..., None] = new_function(ctypes.byref(self._method), self._host, None)
         _python("Py_IncRef", None, item)(self)  # workers run this code until the process ends
-        os.register_at_fork(after_in_child=self._forget_workers)
+        system.at_fork(after_in_child=self._forget_workers)
 
     def ensure_threads(self, count: int) -> None:
         """If the system refuses a thread, those that exist do its share.

@@ -1,13 +1,11 @@
-"""The memory, CPU time and caches that the machine and its control groups grant this process."""
+"""The memory and CPU time that Linux's control groups grant this process."""
 
 import contextlib
 import math
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-CPUS = Path("/sys/devices/system/cpu")
 
 
 def _group_settings(cgroups: Path, membership: Path, *names: str) -> Iterator[str]:
@@ -29,10 +27,8 @@ def _group_settings(cgroups: Path, membership: Path, *names: str) -> Iterator[st
 
 
 def memory_limit(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
-    """Bytes of physical memory, or the limit of the container, service or job if that is lower."""
+    """The bytes that the container, service or job may use."""
     limits = [math.inf]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         limits += map(int, filter(str.isdigit, _group_settings(cgroups, membership, name)))
     return min(limits)
@@ -45,14 +41,3 @@ def cpu_quota(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
         settings = map(str.split, _group_settings(cgroups, membership, *names))
         quotas += [int(quota) / int(period) for quota, period in settings if quota.isdigit()]
     return min(quotas)
-
-
-def l2_caches(cpus: Path = CPUS, allowed: Iterable[int] | None = None) -> list[int]:
-    """The bytes of each L2 cache that serves the `allowed` processors; none if it is not known."""
-    sizes = {}
-    with contextlib.suppress(OSError, AttributeError):
-        for cpu in allowed or os.sched_getaffinity(0):
-            cache = cpus / f"cpu{cpu}" / "cache" / "index2"
-            size = (cache / "size").read_text().strip().removesuffix("K")
-            sizes[(cache / "shared_cpu_list").read_text()] = int(size) << 10
-    return list(sizes.values())

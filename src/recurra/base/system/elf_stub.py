@@ -1,16 +1,8 @@
-"""ONNX Runtime takes custom operators only from a shared object, so here is one, with no code.
+"""An ELF shared object with no code. Its one symbol is an address that this process has."""
 
-Its one symbol is absolute: the address of a function that this process already has.
-"""
-
-import ctypes
-import os
-import platform
 import struct
 
-from recurra.backends.cpu.runtime.process import address_of
-
-MACHINES = {"x86_64": 62, "aarch64": 183}  # ELF's numbers
+_MACHINES = {"x86_64": 62, "aarch64": 183}  # ELF's numbers
 _HEADER, _SEGMENT, _SYMBOL, _ENTRY = "<16sHHIQQQIHHHHHH", "<IIQQQQQQ", "<IBBHQQ", "<QQ"
 _SHARED_OBJECT = 3
 _LOAD, _DYNAMIC, _STACK = 1, 2, 0x6474E551  # segment types
@@ -18,16 +10,6 @@ _READ_WRITE = 6
 _GLOBAL_FUNCTION, _ABSOLUTE = 0x12, 0xFFF1
 _HASH, _STRINGS, _SYMBOLS, _STRINGS_SIZE, _SYMBOL_SIZE = 4, 5, 6, 10, 11  # dynamic entries
 _LARGEST_PAGE = 1 << 16
-
-
-def exporting(name: str, address: int) -> str:
-    """The path of an object that exports `address` as `name`. It stays loaded for good."""
-    handle = os.memfd_create("recurra-onnx")
-    os.write(handle, image(name, address, platform.machine()))
-    path = f"/proc/self/fd/{handle}"
-    if address_of(getattr(ctypes.CDLL(path), name, None)) != address:
-        raise OSError("the system's loader does not take absolute symbols; glibc 2.28 does")
-    return path
 
 
 def image(name: str, address: int, machine: str) -> bytes:
@@ -46,7 +28,7 @@ def image(name: str, address: int, machine: str) -> bytes:
     def segment(kind: int, start: int, size: int, alignment: int) -> bytes:
         return struct.pack(_SEGMENT, kind, _READ_WRITE, start, start, start, size, size, alignment)
 
-    identity = b"\x7fELF\x02\x01\x01", _SHARED_OBJECT, MACHINES[machine], 1
+    identity = b"\x7fELF\x02\x01\x01", _SHARED_OBJECT, _MACHINES[machine], 1
     places = 0, header_size, 0  # of the entry point, the segments and the sections
     sizes = header_size, segment_size, 3, 0, 0, 0  # three segments, and no sections
     return b"".join(
