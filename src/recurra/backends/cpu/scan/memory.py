@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ def allocated(sections: Sections, tile_counts: tuple[int, ...], hardware: Hardwa
     if any(loops.nest.is_product for loops in hoisted):
         records = max(min(records, 2 * _PRODUCT_RECORDS), _PRODUCT_RECORDS)
     saved = sum(s.to.buffer.size for loops in sections.checkpoint for s in loops.nest.statements)
-    many = saved > _LARGE_STATE or planner.row_lanes
+    many = saved * math.prod(tile_counts) > _LARGE_STATE or planner.row_lanes
     records = (
         rows
         if planner.one_step and not saved

@@ -196,18 +196,13 @@ class _Writer:
 
     def _body(self, scope: _Scope) -> None:
         loops, spots, statements = self.loops, scope.spots, self.loops.nest.statements
-        summed = {s.value for s, axes in zip(statements, loops.reduced, strict=True) if axes}
-        for k, spot in itertools.product(range(len(self.terms)), spots):
-            # Term by term, so that the latencies of slow functions overlap.
-            if self.terms[k].op.cost is Cost.SLOW and k not in summed:
-                self._value(k, spot, scope)
+        slow = [k for k, term in enumerate(self.terms) if term.op.cost is Cost.SLOW]
+        for k, spot in itertools.product(range(max(slow, default=-1) + 1), spots):
+            self._value(k, spot, scope)  # term by term, so that slow functions' latencies overlap
         for spot, (k, statement) in itertools.product(spots, enumerate(statements)):
             count = scope.counts[spot[1]]
-            if not k:  # a state that is updated in place is read before it is written
-                for term in (
-                    t for t, own in enumerate(self.terms) if own.op in (Op.SAVED, Op.TAKE)
-                ):
-                    self._value(term, spot, scope)
+            for term in () if k else range(len(self.terms)):  # a state may be updated in place
+                self._value(term, spot, scope)
             if not loops.reduced[k]:
                 value = self._value(statement.value, spot, scope)
                 self._store(statement, spot, value, count, scope)

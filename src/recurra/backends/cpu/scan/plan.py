@@ -68,7 +68,9 @@ def plan(recurrence: Recurrence, hardware: Hardware, options: Options) -> ScanPl
     shared = sum(node.width for node in recurrence.leaves.values() if node.op is Op.VECTOR)
     small = widest <= _MOST_WIDTH_ACROSS_ROWS and shared <= _MOST_PARAMETERS_ACROSS_ROWS
     if small and not options.one_row:
-        choices.append((choices[0][0], lanes * (4 if widest <= 2 else 2)))
+        choices.append(
+            (choices[0][0], lanes * (4 if widest <= 2 and len(recurrence.nodes) < 32 else 2))
+        )
 
     def planner(choice: tuple[Tiling, int], options: Options) -> _Planner:
         return _Planner(*choice, hardware, itemsize, options)
