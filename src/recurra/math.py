@@ -8,12 +8,15 @@ from recurra.graph.value import elementwise as _elementwise
 
 __all__ = [
     "Value",
+    "atan",
     "clip",
     "concat",
     "cos",
     "elu",
+    "erf",
     "exp",
     "expm1",
+    "floor",
     "gelu",
     "hard_sigmoid",
     "leaky_relu",
@@ -54,6 +57,11 @@ def clip(x: Value, low: Value | float, high: Value | float) -> Value:
     return where(where(below, 1, x > high), where(below, low, high), x)
 
 
+def floor(x: Value) -> Value:
+    """Rounds down to a whole number. Its gradient is zero."""
+    return _elementwise(_Op.FLOOR, x)
+
+
 def sqrt(x: Value) -> Value:
     return _elementwise(_Op.SQRT, x)
 
@@ -80,6 +88,14 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _elementwise(_Op.COS, x)
+
+
+def atan(x: Value) -> Value:
+    return _elementwise(_Op.ATAN, x)
+
+
+def erf(x: Value) -> Value:
+    return _elementwise(_Op.ERF, x)
 
 
 def tanh(x: Value) -> Value:

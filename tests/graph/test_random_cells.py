@@ -43,5 +43,5 @@ def test_float32_at_sizes_around_vectors_and_tiles(seed):
 def test_the_drawn_cells_cover_the_language():
     schedules = [inference(random_cell_problem(seed).spec) for seed in QUICK_SEEDS]
     drawn = {node.op for s in schedules for one in s.passes for node in one.step.nodes}
-    assert drawn >= set(Op) - {Op.NOISE, Op.SCALAR, Op.SAVED, Op.SLICE, Op.CONCAT, Op.COPY}
+    assert drawn >= {op for op in Op if op.is_elementwise} | {Op.PRODUCT, Op.SUM, Op.BROADCAST}
     assert set(vars(plain_math)) == set(recurra.math.__all__) - {"Value"}

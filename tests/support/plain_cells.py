@@ -1,5 +1,6 @@
 """Runs a cell's own Python on plain NumPy arrays, one row at a time, with no graph."""
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,12 +32,15 @@ def _sigmoid(x):
 
 
 _FUNCTIONS = {
+    "atan": np.arctan,
     "clip": np.clip,
     "concat": lambda *values: np.concatenate(values),
     "cos": np.cos,
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "erf": np.vectorize(math.erf, [float]),
     "exp": np.exp,
     "expm1": np.expm1,
+    "floor": np.floor,
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "hard_sigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),

@@ -36,7 +36,7 @@ def everything(p, x, h):
     low, high = math.minimum(a, b), math.maximum(a, -b)
     curved = math.log(math.exp(a) + 1) * math.log1p(abs(b)) - math.expm1(math.sigmoid(low))
     mixed = math.where(a < b, curved, high) + (a <= 0) * p.vector("v") + (low == a)
-    mixed = mixed + math.sin(a) * math.cos(b)
+    mixed = mixed + math.sin(a) * math.cos(b) + math.erf(a) * math.atan(b) + math.floor(3 * b)
     return math.tanh(math.concat(*mixed.split(2)[::-1]))
 
 

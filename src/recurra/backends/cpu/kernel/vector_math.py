@@ -182,7 +182,9 @@ def _fitted(f: Callable[[float], float], x: IrValue, low: float, high: float, n:
     """The polynomial of degree `n` that equals `f` at the Chebyshev points of an interval."""
     middle, half = (low + high) / 2, (high - low) / 2
     chebyshev = np.polynomial.chebyshev
-    series = chebyshev.chebinterpolate(np.vectorize(lambda u: f(middle + half * u)), n)
+    exact = np.vectorize(lambda u: f(middle + half * u))
+    rough = chebyshev.chebinterpolate(exact, n)  # its rounding errors are fitted in turn
+    series = rough + chebyshev.chebinterpolate(lambda u: exact(u) - chebyshev.chebval(u, rough), n)
     return _polynomial(fma(x, 1 / half, -middle / half), chebyshev.cheb2poly(series).tolist())
 
 
