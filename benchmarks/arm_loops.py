@@ -44,7 +44,7 @@ class Loop(NamedTuple):
 
     @property
     def stack_references(self):
-        return len(re.findall(r"\[(sp|x29)\b.*(Spill|Reload)", self.text))
+        return self.text.count("[sp")
 
     def rate(self, core, mca):
         command = [mca, "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={ITERATIONS}"]
@@ -52,10 +52,12 @@ class Loop(NamedTuple):
         return ITERATIONS * self.multiply_adds / int(re.search(r"Total Cycles: +(\d+)", report)[1])
 
 
-def product_loops(level, weight_dtype, l2_bytes, kind):
+def product_loops(level, weight_dtype, l2_bytes, kind, size=80):
     """The innermost loops that multiply with instructions of this kind, and store nothing."""
     isa = ISAS[level]
-    run = schedule.inference(recurra.Spec(recurra.cells.LSTM(), 80, 80, weight_dtype=weight_dtype))
+    run = schedule.inference(
+        recurra.Spec(recurra.cells.LSTM(), size, size, weight_dtype=weight_dtype)
+    )
     machine, one = Hardware(isa, isa.target("linux"), l2_bytes), run.passes[0]
     module = time_loop.generate(KernelLayout(one.step, run.dtype, machine, Variant.of(run, one)))
     assembly, (pattern, count) = (
@@ -64,8 +66,10 @@ def product_loops(level, weight_dtype, l2_bytes, kind):
     )
     for found in re.finditer(r"^(\.LBB\w+):.*\n(\t.*\n)*?\t(b\.\w+|cbn?z).*\1\n", assembly, re.M):
         text = found[0]
-        if (multiplies := len(re.findall(pattern, text))) and "fdiv" not in text:
-            vectors = len(re.findall(r"ldu?r\tq", text)) + 2 * len(re.findall(r"ldp\tq", text))
+        if (multiplies := len(re.findall(pattern, text))) and not re.search(r"\tst.*\[x", text):
+            vectors = len(re.findall(r"ldu?r\t[qd]", text)) + 2 * len(
+                re.findall(r"ldp\t[qd]", text)
+            )
             yield Loop(text, multiplies * count, vectors)
 
 

@@ -1,3 +1,4 @@
+import collections
 import os
 from pathlib import Path
 
@@ -52,3 +53,28 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_runtest_setup(item):
     _skip_if_listed(item.path, f"::{item.originalname}")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="run at most N cases of each test function, evenly spread: for slow emulators",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not (most := config.getoption("--sample")):
+        return
+    functions = collections.defaultdict(list)
+    for item in items:
+        functions[item.path, item.originalname].append(item)
+    kept = {
+        cases[(2 * k + 1) * len(cases) // (2 * most)]
+        for cases in functions.values()
+        for k in range(most)
+    }
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]

@@ -90,14 +90,14 @@ def test_precision():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run absent x.npy", "No such file or directory: 'absent'"),
+        ("run absent x.npy", ": 'absent'"),
         ("run x.npy gru.safetensors", "it is a .npy file"),
         ("run gru.safetensors gru.safetensors", "cannot read gru.safetensors as a .npy file"),
         ("run gru.safetensors wide.npy", "x has shape (2, 12)"),
         ("run gru.safetensors huge.npy", "huge.npy holds 1e+300, which is beyond float32"),
         ("run gru.safetensors x.npy --state state.npz", "the arrays ['c']; expected ['h']"),
         ("run gru.safetensors x.npy --lengths x.npy", "expected integers"),
-        ("run gru.safetensors x.npy -o absent/y.npy", "'absent/y.npy'"),
+        ("run gru.safetensors x.npy -o absent/y.npy", repr(str(Path("absent/y.npy")))),
         ("run gru.safetensors x.npy --set layout", "--set takes NAME=VALUE"),
         ("run gru.safetensors x.npy --set [red]=1", "got '[red]'"),
         ("run gru.safetensors x.npy --set hidden_size=many", "must be an integer"),

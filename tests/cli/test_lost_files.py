@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import recurra
 from nets import random_input, random_net
-from platforms import HAS_LINKS, needs_posix
+from platforms import HAS_LINKS, needs_linux, needs_posix
 from processes import run_python
 from recurra import cells
 from recurra.cli import app
@@ -53,7 +53,7 @@ def contents():
         (f"{RUN} --state state -o state", "same file as the input state"),
         (f"{RUN} -o new --state-out ./new", "one result would be lost"),
         (f"{RUN} -o dangling --state-out new", "one result would be lost"),
-        (f"{RUN} -o old.npy --state-out absent/state.npz", "absent/state.npz"),
+        (f"{RUN} -o old.npy --state-out absent/state.npz", repr(str(Path("absent/state.npz")))),
         (f"{RUN} -o old.npy --state-out locked.npz", "read-only"),
         ("run external.onnx x.npy --state-out data.npz", "same file as the input"),
         ("convert external.onnx data.npz", "same file as the input"),
@@ -116,7 +116,9 @@ def test_a_short_write_fails_and_keeps_the_old_files():
     assert contents() == before
 
 
-@pytest.mark.parametrize("name", ["é中", "\udcff"], ids=["not Latin", "not text"])
+@pytest.mark.parametrize(
+    "name", ["é中", pytest.param("\udcff", marks=needs_linux)], ids=["not Latin", "not text"]
+)
 def test_a_path_that_the_output_cannot_encode(name):
     line = [
         sys.executable,

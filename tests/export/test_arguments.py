@@ -51,7 +51,7 @@ def test_triples_are_read_as_toolchains_spell_them(triple, start, level):
 
 
 def test_no_target_means_this_machine():
-    assert targets.machine(None, None).isa == hardware.host().isa
+    assert targets.machine(None, None).isa.name == hardware.host().isa.name
 
 
 @pytest.mark.parametrize("architecture", ELF_MACHINES)
@@ -148,7 +148,7 @@ def test_the_command_reports_errors_plainly(net, tmp_path):
     net.save(path := tmp_path / "net.safetensors")
     for arguments, message in [
         ((path, "-o", tmp_path, "--target", "mips"), "cannot export for 'mips'"),
-        ((path, "-o", path), "File exists"),
+        ((path, "-o", path), "exists"),
         ((tmp_path / "absent.safetensors", "-o", tmp_path), "absent.safetensors"),
     ]:
         result = export(*arguments)

@@ -12,6 +12,7 @@ import oracles
 import own_cells
 import recurra
 import toolchains
+from platforms import needs_linux
 from recurra import cells, math
 from recurra.export import c_library, library
 
@@ -105,6 +106,7 @@ def test_the_example_prints_the_last_output(options, compiler, standard, tmp_pat
         nets.assert_close(np.array(line.split()[1:], np.float32), y[-1, 0, :6])
 
 
+@needs_linux
 def test_two_nets_link_into_one_program(tmp_path):
     pair = {"one": cells.RNN(), "two": cells.RNN("relu")}
     pair = {name: nets.random_net(cell, "reference") for name, cell in pair.items()}

@@ -11,6 +11,7 @@ import threading
 
 import pytest
 
+from platforms import WINDOWS
 from recurra.backends.cpu import hardware
 from recurra.jit import cache, compiler, elf
 from recurra.jit.flow import Module, table
@@ -40,7 +41,7 @@ def compiles(scale=3):
 
 def test_code_is_compiled_once_for_each_identity(folder):
     assert [compiles(), compiles(), compiles(4)] == [True, False, True]
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert WINDOWS or folder.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ LEVELS = {
     for name, isa in hardware.ISAS.items()
     if isa in _RUNNABLE or isa.byte_dot not in ("vnni", "sdot")
 }
+# Arm's loops for 16-bit weights serve only those that outgrow the cache.
+LEVELS["neon-packed"] = LEVELS["neon"]._replace(
+    isa=LEVELS["neon"].isa._replace(unpacks_16_bits=False)
+)
 _WIDEST = LEVELS["avx512"]
 LEVELS["avx512-halves"] = _WIDEST._replace(isa=_WIDEST.isa._replace(two_halves=True))
 

@@ -24,7 +24,7 @@ def _makes_links():
 
 
 HAS_LINKS = _makes_links()
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or sets limits")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's files or tools")
 needs_posix = pytest.mark.skipif(WINDOWS, reason="needs fork, signals, limits or named pipes")
 needs_links = pytest.mark.skipif(not HAS_LINKS, reason="needs symbolic links")
 needs_long_double = pytest.mark.skipif(

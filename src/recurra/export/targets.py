@@ -96,4 +96,5 @@ def machine(target: str | None, isa: str | None) -> Hardware:
     else:
         checked_choice(f"isa, for {row.name},", isa, tuple(offered))
         level = offered[isa]
+    level = level._replace(unpacks_16_bits=False)  # in an export, they are chosen for their size
     return Hardware(level, Target(row.triple, level.cpu, level.features))

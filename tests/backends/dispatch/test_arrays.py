@@ -65,7 +65,7 @@ def test_unknown_names(name, value):
 
 
 def test_a_machine_that_the_cpu_back_end_cannot_serve(monkeypatch):
-    monkeypatch.setattr(hardware, "runnable", list)
+    monkeypatch.setattr(hardware.host_system, "architecture", lambda: "ppc64le")
     spec = recurra.Spec(recurra.cells.IndRNN(), 31, 2)  # no other test has asked about it
     weights = random_weights(spec)
     with pytest.warns(RuntimeWarning, match="runs on NumPy, slowly.*needs 64-bit"):

@@ -34,6 +34,7 @@ class Isa(NamedTuple):
     splits_float32: bool = False  # six products of bfloat16 parts beat one of float32
     proven: bool = True  # `make matrix-check` has passed on it; else only RECURRA_ISA chooses it
     zeroes_tiny_states: bool = False  # subnormals are slow on it, and it has no mode to flush them
+    unpacks_16_bits: bool = False  # within the cache, such weights are slower than float32
 
     @property
     def has_tiles(self) -> bool:
@@ -63,7 +64,7 @@ _AVX512 = _AVX2._replace(
 )
 _NEON = Isa(
     "neon", "aarch64", "generic", "+neon,-outline-atomics", (), 16, 20, (4, 3, 2, 1), 4, True
-)
+)._replace(unpacks_16_bits=True)
 
 
 def _with_dot(isa: Isa, name: str, feature: str, need: str, byte_dot: str) -> Isa:

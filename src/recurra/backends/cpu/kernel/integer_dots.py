@@ -14,9 +14,9 @@ from recurra.jit.ir import (
     I16,
     I32,
     IrValue,
+    Type,
     const,
     elementwise,
-    instruction,
     intrinsic,
     joined,
     shuffle,
@@ -71,37 +71,42 @@ def _fenced(total: IrValue) -> IrValue:
     return elementwise("arithmetic.fence", total.viewed(F32)).viewed(I32)
 
 
-def _halves(words: IrValue) -> list[IrValue]:
-    """The low 16 bits of each word, and the high ones."""
-    shorts = words.viewed(I16)
-    return [shuffle(shorts, range(k, shorts.type.lanes, 2)) for k in (0, 1)]
+def _sdot_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
+    if level.byte_dot != "sdot":
+        return _plain_bytes(level, operand, weights, total)
+    name = "aarch64.neon.sdot.v4i32.v16i8"
+    return intrinsic(total.type, name, total, operand.viewed(I8), weights.viewed(I8))
 
 
-def _neon_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
-    if level.byte_dot == "sdot":
-        name = "aarch64.neon.sdot.v4i32.v16i8"
-        return intrinsic(total.type, name, total, operand.viewed(I8), weights.viewed(I8))
-    low, high = (
-        left.viewed(I8).convert("sext", I16) * right.viewed(I8).convert("sext", I16)
-        for left, right in zip(_halves(operand), _halves(weights), strict=True)
-    )
+def _half_products(operand: IrValue, weights: IrValue, narrow: Type, wide: Type) -> list[IrValue]:
+    """The products with each half of a halved vector. The lanes of `operand` are all alike."""
+    word, right, products = operand.lane(0), weights.viewed(narrow), []
+    size = right.type.lanes // 2
+    for start, half in (0, word), (size, word >> 16):
+        left = half.convert("trunc", I16).splat(2 * operand.type.lanes).viewed(narrow)
+        first, second = (v.part(start, size).convert("sext", wide) for v in (left, right))
+        products.append(first * second)
+    return products
+
+
+def _halved_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
+    low, high = _half_products(operand, weights, I8, I16)
     if level.architecture == "armv7":
         return intrinsic(total.type, "arm.neon.vpadals.v4i32.v8i16", total, low + high)
-    return total + intrinsic(total.type, "aarch64.neon.saddlp.v4i32.v8i16", low + high)
+    if level.architecture == "aarch64":
+        return total + intrinsic(total.type, "aarch64.neon.saddlp.v4i32.v8i16", low + high)
+    return total + _pair_sums((low + high).convert("sext", I32))
 
 
-def _neon_shorts(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
-    for left, right in zip(_halves(operand), _halves(weights), strict=True):
-        total += left.convert("sext", I32) * right.convert("sext", I32)
-    return total
+def _halved_shorts(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
+    low, high = _half_products(operand, weights, I16, I32)
+    return total + low + high
 
 
 def _signed_halves(lanes: IrValue) -> list[IrValue]:
     """The low half of each lane and its high half, sign-extended where they lie."""
-    bits = const(lanes.type, lanes.type.bits // 2).name
-    return [
-        instruction(v.type, f"ashr {v}, {bits}") for v in (lanes << lanes.type.bits // 2, lanes)
-    ]
+    bits = lanes.type.bits // 2
+    return [(lanes << bits).signed_shift(bits), lanes.signed_shift(bits)]
 
 
 def _wasm_bytes(level: Isa, operand: IrValue, weights: IrValue, total: IrValue) -> IrValue:
@@ -156,13 +161,15 @@ def _helium_shorts(level: Isa, operand: IrValue, weights: IrValue, total: IrValu
 
 _BY_ARCHITECTURE = {
     "x86_64": Dots(_x86_bytes, _x86_shorts),
-    "aarch64": Dots(_neon_bytes, _neon_shorts),
-    "armv7": Dots(_neon_bytes, _neon_shorts),
+    "aarch64": Dots(_sdot_bytes, _plain_shorts),
     "wasm32": Dots(_wasm_bytes, _wasm_shorts),
     "thumbv7em": Dots(_by_lane(_dual_bytes), _by_lane(_dual_shorts)),
     "thumbv8.1m.main": Dots(_helium_bytes, _helium_shorts),
 }
 
 
-def dots(level: Isa) -> Dots:
+def dots(level: Isa, halved: bool) -> Dots:
+    """`halved` is as in `WeightFormat`."""
+    if halved:
+        return Dots(_halved_bytes, _halved_shorts)
     return _BY_ARCHITECTURE.get(level.architecture, Dots(_plain_bytes, _plain_shorts))

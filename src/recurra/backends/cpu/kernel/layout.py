@@ -30,6 +30,7 @@ from recurra.backends.cpu.kernel.weight_formats import (
     TILE,
     Panels,
     WeightFormat,
+    in_cache,
     matrix_bytes,
     multiplied_as,
     shaped,
@@ -108,11 +109,12 @@ class KernelLayout:
         self._sizes = dict.fromkeys(SPACES, 0)
         self.scalars = {name: self._reserve("packed", 1) for name in self.step.scalars}
         self._l2_bytes = hardware.l2_bytes
+        weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
+        self._fits_l2 = weights * self.itemsize <= hardware.l2_bytes
         self._place_values()
         self._operand_words = max(self._rounded_copies(), default=0)
         self.spaces = (*SPACES, "operands") if self._operand_words else SPACES
 
-        weights = sum(math.prod(parameter.shape) for parameter in step.parameters)
         sizes = {one: matrix_bytes(one, panels.format) for one, panels in self.panels.items()}
         self.weight_bytes = sum(sizes.values())
         self.recurrent_bytes = sum(
@@ -269,6 +271,7 @@ class KernelLayout:
             if self.variant.precision == "medium":  # rounding live weights pays only beyond the L2
                 waits = waits and matrix_bytes(one, form) > self._l2_bytes
             form = multiplied_as(form, self.variant.precision, self.isa, shape, waits)
+            form = in_cache(form, self.isa) if self._fits_l2 else form
             panels = shaped(one, vectors, form, self.isa, self._register_lanes // self.lanes)
         columns = panels.number * panels.width
         packed = self._reserve("packed", columns * panels.depth + gates * self.in_place)

@@ -20,8 +20,8 @@ def pack_quantized(layout: KernelLayout, weights: Mapping[str, Array], packed: A
         size = panels.depth * panels.width * layout.isa.vector_bytes
         start = panels.offset * layout.itemsize
         target = packed[start : start + panels.number * size].reshape(panels.number, size)
-        parts = [_in_panels(layout, stage, part) for part in _parts(layout, stage, weights)]
-        content = np.concatenate(parts, axis=1)
+        parts = _parts(layout, stage, weights)
+        content = np.hstack([_in_panels(layout, stage, part, part is parts[-1]) for part in parts])
         target[:, : content.shape[1]] = content
 
 
@@ -39,6 +39,10 @@ def _parts(layout: KernelLayout, stage: Products, weights: Mapping[str, Array]) 
     matrix = np.stack(
         [r[:, b.column : b.column + depth] for r, b in zip(rows, blocks, strict=True)]
     )
+    if form.name == "float32":  # see `weight_formats.in_cache`
+        stored = dict(layout.variant.formats)[blocks[0].name]
+        rounded = matrix if stored == "int16" else matrix.astype(dtype_named(stored))
+        return [*parts, rounded.astype(np.float32)]
     if form.integer is None:
         return [*parts, matrix.astype(dtype_named(form.name)).view(np.uint16)]
     if form.name == "int8":
@@ -53,7 +57,7 @@ def _parts(layout: KernelLayout, stage: Products, weights: Mapping[str, Array]) 
     return [*parts, np.pad(matrix, [(0, 0), (0, 0), (0, -depth % form.columns)]).view(np.int32)]
 
 
-def _in_panels(layout: KernelLayout, stage: Products, part: Array) -> Array:
+def _in_panels(layout: KernelLayout, stage: Products, part: Array, holds_terms: bool) -> Array:
     """`[gate, unit, term]` as the bytes of `[panel][term][vector][lane]`."""
     panels, lanes, (gates, units, terms) = layout.panels[stage], layout.lanes, part.shape
     vectors = np.pad(part, [(0, 0), (0, -units % lanes), (0, 0)]).reshape(gates, -1, lanes, terms)
@@ -62,4 +66,6 @@ def _in_panels(layout: KernelLayout, stage: Products, part: Array) -> Array:
     lines = columns.reshape(panels.number, -1, terms).swapaxes(1, 2)
     if panels.paired and part.itemsize == 2:
         lines = lines.reshape(-1, 2, panels.joined * lanes).swapaxes(1, 2)
+    if panels.format.halved and holds_terms:
+        lines = np.ascontiguousarray(lines).view(np.int16).reshape(-1, lanes, 2).swapaxes(1, 2)
     return np.ascontiguousarray(lines).reshape(panels.number, -1).view(np.uint8)

@@ -13,7 +13,7 @@ from recurra.backends.cpu import plan
 from recurra.backends.cpu.hardware import Isa
 from recurra.backends.cpu.kernel import bfloat16, integer_dots
 from recurra.graph.stage import Products
-from recurra.jit.ir import F16, F32, F64, I8, I16, I32, IrValue, Type, fma, joined, select
+from recurra.jit.ir import F16, F32, F64, I8, I16, I32, IrValue, Type, at_most, fma, joined
 
 TILE = 16  # the rows of an AMX tile, and the words in each
 
@@ -24,6 +24,9 @@ class WeightFormat(NamedTuple):
     integer: Type | None = None  # what weights and operands are, if not floats
     parts: int = 0  # the bfloat16 numbers that each weight and operand is split into, if any
     on_tiles: bool = False  # AMX multiplies it
+    # A vector holds the low halves of its words, and then the high ones. Those are the operands
+    # of NEON's widening multiplies, which then need no shuffle.
+    halved: bool = False
 
     @property
     def columns(self) -> int:
@@ -42,12 +45,14 @@ class WeightFormat(NamedTuple):
 
     def unsigned(self, level: Isa) -> bool:
         """Whether the instructions want the operand's bytes with 128 added."""
-        return self.integer == I8 and level.byte_dot in ("pairs", "vnni")
+        return self.integer == I8 and level.byte_dot in ("pairs", "vnni") and not self.halved
 
     def temporaries(self, isa: Isa) -> int:
         """The registers that a tile gives up for this format."""
         if self.parts:
             return 2 * (not isa.bfloat16_dot)
+        if self.halved and self.integer == I8:  # each sum has a product of 16 bits under way
+            return 2 * isa.accumulators // 5
         return 2 * (self.integer is not None and isa.byte_dot not in ("vnni", "sdot"))
 
     def widened(self, level: Isa, paired: bool, weights: IrValue) -> list[IrValue]:
@@ -67,7 +72,7 @@ class WeightFormat(NamedTuple):
         if self.columns == 1:
             return fma(operand, weights, total)
         lanes = min(total.type.lanes, max(level.vector_bytes // 4, 1))
-        of_bytes, of_shorts = integer_dots.dots(level)
+        of_bytes, of_shorts = integer_dots.dots(level, self.halved)
         dot = bfloat16.dot if self.parts else of_bytes if self.integer == I8 else of_shorts
         starts = range(0, total.type.lanes, lanes)
         return joined(
@@ -99,7 +104,10 @@ def multiplied_as(
     if stored.integer:
         form = FORMATS["int8"] if precision == "medium" else stored
         fills_tiles = shape[0] >= 2 * TILE and shape[1] >= TILE
-        return form._replace(on_tiles=isa.has_tiles and form.integer == I8 and fills_tiles)
+        has_dot = form.integer == I8 and isa.byte_dot
+        halved = isa.architecture in ("aarch64", "armv7") and not has_dot
+        on_tiles = isa.has_tiles and form.integer == I8 and fills_tiles
+        return form._replace(on_tiles=on_tiles, halved=halved)
     if precision == "medium":
         parts = int(stored.lane != F64 and bool(isa.bfloat16_dot or few_rows))
     elif isa.has_tiles and stored.lane == F32 and not few_rows:
@@ -109,6 +117,12 @@ def multiplied_as(
     if not parts or (isa.has_tiles and min(shape) < TILE):
         return stored
     return WeightFormat(_SPLIT_NAMES[parts - 1], I32, None, parts, isa.has_tiles)
+
+
+def in_cache(form: WeightFormat, isa: Isa) -> WeightFormat:
+    """The format for weights whose layer would fit the L2 cache even in float32."""
+    is_slower = isa.unpacks_16_bits and form.name in ("float16", "bfloat16", "int16")
+    return FORMATS["float32"] if is_slower else form
 
 
 class Panels(NamedTuple):
@@ -158,7 +172,7 @@ def matrix_bytes(stage: Products, form: WeightFormat) -> int:
 def _widened_half(halves: IrValue) -> IrValue:
     """Of finite numbers. LLVM would call a library for it."""
     bits = halves.convert("zext", I32)
-    size = bits & 0x7FFF
-    subnormal = (size.convert("sitofp", F32) * 2.0**-24).convert("bitcast", I32)
-    magnitude = select(size < 0x400, subnormal, (size << 13) + (112 << 23))
-    return (magnitude | (bits & 0x8000) << 16).convert("bitcast", F32)
+    normal = (((bits << 17) >> 4) + (112 << 23)).convert("bitcast", F32)
+    # A subnormal was given a leading 1 and half its scale. Undoing that lowers only such a number.
+    magnitude = at_most(normal, normal + normal - 2.0**-14).convert("bitcast", I32)
+    return (magnitude | (bits >> 15) << 31).convert("bitcast", F32)
