@@ -23,7 +23,8 @@ function time(x) {
   for (let t = 0; t < STEPS; t++) stream.run(x, options);
   return Number(process.hrtime.bigint() - start) / STEPS / 1000;
 }
-const rounds = Array.from({ length: 30 }, () => [sound, ...Array(30).fill(sound.map(() => 0))].map(time));
+const stretches = [sound, ...Array(30).fill(new Float32Array(inputSize))];
+const rounds = Array.from({ length: 30 }, () => stretches.map(time));
 const [usual, ...silent] = rounds[0].map((_, k) => Math.min(...rounds.map((round) => round[k])));
 console.log(JSON.stringify([usual, Math.max(...silent)]));
 """
