@@ -120,7 +120,7 @@ class _Fusion:
         self.writes: dict[Nest, list[tuple[Write, frozenset[int]]]] = defaultdict(list)
         self.uses: dict[OpNode, dict[tuple[Nest, IndexMap], None]] = defaultdict(dict)
         self.homes: dict[OpNode, tuple[Buffer, Nest | None]] = {}
-        self.state_nests: list[Nest] = []
+        self.state_nests: list[tuple[int, Nest]] = []  # with the width of the state
 
         writes = sorted(writes, key=lambda write: write.to.buffer in states)
         roots = [node for w in writes for node in (w.value, *(w.lookup or ())[:1])]
@@ -158,7 +158,7 @@ class _Fusion:
                         count, loads = count + made_of[a][0], loads | made_of[a][1]
                     elif len(views.moving_axes(a)) == len(a.shape) and a.op is not Op.CONSTANT:
                         loads.add(a)
-                if count <= 3 and len(loads) <= 1:
+                if count <= 4 and len(loads) <= 1:
                     made_of[node] = count, loads
         return set(made_of)
 
@@ -168,7 +168,7 @@ class _Fusion:
         beside = [w for w in writes if is_stored and not self._reduced(w)]
         for write in writes:
             if write not in beside:
-                self._add(write, self._sink_limit(write), True)
+                self._add(write, len(self.order), True)
         if self._must_store(node):
             self._store(node, beside)
         elif node not in self.known:
@@ -198,20 +198,18 @@ class _Fusion:
     def _store(self, node: OpNode, others: list[Write]) -> None:
         buffer = self.destinations.get(node) or self.temporary(node.shape)
         whole, uses = Write(node, buffer.whole), self.uses.pop(node, {})
-        limit = min((self.order.index(nest) for nest, _ in uses), default=None)
+        limit = min((self.order.index(nest) for nest, _ in uses), default=len(self.order))
+        first = self.order[limit] if uses else None
         self.homes[node] = buffer, None
         if self._is_pointwise(node):
-            first = None if limit is None else self.order[limit]
             inside = all(index == buffer.whole.map for nest, index in uses if nest is first)
-            nest = self._add(whole, self._sink_limit(whole) if limit is None else limit, inside)
+            nest = self._add(whole, limit, inside)
             self.homes[node] = buffer, nest
             self.writes[nest] += [(write, frozenset()) for write in others]
             self._use_operands(node, nest, buffer.whole.map)
             return
-        inside = limit is None
-        limit = self._sink_limit(whole) if limit is None else limit
         if node.op in _REDUCTIONS:
-            self._add(reducing(node, buffer.whole), limit, inside)
+            self._add(reducing(node, buffer.whole), limit, False)
             return
         if node.op is Op.PLACE:
             adds = not views.is_tiled(node)
@@ -219,20 +217,13 @@ class _Fusion:
         else:
             adds, (values, index), (to, axis) = True, node.args, node.attr
             parts = [Write(values, Access(buffer, to), True, lookup=(index, axis))]
-        boundary = self.order[limit] if limit < len(self.order) else None
         nests = [
-            self._add(part, self.order.index(boundary) if boundary else len(self.order), inside)
+            self._add(part, self.order.index(first) if first else len(self.order), False)
             for part in parts
         ]
         if adds:
             zeros = Write(constant(0, node.shape), buffer.whole)
             self._add(zeros, min(map(self.order.index, nests)), False)
-
-    def _sink_limit(self, write: Write) -> int:
-        """What nothing waits for goes ahead of the states' writes, which can then be in place."""
-        if write.to.buffer in self.states or not self.state_nests:
-            return len(self.order)
-        return min(map(self.order.index, self.state_nests))
 
     def _is_product(self, write: Write) -> bool:
         value = write.value
@@ -253,6 +244,11 @@ class _Fusion:
     def _add(self, write: Write, limit: int, inside: bool) -> Nest:
         """Puts a write in a nest ahead of the one at `limit`, or in that one if `inside`."""
         shape, reduced, product = write.value.shape, self._reduced(write), self._is_product(write)
+        if write.to.buffer not in self.states:
+            # What may read a state goes ahead of that state's write, which can then be in place.
+            ahead = (self.order.index(n) for size, n in self.state_nests if size <= write.value.width)
+            if (earliest := min(ahead, default=limit)) < limit:
+                limit, inside = earliest, True
         near = self.order[max(limit - _NESTS_BACK, 0) : limit + inside]
         for nest in () if product else reversed(near):
             fits = not nest.is_product and len(self.writes[nest]) < _MOST_STATEMENTS
@@ -263,7 +259,7 @@ class _Fusion:
             self.order.insert(limit, nest := Nest(shape, product))
         self.writes[nest].append((write, reduced))
         if write.to.buffer in self.states:
-            self.state_nests.append(nest)
+            self.state_nests.append((write.to.buffer.size, nest))
         for node in write.value, *(write.lookup or ())[:1]:
             if node not in self.homes:
                 self._use(node, nest, IndexMap.identity(len(shape)))
