@@ -246,7 +246,9 @@ class _Fusion:
         shape, reduced, product = write.value.shape, self._reduced(write), self._is_product(write)
         if write.to.buffer not in self.states:
             # What may read a state goes ahead of that state's write, which can then be in place.
-            ahead = (self.order.index(n) for size, n in self.state_nests if size <= write.value.width)
+            ahead = (
+                self.order.index(n) for size, n in self.state_nests if size <= write.value.width
+            )
             if (earliest := min(ahead, default=limit)) < limit:
                 limit, inside = earliest, True
         near = self.order[max(limit - _NESTS_BACK, 0) : limit + inside]

@@ -123,25 +123,21 @@ class ScanKernel:
         groups = -(-rows // group_rows)
         slices = min(most, groups * self._tiles)
 
-        ports, copies = dict(ports), {}
+        partials = {}  # a copy for each slice, end to end, of the sums that slices would share
         for name in sums if slices > 1 else ():
             if name in plan.ports and self._is_shared(name, groups, slices):
-                copies[name] = total = (
-                    ports[name],
-                    memory.lease(
-                        "a thread's sums", (slices, *ports[name].shape), ports[name].dtype
-                    ),
-                )
-                total[1].fill(0)
-                ports[name] = total[1][0]
-        apart = [ports[name].size if name in copies else 0 for name in plan.ports]
+                first, *rest = ports[name].shape
+                shape = slices * first, *rest
+                partials[name] = memory.lease("the threads' sums", shape, ports[name].dtype)
+                partials[name].fill(0)
+        apart = [ports[name].size if name in partials else 0 for name in plan.ports]
         job = np.array([groups, group_rows, 0, 0, *apart], np.int64)
         own_bytes = COUNTER_BYTES + slices * self._scratch_bytes
         block = memory.scratch.borrow(
             "the scratch memory", own_bytes + (prepared is None) * self._packed_bytes
         )
         packed = block[own_bytes:] if prepared is None else prepared
-        native, arrays = runtime(), [ports[name] for name in plan.ports]
+        native, arrays = runtime(), [partials.get(name, ports[name]) for name in plan.ports]
         native.ensure_threads(1 if threads.host else slices)
         piece = max(int(len(chunks) * slices * _PIECE_CYCLES / max(cycles, 1)), 1)
         starts = range(0, len(chunks), piece)
@@ -151,8 +147,8 @@ class ScanKernel:
             header = self._header(slices, threads, packs, cycles > _GIL_CYCLES)
             native.run(header, block[:own_bytes], packed, *_UNUSED, job, chunks, *arrays)
         memory.scratch.give_back(block)
-        for target, partials in copies.values():
-            np.sum(partials, 0, out=target)
+        for name, copies in partials.items():
+            np.sum(copies.reshape(slices, *ports[name].shape), 0, out=ports[name])
 
     def _is_shared(self, port: str, groups: int, slices: int) -> bool:
         """Whether two slices would add to one element of a port."""

@@ -335,7 +335,7 @@ class _Attempt:
             return tuple(zip(heights, [panel, *wide], strict=True))
         work = sum(map(_work, nest.terms))
         if work > 1.5:
-            return ((1, 1 if work > 40 else 2 if work > 4 else 4),)
+            return ((1, 1 if work > 40 else 2 if work > 8 else 4),)
         only_sums = self.vector not in self.reduced and all(self.each_reduced)
         return ((1, max(8 // len(nest.statements), 4) if only_sums and vectors != 9 else 4),)
 
@@ -367,11 +367,13 @@ def _cycles(loops: Loops) -> float:
     width = min(width, vectors)
 
     def moving(access: Access, cycles: float) -> float:
-        stride = loops.addresses[access].strides[loops.vector]
-        ragged = 1 + (length % loops.lanes > 0) / vectors
-        return cycles * (
-            ragged if stride == 1 else 1.5 * min(loops.lanes, length) if stride else 1 / width
-        )
+        strides = loops.addresses[access].strides
+        if (stride := strides[loops.vector]) != 1:
+            return cycles * (1.5 * min(loops.lanes, length) if stride else 1 / width)
+        # A strip of a wider value defeats the prefetcher. Invariants are packed strip by strip.
+        inner = any(strides[loops.vector + 1 :]) and not access.buffer.is_invariant
+        strips = 3 if inner and vectors > width + 1 and not access.buffer.panels else 1
+        return cycles * strips * (1 + (length % loops.lanes > 0) / vectors)
 
     each = sum(map(_work, loops.nest.terms)) + _LOOP / (height * width)
     each += sum(moving(access, _LOAD) for access in loops.nest.reads) / (1 + (height > 1))

@@ -32,6 +32,10 @@ class KernelPlan:
     step_cycles: float  # roughly, for one step of one row of one tile
     entry_cycles: float
 
+    def steps(self, rows: int) -> int:
+        """The most in a chunk, in a call of so many rows."""
+        return self.records // (self.sections.planner.row_lanes or max(min(rows, self.rows), 1))
+
 
 def allocated(sections: Sections, tile_counts: tuple[int, ...], hardware: Hardware) -> KernelPlan:
     sections.finish()

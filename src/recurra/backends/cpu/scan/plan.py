@@ -54,35 +54,34 @@ class ScanPlan:
     tape_widths: Mapping[str, int]  # of CHECKPOINTS and TAPE, if they are used
     overwritten: frozenset[str]  # the gradients that need no zeros to start from
 
+    @property
+    def kernels(self) -> list[KernelPlan]:
+        return [kernel for kernel in (self.forward, self.backward) if kernel]
+
     def copies(self, state: str) -> int:
         pairs = zip(self.tiling.counts, self.tiling.windows[state].tile_strides, strict=True)
         return math.prod(count for count, stride in pairs if not stride)
 
 
 def plan(recurrence: Recurrence, hardware: Hardware, options: Options) -> ScanPlan:
-    """Takes the tiling, and the place for the vector axis, that is best for the forward step."""
+    """Takes the tiling, and the place for the vector axis, that promise the fewest cycles."""
     itemsize = 8 if options.dtype == "float64" else 4
     lanes = hardware.isa.vector_bytes // itemsize
     choices = [(tiling, 0) for tiling in tilings(recurrence, itemsize, lanes)]
     widest = max((node.width for node in recurrence.nodes), default=1)
     shared = sum(node.width for node in recurrence.leaves.values() if node.op is Op.VECTOR)
     small = widest <= _MOST_WIDTH_ACROSS_ROWS and shared <= _MOST_PARAMETERS_ACROSS_ROWS
-    if small and not options.one_row:
-        choices.append(
-            (choices[0][0], lanes * (4 if widest <= 2 and len(recurrence.nodes) < 32 else 2))
-        )
+    if small and not options.one_row:  # the rows may lie along the lanes
+        is_tiny = widest <= 2 and len(recurrence.nodes) < 32
+        choices.append((choices[0][0], lanes * (4 if is_tiny else 2)))
 
-    def planner(choice: tuple[Tiling, int], options: Options) -> _Planner:
-        return _Planner(*choice, hardware, itemsize, options)
+    def cycles(candidate: ScanPlan) -> float:
+        steps, kernels = 1 if options.one_step else _TYPICAL_STEPS, candidate.kernels
+        each = sum(kernel.step_cycles + kernel.entry_cycles / steps for kernel in kernels)
+        idle = 1.5 if candidate.forward.sections.planner.row_lanes else 1  # where rows are few
+        return each * candidate.tiling.count * idle
 
-    def cycles(choice: tuple[Tiling, int]) -> float:
-        kernel = planner(choice, options._replace(wanted=None)).forward
-        each = kernel.step_cycles + kernel.entry_cycles / (
-            1 if options.one_step else _TYPICAL_STEPS
-        )
-        return each * choice[0].count * (2 if choice[1] else 1)  # lanes are idle if rows are few
-
-    return planner(min(choices, key=cycles) if choices[1:] else choices[0], options).result()
+    return min((_Planner(*c, hardware, itemsize, options).result() for c in choices), key=cycles)
 
 
 class _Planner:

@@ -127,13 +127,7 @@ class CpuScan:
 
     def _chunks(self, sweep: Sweep) -> Array:
         """They do not depend on the threads, so that any run can use any other's checkpoints."""
-        kernels = [k for k in (self.plan.forward, self.plan.backward) if k]
-        steps = min(
-            k.records
-            // (k.rows if k.sections.planner.row_lanes else max(min(sweep.rows, k.rows), 1))
-            for k in kernels
-        )
-        return chunks_of(sweep, steps)
+        return chunks_of(sweep, min(kernel.steps(sweep.rows) for kernel in self.plan.kernels))
 
     def _read(
         self, view: _RunOrder, arrays: Mapping[str, Array], kernel: ScanKernel

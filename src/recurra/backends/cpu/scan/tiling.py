@@ -64,11 +64,12 @@ def tilings(recurrence: Recurrence, itemsize: int, lanes: int) -> Iterator[Tilin
         return
     free = _free(whole, largest)
     equals = sum(node.width >= largest.width for node in recurrence.leaves.values())
-    for stride in windows[name].strides[::-1]:
-        if stride == 1 or (stride in free and free[stride].length >= lanes):
+    for stride, length in zip(windows[name].strides[::-1], largest.shape[::-1], strict=True):
+        if stride == 1 or length >= lanes:
             axis = free.get(stride)
             places = {s.attr.name: axis.axis_of(s) if axis else None for s in states}
             inner = {n: windows[n].strides[at] for n, at in places.items() if at is not None}
+            inner[name] = stride
             budget = _STATE_BYTES // itemsize // min(equals, 4)
             yield _cut(replace(whole, innermost=inner), name, stride, budget, lanes)
 
