@@ -62,7 +62,13 @@ def test_every_truncation_is_called_one(refused):
         (b"\x89PNG\r\n\x1a\n" + bytes(30), r"no safetensors, .* starts with b'\\x89PNG"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!doctype html><title>404</title>", "web page"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(30), "HDF5"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(30), "damaged HDF5"),
+        (b"\x1c\0\0\0TFL3" + bytes(30), "TensorFlow Lite.*tf2onnx"),
+        (b"\x08\x01\x12" + bytes(30), "SavedModel.*as .keras"),
+        (b'{"architecture": "LSTM", "config": {}, "weights": [0.5]}', r"\(\.nam\).*\.ckpt"),
+        (b'{"class_name": "Sequential", "config": {}}', "configuration, with no weights"),
+        (b"model.ckpt".ljust(257, b"\0") + b"ustar", "tar archive"),
+        (zipped(**{"model/archive_format": "pt2"}), r"\.pt2 archive"),
         (pickle.dumps(GRU.spec), "pickle"),
         (zipped(**{"config.json": "{}"}), "zip file with no arrays"),
         (safetensors.numpy.save({"embedding": np.zeros(2)}), "neither a spec nor .*'embedding'"),
@@ -190,6 +196,7 @@ def test_malformed_and_oversized_graphs(content, message, refused):
     [
         (1500, "recurra,safetensors,npz"),
         pytest.param(800, "onnx,pt", marks=pytest.mark.slow),
+        pytest.param(1500, "torchscript,sb3,json,keras,h5", marks=pytest.mark.slow),
     ],
 )
 def test_fuzzed_files(cases, formats):

@@ -18,6 +18,7 @@ import tempfile
 import time
 import traceback
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,8 @@ from recurra.stack import weight_dtypes
 MEMORY_LIMIT = 1 << 30  # bytes of address space, beyond what the process has at the start
 TIME_LIMIT = 5  # CPU seconds for a case
 COMPILED_SHARE = 0.02  # of the accepted graphs, which are also run as machine code
+FORMATS = "recurra,safetensors,npz,onnx,pt,torchscript,sb3,json,keras,h5"
+KERAS_LAYERS = ("both", "frozen", "leaky")
 
 ODD_VALUES = [
     *(None, True, False, 0, 1, 2, 3, -1, 255, 1024, 1 << 20, 1 << 31, 1 << 63, 10**400),
@@ -75,6 +78,54 @@ def sound_files(formats, folder):
         tensors = {name: torch.from_numpy(array) for name, array in named.items()}
         torch.save({"model": tensors, "epoch": 3}, file := io.BytesIO())
         yield "pt", file.getvalue()
+    if {"pt", "torchscript", "sb3"} & {*formats}:
+        yield from _pytorch_files()
+    lists = {name: array.tolist() for name, array in named.items()}
+    yield "json", json.dumps({"model_data": {"skip": 1}, "state_dict": lists}).encode()
+    gru = [np.ones(shape).tolist() for shape in [(2, 6), (2, 6), (2, 6)]]
+    layers = [{"type": "gru", "activation": "tanh", "weights": gru}] * 2 + [{"type": "dense"}]
+    yield "json", json.dumps({"in_shape": [None, 2], "layers": layers}).encode()
+    for form, name in ("keras", "model.keras"), ("h5", "model.h5"), ("h5", "weights.h5"):
+        yield form, (Path(__file__).parents[1] / "loading" / "keras2" / name).read_bytes()
+
+
+def _pytorch_files():
+    import torch
+    from torch.nn.utils import parametrizations, prune
+
+    def saved(save, value, **options):
+        save(value, file := io.BytesIO(), **options)
+        return file.getvalue()
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.GRU(2, 3, batch_first=True)).eval()
+    traced = torch.jit.trace(model, torch.ones(1, 1, 2))
+    for program in torch.jit.script(model[0]), traced, torch.jit.freeze(traced):
+        yield "torchscript", saved(torch.jit.save, program)
+    yield "sb3", _zipped({"data": b"{}", "policy.pth": saved(torch.save, model.state_dict())})
+    prune.l1_unstructured(model[0], "bias_ih_l0", 0.5)
+    yield "pt", saved(torch.save, model, _use_new_zipfile_serialization=False)
+    parametrizations.weight_norm(model[0], "weight_ih_l0")
+    parametrizations.spectral_norm(model[0], "weight_hh_l0")
+    checkpoint = {"state": model.state_dict(), "notes": [collections.Counter("a"), np.ones(2)]}
+    yield "pt", saved(torch.save, checkpoint, pickle_protocol=4)
+
+
+def _zipped(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return file.getvalue()
+
+
+def damaged_member(draw, content):
+    """A zip file whose checksums are right, so that the damage reaches the reader of a member."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    parsed = [name for name in members if name.endswith((".pkl", ".py", ".json", ".h5", ".pth"))]
+    name = draw.choice(parsed if parsed and draw.random() < 0.9 else list(members))
+    form = "json" if name.endswith(".json") else "member"
+    return _zipped(members | {name: damaged_file(draw, form, members[name])})
 
 
 def damaged_bytes(draw, content):
@@ -115,6 +166,10 @@ def damaged_tree(draw, root):
 
 def damaged_file(draw, form, content):
     kind = draw.random()
+    if content.startswith(b"PK") and kind < 0.8:
+        return damaged_member(draw, content)
+    if form == "json" and kind < 0.8:
+        return json.dumps(damaged_tree(draw, json.loads(content))).encode()
     if form not in ("recurra", "safetensors") or kind < 0.15:
         return damaged_bytes(draw, content)
     end = 8 + int.from_bytes(content[:8], "little")
@@ -146,9 +201,9 @@ def _with_fitting_arrays(text):
     return safetensors.numpy.save(arrays, {"recurra": text})
 
 
-def outcome(draw, path):
+def outcome(draw, path, prefix):
     try:
-        net = recurra.load(path, backend="reference")
+        net = recurra.load(path, prefix, backend="reference")
     except ValueError as error:
         assert str(error).startswith(f"cannot load {path}: ") or "weights[" in str(error)
         assert len(str(error)) < 50_000
@@ -201,7 +256,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
-    parser.add_argument("--formats", default="recurra,safetensors,npz,onnx,pt")
+    parser.add_argument("--formats", default=FORMATS)
     options = parser.parse_args()
     formats, counts, slowest = options.formats.split(","), collections.Counter(faults=0), 0
     warnings.simplefilter("ignore")
@@ -214,8 +269,10 @@ def main():
             draw, start = random.Random(case), time.thread_time()
             try:
                 with _limited_time():
-                    path.write_bytes(damaged_file(draw, *draw.choice(files)))
-                    counts[outcome(draw, path)] += 1
+                    form, content = draw.choice(files)
+                    path.write_bytes(damaged_file(draw, form, content))
+                    prefix = draw.choice(KERAS_LAYERS) if form in ("keras", "h5") else None
+                    counts[outcome(draw, path, prefix)] += 1
             except BaseException as error:  # a panic in Rust is no Exception
                 if isinstance(error, KeyboardInterrupt) and not error.args:
                     raise

@@ -1,4 +1,4 @@
-"""`recurra inspect`: an ONNX model's recurrent nodes, and whether running them on Recurra pays."""
+"""`recurra inspect`: a file's recurrent layers, and whether an ONNX model gains from Recurra."""
 
 import json
 from pathlib import Path
@@ -11,12 +11,13 @@ from rich.table import Column, Table
 from recurra.base.limits import MAX_THREADS
 from recurra.base.timing import in_turns
 from recurra.cli.benchmark.report import duration
+from recurra.cli.common import contents
 from recurra.cli.common.nets import pairs
 from recurra.cli.common.output import JsonFlag
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", exists=True, dir_okay=False)],
+    model: Annotated[Path, typer.Argument(metavar="FILE", exists=True)],
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -39,7 +40,11 @@ def inspect(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="Spent timing each.")] = 1.0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show an ONNX model's recurrent nodes, and time it with and without Recurra."""
+    """Show a file's recurrent layers. Time an ONNX model with and without Recurra."""
+    if not contents.is_onnx(model):
+        if shape or value:
+            raise ValueError(f"--shape and --value are for ONNX models, and {model} is none")
+        return contents.describe(model, weight_dtype, as_json)
     from recurra.onnx.runtime import feeds, trial
 
     subject = trial.Trial(model, threads or 0, weight_dtype)

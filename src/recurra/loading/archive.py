@@ -11,6 +11,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recurra.base.limits import require_memory
+from recurra.loading import zips
+from recurra.loading.errors import blaming
 from recurra.stack.schedule import Array
 from recurra.storage.atomic import FilePath
 
@@ -18,7 +20,7 @@ _MOST_INFLATION = 1032  # deflate's own limit
 
 
 def read_npy(path: FilePath) -> Array:
-    with open(path, "rb") as file, _blaming(f"cannot read {os.fspath(path)} as a .npy file"):
+    with open(path, "rb") as file, blaming(f"cannot read {os.fspath(path)} as a .npy file"):
         if file.peek(1)[:1] != npy.MAGIC_PREFIX[:1]:
             raise ValueError(
                 "it is in another format. Arrays are taken only as NumPy .npy files, "
@@ -27,18 +29,12 @@ def read_npy(path: FilePath) -> Array:
         return _array(file, os.fstat(file.fileno()).st_size)
 
 
-def is_checkpoint(path: FilePath) -> bool:
-    """Whether a zip file is PyTorch's."""
-    with _zip(path) as archive:
-        return any(name.endswith("/data.pkl") for name in archive.namelist())
-
-
 @contextlib.contextmanager
 def opened(path: FilePath) -> Iterator[Mapping[str, Array]]:
     with open(path, "rb") as file:
         if file.read(2) != b"PK":
             raise ValueError("it is not a NumPy .npz file, such as numpy.savez writes")
-    with _zip(path) as archive:
+    with zips.opened(os.fspath(path)) as archive:
         yield _Members(archive)
 
 
@@ -46,13 +42,16 @@ class _Members(Mapping[str, Array]):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if not members:
-            raise ValueError(f"it is a zip file with no arrays: it holds {archive.namelist()[:4]}")
+            raise ValueError(
+                f"it is a zip file with no arrays: it holds {archive.namelist()[:4]}. "
+                "If a model is among those, unpack it first"
+            )
         self._archive, self._members = archive, {m.filename[:-4]: m for m in members}
         self._room = _MOST_INFLATION * os.path.getsize(archive.filename or "")
 
     def __getitem__(self, name: str) -> Array:
         member = self._members[name]
-        with _blaming(f"its array {name!r} cannot be read"), self._archive.open(member) as file:
+        with blaming(f"its array {name!r} cannot be read"), self._archive.open(member) as file:
             return _array(file, min(member.file_size, self._room))
 
     def __iter__(self) -> Iterator[str]:
@@ -60,11 +59,6 @@ class _Members(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._members)
-
-
-def _zip(path: FilePath) -> zipfile.ZipFile:
-    with open(path, "rb"), _blaming("it is a truncated or damaged zip file"):
-        return zipfile.ZipFile(path)
 
 
 def _array(file: IO[bytes], size: int) -> Array:
@@ -77,14 +71,3 @@ def _array(file: IO[bytes], size: int) -> Array:
     require_memory(f"an array of shape {shape}", declared)
     file.seek(0)
     return np.asarray(npy.read_array(file, allow_pickle=False), dtype.newbyteorder("="))
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """On damaged data, zipfile, zlib and NumPy's header parser raise errors of a dozen types."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(f"{what}: {error}") from None

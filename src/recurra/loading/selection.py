@@ -7,7 +7,7 @@ from typing import NamedTuple
 from recurra.base.checks import Weights
 from recurra.stack.spec import Spec
 
-_MOST_LISTED = 40
+MOST_LISTED = 40
 
 
 class Selection(NamedTuple):
@@ -20,9 +20,18 @@ class Selection(NamedTuple):
 
 
 def listing(names: Sequence[str]) -> str:
-    shown = [name if name.isprintable() else ascii(name) for name in names[:_MOST_LISTED]]
+    shown = [name if name.isprintable() else ascii(name) for name in names[:MOST_LISTED]]
     rest = len(names) - len(shown)
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
+
+
+def summary(first: tuple[Spec, Weights] | ValueError, count: int) -> str:
+    """A few words on a stack of `count` layers, given the first or the reason for refusing it."""
+    if isinstance(first, ValueError):
+        return "(cannot be a net)"
+    spec = first[0]
+    cell, layers = type(spec.cell).__name__, count * spec.num_layers
+    return f"{layers} x {spec.direction} {cell} {spec.input_size} -> {spec.hidden_size}"
 
 
 def chosen(prefix: str | None, listed: Mapping[str, str], unlisted: Collection[str] = ()) -> str:
@@ -35,8 +44,8 @@ def chosen(prefix: str | None, listed: Mapping[str, str], unlisted: Collection[s
     if len(fitting) == 1:
         return fitting[0]
     names = fitting or list(listed)
-    lines = [f"\n  {name!r}  {listed[name]}".rstrip() for name in names[:_MOST_LISTED]]
-    if len(names) > _MOST_LISTED:
-        lines.append(f"\n  and {len(names) - _MOST_LISTED} more")
+    lines = [f"\n  {name!r}  {listed[name]}".rstrip() for name in names[:MOST_LISTED]]
+    if len(names) > MOST_LISTED:
+        lines.append(f"\n  and {len(names) - MOST_LISTED} more")
     problem = f"{len(names)} recurrent layers" if fitting else f"no recurrent layer at {prefix!r}"
     raise ValueError(f"it holds {problem}; choose one with prefix:{''.join(lines)}")

@@ -19,20 +19,27 @@ from recurra.loading.dataflow import (
     upstream,
 )
 from recurra.loading.layers import GraphLayer
-from recurra.loading.selection import Selection, chosen, listing
+from recurra.loading.selection import Selection, chosen, listing, summary
 from recurra.stack.spec import moved_to
 
 
 def read(graph: Dataflow, prefix: str | None, depth: int | None) -> Selection:
     """The stack that starts at the chosen node, or its first `depth` layers."""
+    depth = None if depth is None else checked_size("num_layers", depth, MAX_LAYERS)
+    by_name, listed = stacks(graph)
+    firsts = [stack[0].described for stack in by_name.values()]
+    refusals = [one for one in firsts if isinstance(one, ValueError)]
+    if prefix is None and len(refusals) == len(firsts):  # there is nothing to choose from
+        raise refusals[0]
+    return _joined(graph, by_name[chosen(prefix, listed, by_name)][:depth])
+
+
+def stacks(graph: Dataflow) -> tuple[dict[str, list[GraphLayer]], dict[str, str]]:
+    """The stack that starts at each node; and a summary of those that are no part of another."""
     if not graph.recurrent:
         raise ValueError("it has no RNN, GRU or LSTM node")
-    depth = None if depth is None else checked_size("num_layers", depth, MAX_LAYERS)
     shapes = Shapes(graph.recurrent)
     layers = [GraphLayer(node, shapes) for node in graph.recurrent]
-    refusals = [one.described for one in layers if isinstance(one.described, ValueError)]
-    if prefix is None and len(refusals) == len(layers):  # there is nothing to choose from
-        raise refusals[0]
     above = _links(layers)
     by_name: dict[str, list[GraphLayer]] = {}
     for position, layer in enumerate(layers):
@@ -43,10 +50,10 @@ def read(graph: Dataflow, prefix: str | None, depth: int | None) -> Selection:
     listed: dict[str, str] = {}
     for name, stack in by_name.items():
         if stack[0] not in above.values() and not any(_same(stack, by_name[n]) for n in listed):
-            listed[name] = _summary(stack)
+            listed[name] = summary(stack[0].described, len(stack))
     if not listed:
         raise ValueError("its recurrent nodes form a cycle")
-    return _joined(graph, by_name[chosen(prefix, listed, by_name)][:depth])
+    return by_name, listed
 
 
 def _links(layers: Sequence[GraphLayer]) -> dict[GraphLayer, GraphLayer]:
@@ -140,11 +147,3 @@ def _same(one: Sequence[GraphLayer], other: Sequence[GraphLayer]) -> bool:
         a.net[0] == b.net[0] and all(np.array_equal(w, b.net[1][n]) for n, w in a.net[1].items())
         for a, b in zip(one, other, strict=True)
     )
-
-
-def _summary(stack: Sequence[GraphLayer]) -> str:
-    if isinstance(stack[0].described, ValueError):
-        return "(cannot be a net)"
-    spec = stack[0].net[0]
-    cell = type(spec.cell).__name__
-    return f"{len(stack)} x {spec.direction} {cell} {spec.input_size} -> {spec.hidden_size}"

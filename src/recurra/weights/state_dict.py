@@ -12,12 +12,14 @@ from recurra.cells import GRU, LSTM
 from recurra.graph.cell import Cell
 from recurra.graph.trace import TraceError, trace
 from recurra.stack.spec import CHOICES, Spec
+from recurra.weights import reparametrized
 
 Shapes = dict[str, tuple[int, ...]]
 
 _MOST_GATES = 8
 _LAYERED = re.compile(r"(?P<stem>\w+)_l(?P<layer>\d+)(?P<reverse>_reverse)?")
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\..*")
+_FIRST_WEIGHT_PART = re.compile(rf"(weight_ih(?:_l0)?){reparametrized.SUFFIXES}$")
 _STOCK_LAYER = re.compile(r"(.*)weight_ih(?:_l0)?")
 _ANY_LAYER = re.compile(r"(.*\.|)\w+_l0")
 _STOCK_NAMES = re.compile(r"(weight|bias)_(ih|hh)|weight_hr|peephole_[ifo]")
@@ -46,7 +48,7 @@ def read_state_dict(
 
 def layer_prefixes(names: Iterable[str]) -> list[str]:
     """The prefixes at which a state dict with these names holds a recurrent layer."""
-    plain = [_PARAMETRIZED.sub(r"\1", name) for name in names]
+    plain = list(map(_plain, names))
     stock = {match[1] for match in map(_STOCK_LAYER.fullmatch, plain) if match}
     modules = {prefix[: prefix.rfind(".") + 1] for prefix in stock}
     others = {match[1] for match in map(_ANY_LAYER.fullmatch, plain) if match}
@@ -61,19 +63,21 @@ def _selected(arrays: Mapping[str, Any], prefix: str, any_names: bool) -> Weight
         raise TypeError(f"prefix must be a string, got {prefix!r}")
     keys = [key for key in arrays if isinstance(key, str)]
     below = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
-    if any(name.startswith("parametrizations.") for name in below):
-        raise ValueError(
-            f"the weights at prefix {prefix!r} are parametrized, and a state dict does not say "
-            "how: load them into the module and use from_torch"
-        )
-    names = [name for name in below if "." not in name]
-    layered = any(name.endswith("_l0") for name in names)
-    if not (layered or "weight_ih" in names or (names and any_names)):
+    names = [name for name in below if "." not in name or name.startswith("parametrizations.")]
+    plain = set(map(_plain, names))
+    layered = any(name.endswith("_l0") for name in plain)
+    if not (layered or "weight_ih" in plain or (names and any_names)):
         found = layer_prefixes(keys)
         hint = f"try prefix={' or '.join(map(repr, found))}" if found else "nor at any other"
         raise ValueError(f"there are no recurrent weights at prefix {prefix!r}; {hint}")
+    stored = {name: as_weight(prefix + name, arrays[prefix + name]) for name in names}
     ending = "" if layered else "_l0"
-    return {name + ending: as_weight(prefix + name, arrays[prefix + name]) for name in names}
+    return {name + ending: array for name, array in reparametrized.computed(stored).items()}
+
+
+def _plain(name: str) -> str:
+    """For a part of a parametrized or pruned weight that shows a layer, the weight's own name."""
+    return _FIRST_WEIGHT_PART.sub(r"\1", _PARAMETRIZED.sub(r"\1", name))
 
 
 def _stock_cell(shapes: Shapes) -> Cell:

@@ -18,7 +18,9 @@ _OPTIONS = tuple(name for name in OPTIONS if name != "cell")
 
 Source = Annotated[
     Path,
-    typer.Argument(metavar="NET", help="A saved net, or a .safetensors, .npz, .pt, .onnx or .xml."),
+    typer.Argument(
+        metavar="NET", help="A saved net, or a PyTorch, Keras, ONNX or other model file."
+    ),
 ]
 Prefix = Annotated[
     str | None, typer.Option(help="Which layer, if there are several.", rich_help_panel=_PANEL)

@@ -8,17 +8,15 @@ classes and weights, so its files hold nothing of ours.
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra import cells, math
-from recurra.graph.cell import Cell, State, StepResult
-from recurra.graph.trace import Parameters
-from recurra.math import Value
+from recurra import cells
+from recurra.cells.keras_cell import ACTIVATIONS, GATES, KerasCell
+from recurra.graph.cell import Cell
 from recurra.stack.spec import Spec
 from recurra.torch.execution import arguments
 from recurra.torch.execution.description import AUTO, Forced, describe, weight_names
@@ -32,28 +30,6 @@ from recurra.torch.libraries.interface import (
 
 logger = logging.getLogger("recurra")
 _HOOK = "inner_loop"
-# For each cell: the place among Keras's gates of each gate in PyTorch's order.
-_GATES = {"LSTMCell": (0, 1, 2, 3), "GRUCell": (1, 0, 2), "SimpleRNNCell": (0,)}
-_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "tanh": math.tanh,
-    "sigmoid": math.sigmoid,
-    "linear": lambda x: x,
-    "relu": math.relu,
-    "relu6": lambda x: math.where(x >= 6, 6, math.relu(x)),
-    "leaky_relu": lambda x: math.leaky_relu(x, 0.2),
-    "elu": math.elu,
-    "celu": math.elu,
-    "selu": lambda x: 1.0507009873554805 * math.elu(x, 1.6732632423543772),
-    "silu": math.silu,
-    "mish": lambda x: x * math.tanh(math.softplus(x)),
-    "softplus": math.softplus,
-    "softsign": math.softsign,
-    "exponential": math.exp,
-    "log_sigmoid": math.log_sigmoid,
-    "hard_sigmoid": lambda x: math.hard_sigmoid(x, 1 / 6, 0.5),
-    "hard_silu": lambda x: x * math.hard_sigmoid(x, 1 / 6, 0.5),
-    "hard_tanh": lambda x: math.clip(x, -1, 1),
-}
 
 
 def owns(part: object) -> bool:
@@ -94,50 +70,6 @@ def restore(part: Any) -> bool:
     return is_ours
 
 
-@dataclass(frozen=True)
-class KerasCell(Cell):
-    """One of Keras's three, with PyTorch's weight names and gate order.
-
-    The further inputs, if any, are dropout masks: a product's name, and one mask for each gate.
-    """
-
-    kind: str
-    activation: str
-    gate_activation: str
-    reset_after: bool
-    masks: tuple[tuple[str, int], ...]
-
-    @property
-    def states(self) -> tuple[State, ...]:
-        return (State("h"), State("c")) if self.kind == "LSTMCell" else (State("h"),)
-
-    @property
-    def inputs(self) -> Mapping[str, int]:
-        return dict(self.masks)
-
-    def step(self, p: Parameters, x: Value, h: Value, *c: Value, **masks: Value) -> StepResult:
-        gates = len(_GATES[self.kind])
-        act, gate = _ACTIVATIONS[self.activation], _ACTIVATIONS[self.gate_activation]
-
-        def product(name: str, value: Value, k: int) -> Value:
-            """Gate `k` of a product. The others are not computed unless they are used."""
-            seen = value * masks[name].split(gates)[k] if name in masks else value
-            return p.linear(name, seen, gates).split(gates)[k]
-
-        def total(k: int) -> Value:
-            return product("ih", x, k) + product("hh", h, k)
-
-        if self.kind == "SimpleRNNCell":
-            return act(total(0))
-        if self.kind == "LSTMCell":
-            memory = gate(total(0)) * act(total(2)) + gate(total(1)) * c[0]
-            return gate(total(3)) * act(memory), memory
-        r, z = gate(total(0)), gate(total(1))
-        past = r * product("hh", h, 2) if self.reset_after else product("hh", r * h, 2)
-        n = act(product("ih", x, 2) + past)
-        return n + z * (h - n)
-
-
 # These can run on cuDNN too, and share their compiled kernels with torch.nn's layers.
 _SHIPPED: dict[Cell, Cell] = {
     KerasCell("LSTMCell", "tanh", "sigmoid", True, ()): cells.LSTM(),
@@ -151,9 +83,9 @@ def _cell_of(layer: Any) -> tuple[str, str, str, bool]:
     """The leading fields of the layer's `KerasCell`."""
     keras, cell = sys.modules["keras"], layer.cell
     call = function_of(cell.call)
-    kind = next((name for name in _GATES if call is getattr(keras.layers, name).call), None)
+    kind = next((name for name in GATES if call is getattr(keras.layers, name).call), None)
     if kind is None:
-        raise CannotReplace(f"its {type(cell).__name__} is none of {', '.join(_GATES)}")
+        raise CannotReplace(f"its {type(cell).__name__} is none of {', '.join(GATES)}")
     if getattr(layer, "use_cudnn", None) is True:
         raise CannotReplace("it has use_cudnn=True")
     if 1 in (cell.dropout, cell.recurrent_dropout):
@@ -167,11 +99,11 @@ def _cell_of(layer: Any) -> tuple[str, str, str, bool]:
 
 def _name_of(activation: object) -> str:
     name = getattr(activation, "__name__", type(activation).__name__)
-    if name not in _ACTIVATIONS or activation is not getattr(
+    if name not in ACTIVATIONS or activation is not getattr(
         sys.modules["keras"].activations, name, None
     ):
         raise CannotReplace(
-            f"its activation {name} is none of Keras's own {', '.join(sorted(_ACTIVATIONS))}"
+            f"its activation {name} is none of Keras's own {', '.join(sorted(ACTIVATIONS))}"
         )
     return name
 
@@ -206,7 +138,7 @@ def _time_loop(
     if x.dim() != 3 or (mask is not None and mask.shape not in (x.shape[:2], (*x.shape[:2], 1))):
         raise CannotReplace("its input is not (batch, steps, features) with one flag for each step")
     rows, steps = x.shape[:2]
-    gates, dtype = _GATES[fields[0]], states[0].dtype
+    gates, dtype = GATES[fields[0]], states[0].dtype
     if x.is_meta:  # Keras infers shapes so at the start of `fit`, and its loop takes a second
         y = x.new_empty(rows, steps if layer.return_sequences else 1, cell.units, dtype=dtype)
         return y[:, -1], y, [y[:, -1] for _ in states]

@@ -1,0 +1,1 @@
+"""Reads the files that PyTorch writes, without PyTorch and without running their code."""
