@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -86,6 +85,15 @@ def test_a_declared_size_is_checked(edited):
     group, name = replace_kernel(edited)
     group.create_dataset(name, (1 << 20, 1 << 10), "f4")
     refused(edited, "more than the file can hold")
+
+
+def test_a_heap_that_hdf5_would_never_leave(tmp_path):
+    content = bytearray((KERAS_2 / "model.h5").read_bytes())
+    first_object = content.index(b"GCOL") + 16
+    content[first_object : first_object + 16] = bytes(16)
+    (path := tmp_path / "model.h5").write_bytes(content)
+    with pytest.raises(ValueError, match="damaged HDF5 file: its heap"):
+        recurra.load(path)
 
 
 @pytest.mark.parametrize(
@@ -257,9 +265,11 @@ def test_a_users_classes(keras, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "mixed_float16"])
 def test_16_bit_layers_are_widened(dtype, keras, tmp_path):
-    model, wide = (sequential(keras, keras.layers.GRU(4, dtype=d, **ALL)) for d in (dtype, None))
-    with warnings.catch_warnings(action="ignore"):
-        path = saved(model, tmp_path / "model.keras")
+    options = ALL | {"recurrent_initializer": "ones"}  # the usual one has no 16-bit form
+    model, wide = (
+        sequential(keras, keras.layers.GRU(4, dtype=d, **options)) for d in (dtype, None)
+    )
+    path = saved(model, tmp_path / "model.keras")
     wide.set_weights([one.value.detach().float().numpy() for one in model.weights])
     assert_close(output(path), computed(wide))
 

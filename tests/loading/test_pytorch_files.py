@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
+import onnx_real
 import recurra
 from nets import assert_close
 from processes import run_python
@@ -42,6 +43,10 @@ def assert_same_layer(net, layer):
         )
     else:
         assert_close(net(X.numpy())[0], layer(X)[0].detach().numpy())
+
+
+def slow_but(cases, *quick):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 class Policy(nn.Module):
@@ -75,7 +80,7 @@ WHOLE_MODELS = {
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("form", WHOLE_MODELS)
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", slow_but(LAYERS, "gru", "relu cell"))
 def test_whole_models(kind, form, path):
     model = Policy(LAYERS[kind]()).eval()
     WHOLE_MODELS[form](model, X[0] if "cell" in kind else X, path)
@@ -248,7 +253,7 @@ for dim in 0, 1, None:
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell, nn.RNN])
+@pytest.mark.parametrize("kind", slow_but([nn.LSTM, nn.GRUCell, nn.RNN], nn.RNN))
 def test_weights_that_are_stored_in_parts(kind, method, path):
     layer, is_cell = kind(3, 4), kind is nn.GRUCell
     for name in "weight_ih", "weight_hh":
@@ -274,6 +279,14 @@ def test_a_pruned_module_has_its_current_weights(path):
     assert_same_layer(path, layer)
 
 
+def test_weight_drop():
+    layer = nn.LSTM(3, 4)
+    state = layer.state_dict()
+    state["weight_hh_l0_raw"] = state["weight_hh_l0"]
+    state["weight_hh_l0"] = nn.functional.dropout(state["weight_hh_l0"])
+    assert_same_layer(recurra.from_state_dict(state, backend="reference"), layer)
+
+
 def test_what_a_state_dict_does_not_tell(path):
     own = parametrize.register_parametrization(nn.GRU(3, 4), "weight_hh_l0", nn.Tanh())
     for layer in own, parametrizations.orthogonal(nn.GRU(3, 4), "weight_hh_l0"):
@@ -295,6 +308,15 @@ def test_an_exported_program_is_named(path):
     torch.export.save(torch.export.export(Policy(nn.GRU(3, 4)), (X,)), pt2 := f"{path}2")
     with pytest.raises(ValueError, match=r"\.pt2 archive.*state_dict\(\)"):
         recurra.load(pt2)
+
+
+@pytest.mark.slow
+def test_sileros_own_archive(path):
+    path.write_bytes(onnx_real.silero(suffix=".jit"))
+    cell, x = nn.LSTMCell(128, 128), torch.randn(1, 2, 128)
+    cell.load_state_dict(torch.jit.load(path)._model_8k.decoder.rnn.state_dict())
+    net = recurra.load(path, "_model_8k", backend="reference")
+    assert_close(net(x.numpy())[0][0], cell(x[0])[0].detach().numpy())
 
 
 @pytest.mark.slow

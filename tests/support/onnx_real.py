@@ -15,10 +15,10 @@ import numpy as np
 import downloads
 
 
-def silero(name="silero_vad"):
+def silero(name="silero_vad", suffix=".onnx"):
     """Silero VAD, by the Silero team (MIT)."""
     sha256 = "7b7f5436cfcb02fae583a05b512ea96467fd449fe54cb49a5e4f06c51a1e43b8"
-    return _from_wheel("silero-vad", "6.2.3", sha256, f"silero_vad/data/{name}.onnx")
+    return _from_wheel("silero-vad", "6.2.3", sha256, f"silero_vad/data/{name}{suffix}")
 
 
 def ddddocr(name="common"):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -38,14 +39,18 @@ def opened_zip(path: str) -> Iterator[Model]:
         weights = zips.read(archive, "model.weights.h5")
     with blaming("its metadata.json is damaged"):
         version = str(json.loads(metadata).get("keras_version", "3"))
-    with hdf5.opened(io.BytesIO(weights)) as file:
+    with hdf5.opened(io.BytesIO(weights), weights) as file:
         yield _by_path(_configured(config, version), _cells_by_path(file))
 
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Model | NamedArrays]:
     """An HDF5 file that is not Keras's may still hold arrays with PyTorch's names."""
-    with open(path, "rb") as raw, hdf5.opened(raw) as file:
+    with (
+        open(path, "rb") as raw,
+        mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        hdf5.opened(raw, content) as file,
+    ):
         root = "model_weights" if file.names("model_weights", "layer_names") else ""
         if tops := file.names(root, "layer_names"):
             yield _legacy(file, root, tops)

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
+import mmap
+import struct
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -17,6 +19,8 @@ from recurra.loading.errors import Refusal, blaming
 MAX_OBJECTS = 1 << 16  # groups and datasets
 _MOST_INFLATION = 1032  # deflate's own limit
 _DAMAGED = "it is a truncated or damaged HDF5 file"
+_HEAP = b"GCOL\x01\0\0\0"  # starts a global heap, which holds strings. Its size follows
+_HEAP_OBJECT = struct.Struct("<H6xQ")  # an index, and a size. The heap's own header is as long
 
 
 class Hdf5File:
@@ -81,12 +85,28 @@ class Hdf5File:
 
 
 @contextlib.contextmanager
-def opened(file: IO[bytes]) -> Iterator[Hdf5File]:
-    size = file.seek(0, 2)
+def opened(file: IO[bytes], content: bytes | mmap.mmap) -> Iterator[Hdf5File]:
     with blaming(_DAMAGED):
+        _check_heaps(content)
         handle = h5py.File(file, "r")
     with handle:
-        yield Hdf5File(handle, size)
+        yield Hdf5File(handle, len(content))
+
+
+def _check_heaps(content: bytes | mmap.mmap) -> None:
+    """With one wrong size in a heap, HDF5 steps through it for ever, and ignores Ctrl-C."""
+    header, end = _HEAP_OBJECT.size, 0
+    while (start := content.find(_HEAP, end)) >= 0:
+        position = start + header
+        end = max(position, start + _HEAP_OBJECT.unpack_from(content, start)[1])
+        if end > len(content):  # HDF5 refuses this itself, if it is a heap at all
+            end = position
+        while position + header <= end:
+            index, size = _HEAP_OBJECT.unpack_from(content, position)
+            step = header + (size + 7) // 8 * 8 if index else size  # index 0 is the free space
+            if not header <= step <= end - position:
+                raise ValueError(f"its heap has an impossible size at byte {position:,}")
+            position += step
 
 
 def _text(value: str | bytes) -> str:
