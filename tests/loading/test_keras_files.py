@@ -33,6 +33,11 @@ def test_keras_2(name, suffix):
     assert_close(output(KERAS_2 / f"model{suffix}", name), RESULTS[name])
 
 
+def test_keras_2s_cudnn_layers():
+    path = KERAS_2 / "cudnn.h5"
+    assert_close(output(path, "GRU", x=output(path, "LSTM")), RESULTS["cudnn"])
+
+
 def test_the_stacks_are_listed():
     listed = r"3 recurrent layers.*\n  'both'  1 x bidirectional LSTM 3 -> 2\n  'inner.frozen'  2 x"
     with pytest.raises(ValueError, match=listed):
@@ -128,15 +133,19 @@ def test_pytorchs_names_in_hdf5(tmp_path, monkeypatch):
         recurra.load(path)
 
 
-def test_the_paths_of_early_versions_on_windows(tmp_path):
+def test_the_paths_of_keras_2_13_on_windows(tmp_path):
     with zipfile.ZipFile(KERAS_2 / "model.keras") as old, h5py.File(new := io.BytesIO(), "w") as to:
         with h5py.File(io.BytesIO(old.read("model.weights.h5"))) as weights:
-            weights.copy("layers/simple_rnn/cell", to, "layers\\simple_rnn\\cell")
+            folder = "_layer_checkpoint_dependencies"
+            for now, then in ("gru", "gru"), ("gru_1", "gru_2"):
+                early = "\\".join([folder, "sequential", folder, then, "cell"])
+                weights.copy(f"layers/sequential/layers/{now}/cell", to, early)
         to.flush()
         with zipfile.ZipFile(path := tmp_path / "model.keras", "w") as archive:
             archive.writestr("config.json", old.read("config.json"))
+            archive.writestr("metadata.json", old.read("metadata.json"))
             archive.writestr("model.weights.h5", new.getvalue())
-    assert_close(output(path, "leaky"), RESULTS["leaky"])
+    assert_close(output(path, "inner.frozen"), RESULTS["inner.frozen"])
 
 
 def saved(model, path):

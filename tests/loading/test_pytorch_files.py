@@ -19,12 +19,15 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import onnx_real
 import recurra
+import recurra.torch
 from nets import assert_close
 from processes import run_python
 from recurra.loading import select
 
 X = torch.linspace(-2, 2, 30).reshape(5, 2, 3).sin()
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore::DeprecationWarning", "error:the module at"
+)
 
 
 @pytest.fixture
@@ -165,6 +168,17 @@ def test_weights_within_an_object_and_a_module_beside_its_state_dict(path):
         recurra.load(path)
     torch.save(Trainer(layer.state_dict()), path)
     assert_same_layer(recurra.load(path, backend="reference", layout="batch_major"), layer)
+
+
+def test_a_module_of_another_class_is_not_taken_for_pytorchs_in_silence(path):
+    cell = recurra.cells.GRU(reset="before")
+    torch.save(layer := recurra.torch.Recurrent(cell, 3, 4), path)
+    with pytest.warns(UserWarning, match=r"Recurrent', whose equations are not read"):
+        recurra.load(path, backend="reference")
+    assert_same_layer(recurra.load(path, cell=cell, backend="reference"), layer)
+    for layer in recurra.torch.LSTM(3, 4), recurra.torch.GRUCell(3, 4):
+        torch.save(layer, path)
+        assert recurra.load(path, backend="reference").spec.hidden_size == 4
 
 
 class Marked(torch.Tensor):

@@ -73,7 +73,7 @@ def identified(path: str) -> Format:
         return _PYTORCH
     if head.startswith(b"\x89HDF"):
         return _HDF5
-    if len(head) < 9:
+    if len(head) < 9 and not head.startswith(b"{"):
         raise ValueError(f"it is truncated: it has {len(head)} bytes" if head else "it is empty")
     if reason := unread.of_start(head, path):
         raise ValueError(reason)

@@ -21,6 +21,7 @@ class NamedArrays(Mapping[str, Array]):
 
     readers: dict[str, Callable[[], Array]] = field(default_factory=dict)
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # of a Spec, by prefix
+    own_classes: dict[str, str] = field(default_factory=dict)  # of modules not from torch.nn
     unread: list[str] = field(default_factory=list)  # the names of further arrays
     left_out: list[str] = field(default_factory=list)  # other parts of the model, in phrases
 
@@ -42,6 +43,11 @@ def prefixes(arrays: Mapping[str, Any]) -> list[str]:
         raise ValueError(
             "its layers were quantized by PyTorch: load the original model with weight_dtype='int8'"
         )
+    if layer_prefixes(getattr(arrays, "unread", ())):
+        raise ValueError(
+            "its weights are pickled NumPy arrays, which are not read: save them as tensors, "
+            "or with numpy.savez"
+        )
     raise ValueError(
         "it has neither a spec nor weights with PyTorch's names, such as weight_ih_l0; "
         f"its arrays are {reprlib.repr(list(arrays))}"
@@ -62,8 +68,14 @@ def read(
     left_out = [f"the arrays {listing(others)}"] if others else []
     options = {**told.options.get(prefix, {}), **overrides}
     own_cell = options.pop("cell", None)
-    layer = read_state_dict(arrays, prefix, own_cell if cell is None else cell, options)
-    return Selection(*layer, left_out=left_out + told.left_out)
+    spec, weights = read_state_dict(arrays, prefix, own_cell if cell is None else cell, options)
+    warnings = []
+    if cell is None and (kind := told.own_classes.get(prefix)):
+        warnings.append(
+            f"the module at {prefix!r} is a {kind!r}, whose equations are not read. By its weights "
+            f"it is taken for {spec.cell!r}: pass cell=, and any other options of its own"
+        )
+    return Selection(spec, weights, warnings, left_out + told.left_out)
 
 
 def _lies_at(prefix: str, name: str) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 from tensorflow import keras
 
 HERE, layers = Path(__file__).parent, keras.layers
@@ -25,4 +26,15 @@ model.save(HERE / "model.h5")
 model.save(HERE / "model.keras")
 model.save_weights(HERE / "weights.h5")
 data = 3 * np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
-np.savez(HERE / "results.npz", x=data, **model.predict(data))
+results = model.predict(data)
+
+# The CuDNN layers run only on a GPU, but Keras converts their weights for the plain ones.
+old = tf.compat.v1.keras.layers
+cudnn = keras.Sequential([keras.Input((None, 3))])
+plain = keras.Sequential([keras.Input((None, 3))])
+for name, units in ("LSTM", 4), ("GRU", 2):
+    cudnn.add(getattr(old, f"CuDNN{name}")(units, name=name, **options))
+    plain.add(getattr(layers, name)(units, name=name, **options))
+cudnn.save(HERE / "cudnn.h5")
+plain.load_weights(HERE / "cudnn.h5")
+np.savez(HERE / "results.npz", x=data, cudnn=plain.predict(data), **results)

@@ -181,7 +181,7 @@ class Reader:
                 config[key] = OLD_HARD_SIGMOID
         self.places.append(place := Place(f"{scope.path}vars", scope.names[0], scope.frozen, []))
         kind = entry["class_name"]
-        plain = kind.removesuffix("Cell")
+        plain = kind.removesuffix("Cell").removeprefix("CuDNN")
         return StoredCell(place.weights, plain if plain in GATES else kind, config)
 
 

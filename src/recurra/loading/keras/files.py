@@ -21,7 +21,8 @@ MAX_CONFIG_BYTES = 1 << 24
 Cells = dict[str, list[Callable[[], Array]]]  # each cell's weights, by its path in the file
 
 _VARIABLE = re.compile(r"((?:.*/)?cell(?:/cells/\w+)?/vars)/(\d{1,3})")
-_PLUMBING = re.compile(r"\b(layers|_layer_checkpoint_dependencies|cells?)/|/?cell/vars$|/vars$")
+_EARLY_FOLDER = re.compile(r"_layer_checkpoint_dependencies/(\w+?)(?:_(\d{1,9}))?/")
+_PLUMBING = re.compile(r"\b(layers|cells?)/|/?cell/vars$|/vars$")
 _LEGACY_VARIABLE = re.compile(r"(.*/|)(kernel|recurrent_kernel|bias)(?:_\d+)?(?::\d+)?")
 _UNCONFIGURED = (
     "has weights but no configuration in the file, so Keras's defaults are assumed: "
@@ -73,14 +74,19 @@ def _cells_by_path(file: hdf5.Hdf5File) -> Cells:
     found = [match for name in file.datasets if (match := _VARIABLE.fullmatch(name))]
     cells: Cells = {}
     for match in sorted(found, key=lambda match: int(match[2])):
-        cells.setdefault(match[1], []).append(file.datasets[match[0]])
+        cells.setdefault(_EARLY_FOLDER.sub(_folder, match[1]), []).append(file.datasets[match[0]])
     return cells
+
+
+def _folder(early: re.Match[str]) -> str:
+    """Keras 2.13 kept the layers under another name, and counted each with weights twice."""
+    return f"layers/{early[1]}_{int(early[2]) // 2}/" if early[2] else f"layers/{early[1]}/"
 
 
 def _by_path(reader: Reader, cells: Cells) -> Model:
     """Keras 3's layout, which the last versions of Keras 2 have too."""
     if reader.places and not any(place.path in cells for place in reader.places) and cells:
-        reader = Reader(reader.is_keras_2)  # Keras 2.13 and earlier chose other paths
+        reader = Reader(reader.is_keras_2)  # a subclass may keep its layers elsewhere
     for place in reader.places:
         place.weights.extend(cells.pop(place.path, ()))
     names = {_PLUMBING.sub("", path).replace("/", "."): one for path, one in cells.items()}

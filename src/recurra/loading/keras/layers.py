@@ -98,6 +98,8 @@ def _single(stored: StoredCell) -> tuple[Spec, Weights]:
         raise ValueError(f"expected two kernels and perhaps a bias, got the shapes {shapes[:4]}")
     units, columns = shapes[1]
     kind = stored.kind or cells.kind_with(columns / units)
+    if shapes[2:] == [(2 * columns,)] and kind != "SimpleRNN":
+        arrays = _from_cudnn(kind, *arrays)
     if len(arrays) == 3:
         reset_after = arrays[2].ndim == 2
     else:  # it came with Keras 2.1.5, and is the default since 3
@@ -108,6 +110,16 @@ def _single(stored: StoredCell) -> tuple[Spec, Weights]:
     spec = Spec(usual, shapes[0][0], units, bias=bias, dtype=dtype)
     cell = cells.cell_of(kind, stored.config, reset_after)
     return replace(spec, cell=cell), imported(spec, arrays, "keras")
+
+
+def _from_cudnn(kind: str, kernel: Array, recurrent: Array, bias: Array) -> list[Array]:
+    """`CuDNNLSTM` and `CuDNNGRU` have two biases, and each gate's matrix in cuDNN's order."""
+    plain = [
+        np.hstack([gate.reshape(gate.shape[::-1]).T for gate in np.hsplit(one, cells.GATES[kind])])
+        for one in (kernel, recurrent)
+    ]
+    biases = bias.reshape(2, -1)
+    return [*plain, biases if kind == "GRU" else biases.sum(0)]
 
 
 def stacks(model: Model) -> tuple[dict[str, list[Layer]], dict[str, str]]:

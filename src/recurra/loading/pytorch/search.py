@@ -1,6 +1,7 @@
 """Finds the tensors of an unpickled checkpoint, and names them as a state dict would."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_DEPTH = 16
 _MAX_WORK = 1 << 27  # characters of names; a pickle can repeat a long key or list at no cost
 _ITEM_WORK = 8  # what looking at an item counts for
 _NUMPY_ARRAYS = ("multiarray._reconstruct", "numeric._frombuffer")
+_STOCK_CLASS = re.compile(r"(__torch__\.)?torch\.nn\.|recurra\.torch\.[\w.]*Cell$")
 _ONE_GATE = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "tanh": "tanh", "relu": "relu"}
 
 ClassOptions = Callable[[str], Mapping[str, Any]]  # the constants of a TorchScript class, by name
@@ -53,7 +55,10 @@ def _search(root: Any, class_options: ClassOptions, in_objects: bool) -> NamedAr
         if (members := _members(value)) is not None:
             work += _ITEM_WORK * len(value.state)
             if "parametrizations" in members or any(k.startswith("weight_ih") for k in members):
-                found.options[name] = spec_options({**class_options(value.name), **value.state})
+                attributes = {**class_options(value.name), **value.state}
+                found.options[name] = spec_options(attributes)
+                if "mode" not in attributes and not _STOCK_CLASS.match(value.name):
+                    found.own_classes[name] = value.name[:200]
             children = members.items()
         elif in_objects and isinstance(value, Call) and id(value) not in entered:
             entered.add(id(value))
