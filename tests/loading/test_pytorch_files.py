@@ -250,6 +250,14 @@ def test_pickles_that_would_cost_pythons_unpickler_dearly(path, monkeypatch):
         assert "damaged" not in str(caught.value)
 
 
+def test_a_member_longer_than_its_zip_file(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", b"N.")
+        archive.infolist()[0].compress_size = 1 << 30
+    with pytest.raises(ValueError, match="longer than the file"):
+        recurra.load(path)
+
+
 def pruned(layer, name):
     return prune.l1_unstructured(layer, name, 0.4)
 

@@ -31,6 +31,8 @@ def read(archive: zipfile.ZipFile, name: str, limit: int | None = None) -> bytes
         member = copy.copy(archive.getinfo(name))
     if member.flag_bits & _ENCRYPTED or member.compress_type not in _METHODS:
         raise Refusal(f"its member {name!r} is encrypted, or compressed by an unknown method")
+    if member.header_offset + member.compress_size > archive.start_dir:
+        raise ValueError(f"{_DAMAGED}: its member {name!r} is longer than the file")
     if limit is not None and member.file_size > limit:
         raise Refusal(f"its member {name!r} has {member.file_size:,} bytes; the limit is {limit:,}")
     require_memory(f"its member {name!r}", member.file_size)
