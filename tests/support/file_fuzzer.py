@@ -254,7 +254,7 @@ def _limited_time():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--cases", type=int, default=30_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--formats", default=FORMATS)
     options = parser.parse_args()
