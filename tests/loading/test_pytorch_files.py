@@ -83,7 +83,7 @@ WHOLE_MODELS = {
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("form", WHOLE_MODELS)
-@pytest.mark.parametrize("kind", slow_but(LAYERS, "gru", "relu cell"))
+@pytest.mark.parametrize("kind", slow_but(LAYERS, "gru"))
 def test_whole_models(kind, form, path):
     model = Policy(LAYERS[kind]()).eval()
     WHOLE_MODELS[form](model, X[0] if "cell" in kind else X, path)
@@ -137,7 +137,7 @@ class MakesFolder:
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize("protocol", [1, 2, 4, 5])
+@pytest.mark.parametrize("protocol", slow_but([1, 2, 4, 5], 2, 4))
 def test_foreign_objects_are_passed_over_and_never_run(protocol, zipped, path):
     layer, trap = nn.LSTM(3, 4), MakesFolder(path.with_name("made"))
     notes = Attributes(
@@ -316,6 +316,7 @@ def test_what_a_state_dict_does_not_tell(path):
             recurra.from_state_dict(layer.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_quantized_model_is_named(path):
     model = torch.ao.quantization.quantize_dynamic(Policy(nn.LSTM(3, 4)), {nn.LSTM})
