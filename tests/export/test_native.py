@@ -157,3 +157,17 @@ def test_the_same_net_gives_the_same_files(tmp_path):
     net = nets.random_net(cells.LSTM(), "reference")
     first = [path.read_bytes() for path in c_library(net, tmp_path)]
     assert [path.read_bytes() for path in c_library(net, tmp_path)] == first
+
+
+@recurra.cell
+def reuses_a_matrix(p, x, h):
+    return math.tanh(h + sum(math.tanh(p.linear("w", part)) for part in x.split(4)))
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "float16"])
+def test_a_matrix_that_a_cell_reuses_is_stored_once(weight_dtype, tmp_path):
+    net = nets.random_net(reuses_a_matrix, "reference", 512, 128, weight_dtype=weight_dtype)
+    size = c_library(net, tmp_path)[0].stat().st_size
+    assert size < 2 * 128 * 128 * (2 if weight_dtype else 4)
+    x = nets.random_input(net, 11, 1)
+    nets.assert_close(exported.run(net, tmp_path, x), net(x))

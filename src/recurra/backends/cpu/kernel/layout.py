@@ -106,6 +106,7 @@ class KernelLayout:
         self.home: dict[OpNode, Place] = {}
         self.stores: dict[tuple[FusedLoop, OpNode], list[Place]] = defaultdict(list)
         self.panels: dict[Products, Panels] = {}
+        self._packed: dict[object, Place] = {}
         self._sizes = dict.fromkeys(SPACES, 0)
         self.scalars = {name: self._reserve("packed", 1) for name in self.step.scalars}
         self._l2_bytes = hardware.l2_bytes
@@ -274,8 +275,12 @@ class KernelLayout:
             form = in_cache(form, self.isa) if self._fits_l2 else form
             panels = shaped(one, vectors, form, self.isa, self._register_lanes // self.lanes)
         columns = panels.number * panels.width
-        packed = self._reserve("packed", columns * panels.depth + gates * self.in_place)
-        self.panels[one] = panels._replace(offset=packed.offset)
+        key = panels, tuple((node.attr, node.width, node.args[0].width) for node in one.nodes)
+        if key not in self._packed:  # a matrix that a cell uses again is stored once
+            self._packed[key] = self._reserve(
+                "packed", columns * panels.depth + gates * self.in_place
+            )
+        self.panels[one] = panels._replace(offset=self._packed[key].offset)
 
         states = [place for place in results[first] if place.space == "new"]
         if gates == 1 and space == "step" and states and columns == vectors:
