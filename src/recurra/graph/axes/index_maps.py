@@ -6,6 +6,7 @@ windows, and two maps in a row are one map.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -25,11 +26,14 @@ class IndexMap(NamedTuple):
         return cls((0,) * rank, tuple(tuple(int(k == a) for k in range(rank)) for a in axes))
 
     @classmethod
+    @functools.cache
     def identity(cls, rank: int) -> IndexMap:
         return cls.of_axes(range(rank), rank)
 
     def then(self, other: IndexMap) -> IndexMap:
         """This map, followed by one whose source is this one's target."""
+        if other is IndexMap.identity(len(self.origin)):
+            return self
 
         def moved(index: Sequence[int]) -> tuple[int, ...]:
             pairs = [(i, step) for i, step in zip(index, other.steps, strict=True) if i]

@@ -79,7 +79,8 @@ class Shaped(NamedTuple):
 
     def as_node(self, shape: Shape) -> OpNode:
         """A node of the same elements with just the axes of `shape`."""
-        return _merged(self.reshape(shape).node, tuple(n for n in shape if n != 1))
+        own = tuple(n for n in shape if n != 1)
+        return self.node if own == self.node.shape else _merged(self.reshape(shape).node, own)
 
     def permute(self, axes: Sequence[int]) -> Shaped:
         axes, strides = [*map(self.axis, axes)], row_major(self.shape)

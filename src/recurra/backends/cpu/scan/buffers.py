@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from recurra.backends.cpu.scan.halves import Halves
 from recurra.graph.axes.index_maps import IndexMap
 from recurra.graph.nodes import Shape
 
@@ -47,6 +48,7 @@ class Buffer:
     panels: Panels | None = None
     home: Buffer | None = None  # whose memory it is
     shift: int = 0  # its step 0 is this step of that memory
+    halves: Halves | None = None  # how a packed copy is stored, if in 16 bits
     start: int = 0  # of a port that holds several values: the elements ahead of this one
 
     @property

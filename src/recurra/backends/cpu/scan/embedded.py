@@ -14,6 +14,7 @@ import numpy as np
 from recurra.backends.cpu import hardware
 from recurra.backends.cpu.scan import plan
 from recurra.backends.cpu.scan.buffers import Space
+from recurra.backends.cpu.scan.halves import holds
 from recurra.backends.cpu.scan.kernel import Number, TileCode
 from recurra.backends.cpu.scan.launch import ScanKernel
 from recurra.base.checks import Array
@@ -27,7 +28,8 @@ class EmbeddedScan:
     """`parameters` has the VECTOR leaves, which are fixed for good.
 
     `weights` holds all that the code reads of them. `scratch_bytes` is what it needs to work in.
-    Both should start on a cache line.
+    Both should start on a cache line. A float32 matrix that the 16-bit `weight_dtype` holds exactly
+    is stored in it.
     """
 
     def __init__(
@@ -37,8 +39,11 @@ class EmbeddedScan:
         machine: hardware.Hardware,
         parameters: Mapping[str, Array],
         one_step: bool = False,
+        weight_dtype: str | None = None,
     ) -> None:
-        options = plan.Options(dtype, None, one_step, one_row=True)
+        held = (n for n, a in parameters.items() if weight_dtype and holds(weight_dtype, a))
+        narrow = tuple((name, str(weight_dtype)) for name in held)
+        self.options = options = plan.Options(dtype, None, one_step, True, narrow)
         self._whole = plan.plan(recurrence, machine, options)
         self._plan, self._itemsize = self._whole.forward, np.dtype(dtype).itemsize
         self._tiles = math.prod(self._plan.tile_counts)

@@ -19,6 +19,7 @@ from recurra.backends.cpu.scan.buffers import (
     strides_in_order,
 )
 from recurra.backends.cpu.scan.fusion import ROW_AXIS, STEP_AXIS, Nest, Term, copying
+from recurra.backends.cpu.scan.halves import Halves
 from recurra.graph.axes.index_maps import IndexMap, dot
 from recurra.graph.operations import Cost, Op
 
@@ -73,6 +74,7 @@ class LoopPlanner:
     row_lanes: int = 0  # if not 0, scratch holds so many rows side by side, innermost
     one_row: bool = False
     one_step: bool = False
+    narrow: Mapping[str, Halves] = field(default_factory=dict)  # how some ports are packed
     packings: list[Loops] = field(default_factory=list)  # copies of invariants that nests asked for
     _packed: dict[object, Buffer] = field(default_factory=dict)
 
@@ -130,6 +132,7 @@ class LoopPlanner:
         if (key := (source, own, panel)) not in self._packed:
             has_rows = access.buffer.has_rows
             copy = Buffer(Space.SCRATCH if has_rows else Space.PACKED, own, has_rows)
+            copy.halves = self.narrow.get(access.buffer.port)
             copy.strides = strides_in_order((*own[:-1], panel or own[-1]), range(len(own)))
             if panel:
                 copy.panels = Panels(len(own) - 1, panel, math.prod(own[:-1]) * panel)
@@ -243,6 +246,8 @@ class _Attempt:
             return False
         if self.planner.row_lanes:
             return False
+        if self.reduced and access.buffer.port in self.planner.narrow:
+            return True
         streams = self.vector not in self.reduced and self.reduced & {*access.map.moving}
         return (
             bool(streams and not access.buffer.has_rows)

@@ -68,11 +68,20 @@ def allocated(sections: Sections, tile_counts: tuple[int, ...], hardware: Hardwa
     )
 
     starts, ends, line = {}, dict.fromkeys(Space, 0), LINE // planner.itemsize
+    sizes = {}
     for buffer in buffers:
-        starts[buffer], size = ends[buffer.space], buffer.size
+        size = -(-buffer.size // 2) if buffer.halves else buffer.size
         if buffer.has_rows:  # a chunk's states have one step more than it
             size = planner.row_stride(buffer) * (rows + records * buffer.has_steps)
-        ends[buffer.space] += -(-size // line) * line
+        sizes[buffer] = -(-size // line) * line
+    if planner.one_row and planner.one_step:  # a whole model has hundreds of values in one step
+        lasting = {*_buffers([*sections.prepare, *sections.enter, *sections.leave, *hoisted])}
+        passing = {b: sizes[b] for b in own if b not in lasting and not b.has_steps}
+        starts = _overlaid(each_step, passing)
+        ends[Space.SCRATCH] = max((at + sizes[b] for b, at in starts.items()), default=0)
+    for buffer in (buffer for buffer in buffers if buffer not in starts):
+        starts[buffer] = ends[buffer.space]
+        ends[buffer.space] += sizes[buffer]
     per_row = planner.row_lanes or 1
     return KernelPlan(
         sections,
@@ -86,6 +95,24 @@ def allocated(sections: Sections, tile_counts: tuple[int, ...], hardware: Hardwa
         sum(_cycles(loops, per_row) for loops in (*each_step, *hoisted)),
         sum(_cycles(loops, per_row) for loops in (*sections.enter, *sections.leave)),
     )
+
+
+def _overlaid(nests: list[Loops], sizes: Mapping[Buffer, int]) -> dict[Buffer, int]:
+    """Starts for some buffers: each takes the first room that no buffer in use has."""
+    used = [[buffer for buffer in _buffers([loops]) if buffer in sizes] for loops in nests]
+    last = {buffer: k for k, buffers in enumerate(used) for buffer in buffers}
+    starts: dict[Buffer, int] = {}
+    live: list[Buffer] = []
+    for k, buffers in enumerate(used):
+        for buffer in (buffer for buffer in buffers if buffer not in starts):
+            start = 0
+            for other in sorted(live, key=starts.__getitem__):
+                if start + sizes[buffer] > starts[other]:
+                    start = max(start, starts[other] + sizes[other])
+            starts[buffer] = start
+            live.append(buffer)
+        live = [buffer for buffer in live if last[buffer] > k]
+    return starts
 
 
 def _cycles(loops: Loops, row_lanes: int) -> float:

@@ -19,7 +19,7 @@ from recurra.backends.cpu.scan.loops import Amount, Dynamic, Loops
 from recurra.graph.operations import Cost, Op
 from recurra.jit import ir
 from recurra.jit.flow import Module, Variable, either, loop, when
-from recurra.jit.ir import I32, I64, PTR, VOID, IrValue, Pointer, Type
+from recurra.jit.ir import I16, I32, I64, PTR, VOID, IrValue, Pointer, Type
 
 Number = IrValue | int
 Stream = tuple[Buffer, tuple[Amount, ...]]  # accesses that differ only by a constant share one
@@ -48,13 +48,16 @@ def call_nest(
     amounts = [*loops.extents, *(stride for _, strides in offsets for stride in strides)]
     names = list(dict.fromkeys(a.name for a in amounts if isinstance(a, Dynamic)))
 
+    def typed(buffer: Buffer, address: IrValue) -> Pointer:
+        return Pointer(address, I16 if buffer.halves else element)
+
     def emit(*args: IrValue) -> None:
-        pointers = {s: Pointer(a, element) for s, a in zip(offsets, args, strict=False)}
+        pointers = {s: typed(s[0], a) for s, a in zip(offsets, args, strict=False)}
         numbers = dict(zip(names, args[len(offsets) :], strict=True))
         _Writer(loops, element, offsets, numbers).write(pointers)
 
     function = module.define([PTR] * len(offsets) + [I64] * len(names), emit)
-    starts = [start_of(buffer) + offset for (buffer, _), offset in offsets.items()]
+    starts = [typed(buffer, start_of(buffer)) + offset for (buffer, _), offset in offsets.items()]
     ir.call(VOID, function, *starts, *map(number, names))
 
 
@@ -235,6 +238,8 @@ class _Writer:
             value = ir.const(self.type, term.attr)
         elif term.op is Op.SAVED:
             value = self._load(*self._place(term.attr, spot, scope), count)
+            if halves := term.attr.buffer.halves:
+                value = halves.widened(value)
         elif term.op is Op.TAKE:
             places = self._indexed(term.attr[0], term.attr[1], term.args[0], spot, count, scope)
             value = (
@@ -285,9 +290,9 @@ class _Writer:
         return self._gathered([pointer + k * stride for k in range(count)])
 
     def _gathered(self, places: list[Pointer]) -> IrValue:
-        value = ir.const(self.type, 0)
+        value = ir.const(places[0].element.times(self.loops.lanes), 0)
         for k, pointer in enumerate(places):
-            value = ir.instruction(self.type, f"insertelement {value}, {pointer.load()}, i32 {k}")
+            value = ir.instruction(value.type, f"insertelement {value}, {pointer.load()}, i32 {k}")
         return value
 
     def _store(
@@ -300,6 +305,8 @@ class _Writer:
             if statement.lookup
             else self._place(statement.to, spot, scope)
         )
+        if halves := statement.to.buffer.halves:
+            value = halves.narrowed(value)
         if not isinstance(places, list):
             pointer, stride = places
             if isinstance(stride, int) and stride == 1:

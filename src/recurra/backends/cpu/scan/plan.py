@@ -16,6 +16,7 @@ from typing import NamedTuple
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.scan.buffers import Access, Buffer, Space, strides_in_order
 from recurra.backends.cpu.scan.fusion import Write
+from recurra.backends.cpu.scan.halves import Halves
 from recurra.backends.cpu.scan.loops import LoopPlanner
 from recurra.backends.cpu.scan.memory import KernelPlan, allocated
 from recurra.backends.cpu.scan.sections import Sections, scratch
@@ -41,6 +42,7 @@ class Options(NamedTuple):
     wanted: frozenset[str] | None = None  # the leaves that need gradients; None for inference
     one_step: bool = False  # it is tuned for calls of one step, and takes each step by itself
     one_row: bool = False  # it takes each row by itself
+    narrow: tuple[tuple[str, str], ...] = ()  # VECTOR leaves, each with a 16-bit type that holds it
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class _Planner:
     ) -> None:
         self.tiling, self.hardware, self.options = tiling, hardware, options
         self.settings = hardware.isa, itemsize, row_lanes, options.one_row, options.one_step
+        self.narrow = {name: Halves(dtype, hardware.isa) for name, dtype in options.narrow}
         self.constants: dict[str, list[int]] = {}
         self.overwritten: set[str] = set()
         positions = {
@@ -156,7 +159,7 @@ class _Planner:
 
     def _sections(self, roots: list[OpNode], given: Mapping[OpNode, Buffer]) -> Sections:
         """Sections that know the leaves under `roots`, and have computed the invariants."""
-        sections = Sections(LoopPlanner(*self.settings), dict(given))
+        sections = Sections(LoopPlanner(*self.settings, self.narrow), dict(given))
         for node in ordered(roots, given):
             if node.op is Op.STATE:
                 sections.known[node] = scratch(node.shape)
