@@ -17,12 +17,17 @@ def test_the_numbers_are_onnxs():
     def number(message, name):
         return message.DESCRIPTOR.fields_by_name[name].number
 
+    data = "dims float_data int32_data int64_data raw_data double_data"
     for message, names, numbers in [
         (onnx.GraphProto, "node name initializer input output value_info", schema.GraphField),
         (onnx.NodeProto, "input output name op_type attribute domain", schema.NodeField),
         (onnx.AttributeProto, "name f i s t g floats ints strings type", schema.AttributeField),
         (onnx.ModelProto, "ir_version graph opset_import functions", schema.ModelField),
-        (onnx.TensorProto, "data_type name external_data data_location", schema.TensorField),
+        (
+            onnx.TensorProto,
+            f"data_type name external_data data_location {data}",
+            schema.TensorField,
+        ),
     ]:
         ours = [value for key, value in vars(numbers).items() if key.isupper()]
         assert ours == [number(message, name) for name in names.split()]

@@ -86,7 +86,8 @@ def _ports(name: str, settings: Settings) -> Ports:
     return Ports(inputs, outputs, sizes_of(settings))
 
 
-def _activations(name: str, settings: Settings, directions: int) -> list[Activation]:
+def activations_in(name: str, settings: Settings, directions: int) -> list[Activation]:
+    """Those of each direction in turn."""
     usual = [*OPTIONS[name].values()] * directions
     names = settings["activations"] or usual
     alphas, betas = settings["activation_alpha"], settings["activation_beta"]
@@ -116,7 +117,7 @@ def _cell(name: str, settings: Settings, activations: list[Activation], peephole
 def _build(
     name: str, settings: Settings, sizes: Mapping[str, int], arrays: Weights, dtype: str
 ) -> tuple[Spec, Weights]:
-    activations, count = _activations(name, settings, sizes["D"]), len(OPTIONS[name])
+    activations, count = activations_in(name, settings, sizes["D"]), len(OPTIONS[name])
     cells = [
         _cell(name, settings, activations[start : start + count], "P" in arrays)
         for start in range(0, len(activations), count)

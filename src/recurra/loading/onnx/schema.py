@@ -28,6 +28,7 @@ class AttributeField:
 
 class TensorField:
     TYPE, NAME, EXTERNAL_DATA, LOCATION = 2, 8, 13, 14
+    DIMENSIONS, FLOATS, INT32S, INT64S, RAW, DOUBLES = 1, 4, 5, 7, 9, 10
 
 
 class EntryField:
@@ -43,6 +44,7 @@ class DimensionField:
     SIZE, NAME = 1, 2
 
 
+ELEMENT_TYPE_FIELD = 1  # of a tensor's type
 ELEMENT_TYPES = {
     "float32": 1,
     "uint8": 2,

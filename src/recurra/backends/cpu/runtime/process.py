@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class _MethodDefinition(ctypes.Structure):
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def python_function(address: int, own: object) -> Callable[..., Any]:
+    """Generated code as a function. It gets `own`, the arguments' addresses and their number."""
+    pointer, item = ctypes.c_void_p, ctypes.py_object
+    new_function = _python("PyCFunction_NewEx", item, pointer, item, item)
+    method = _MethodDefinition(b"run", address, _FASTCALL)  # kept alive as the function's module
+    return cast(Callable[..., Any], new_function(ctypes.byref(method), own, method))
 
 
 class Runtime:
@@ -65,11 +73,8 @@ class Runtime:
         )
         self._host = np.frombuffer(host, np.uint64)
         self.host_address, self.job_address = self._host.ctypes.data, self._library.addresses["job"]
-        self._method = _MethodDefinition(b"run", self._library.addresses["run"], _FASTCALL)
-        pointer, item = ctypes.c_void_p, ctypes.py_object
-        new_function = _python("PyCFunction_NewEx", item, pointer, item, pointer)
-        self.run: Callable[..., None] = new_function(ctypes.byref(self._method), self._host, None)
-        _python("Py_IncRef", None, item)(self)  # workers run this code until the process ends
+        self.run = python_function(self._library.addresses["run"], self._host)
+        _python("Py_IncRef", None, ctypes.py_object)(self)  # workers run this code to the very end
         system.at_fork(after_in_child=self._forget_workers)
 
     def ensure_threads(self, count: int) -> None:

@@ -19,13 +19,16 @@ ENTRIES = ("run", "worker", "job")
 _SLOTS_ON_STACK = 128  # a deep stack of layers has thousands, for its weights
 
 
-class _Array(Record):
+class NumpyArray(Record):
     """A NumPy array, after the object header."""
 
     data = Address()
     axes = Integer()  # 32 bits, and padding
     shape = Address(I64)
     strides = Address(I64)
+    base = Address()
+    dtype = Address()
+    flags = Integer()  # 32 bits, and padding
 
 
 def generate(target: Target) -> Module:
@@ -41,12 +44,16 @@ def generate(target: Target) -> Module:
     return module
 
 
-def _array(item: IrValue) -> _Array:
-    return _Array(Pointer(item) + object.__basicsize__)
+def numpy_array(item: IrValue) -> NumpyArray:
+    return NumpyArray(Pointer(item) + object.__basicsize__)
+
+
+def type_of(item: IrValue) -> IrValue:
+    return Pointer(Pointer(item) + object.__basicsize__, PTR)[-1]
 
 
 def _emit_run(launch: IrValue, host_object: IrValue, arguments: IrValue, count: IrValue) -> IrValue:
-    host, words = abi.Host(_array(host_object).data), len(abi.SlotRecord.fields)
+    host, words = abi.Host(numpy_array(host_object).data), len(abi.SlotRecord.fields)
     slots, result = Variable(stack(I64, words * _SLOTS_ON_STACK)), Variable(host.none)
     with when(many := count > _SLOTS_ON_STACK):
         slots.set(invoke(PTR, host.allocate, count * (8 * words)))
@@ -70,12 +77,11 @@ def _run(launch: IrValue, host: abi.Host, items: Pointer, count: IrValue, slots:
         item, slot = items[k], call.slot(k - 1)
         slot.data = const(PTR, 0)
         with when(item.differs(host.none)):
-            kind = Pointer(Pointer(item) + object.__basicsize__, PTR)[-1]
-            for is_address in either(kind.equals(host.integer_type)):
+            for is_address in either(type_of(item).equals(host.integer_type)):
                 if is_address:
                     slot.data = invoke(PTR, host.integer_value, item)
                 else:
-                    _describe(slot, _array(item))
+                    _describe(slot, numpy_array(item))
 
     state = Variable(const(PTR, 0))
     with when(call.releases_gil.differs(0)):
@@ -85,7 +91,7 @@ def _run(launch: IrValue, host: abi.Host, items: Pointer, count: IrValue, slots:
         invoke(VOID, host.restore_thread, state.value)
 
 
-def _describe(slot: abi.SlotRecord, array: _Array) -> None:
+def _describe(slot: abi.SlotRecord, array: NumpyArray) -> None:
     """Fills a slot from a NumPy array. An array of two axes is one step."""
     axes = array.axes.convert("trunc", I32).convert("zext", I64)
     slot.data, slot.step_stride = array.data, 0
