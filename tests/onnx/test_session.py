@@ -62,14 +62,15 @@ def test_the_other_ways_to_run():
     assert_agree(session.run(None, feed), expected)
 
 
-def test_a_run_calls_no_python_of_ours():
+def test_a_node_calls_no_python_of_ours():
     session, feed, files = ours(RAGGED.model()), RAGGED.feed(), set()
     sys.setprofile(lambda frame, event, _: event == "call" and files.add(frame.f_code.co_filename))
     try:
         session.run(None, feed)
     finally:
         sys.setprofile(None)
-    assert files and all("onnxruntime" in file or "<" in file for file in files)
+    others = {file for file in files if "onnxruntime" not in file and "<" not in file}
+    assert others == {InferenceSession.run.__code__.co_filename}  # which passes the call on
 
 
 @pytest.mark.parametrize(
@@ -246,8 +247,12 @@ def test_errors_in_the_model_are_onnx_runtimes_own(tmp_path):
 
 def test_a_model_with_no_recurrent_node_is_reported(caplog):
     text = '<ir_version: 8, opset_import: ["" : 14]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
-    session = InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options())
-    assert session.run(None, {"x": np.ones(1, np.float32)}) == [-1] and not session.explain()
+    model = onnx.parser.parse_model(text).SerializeToString()
+    session = InferenceSession(model, options(), weight_dtype="int8")
+    assert session.run(None, {"x": np.ones(1, np.float32)}) == [-1]
+    assert (
+        str(*session.explain()) == "Model 'every feed': left, as whole models have no int8 weights"
+    )
     assert caplog.messages == ["the model has no RNN, GRU or LSTM node, so it runs as stock"]
 
 

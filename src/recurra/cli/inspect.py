@@ -12,7 +12,7 @@ from recurra.base.limits import MAX_THREADS
 from recurra.base.timing import in_turns
 from recurra.cli.benchmark.report import duration
 from recurra.cli.common import contents
-from recurra.cli.common.nets import pairs
+from recurra.cli.common.nets import SHAPE_HELP, pairs
 from recurra.cli.common.output import JsonFlag
 
 
@@ -20,10 +20,7 @@ def inspect(
     model: Annotated[Path, typer.Argument(metavar="FILE", exists=True)],
     shape: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME=SIZES",
-            help="The shape of an input, as in x=100,1,40, or a named size, as in batch=1.",
-        ),
+        typer.Option(metavar="NAME=SIZES", help=SHAPE_HELP),
     ] = None,
     value: Annotated[
         list[str] | None,
@@ -51,9 +48,14 @@ def inspect(
     facts: dict[str, Any] = {"nodes": subject.nodes()}
     console = Console(markup=False, highlight=False, emoji=False, quiet=as_json)
     _print_nodes(console, facts["nodes"])
-    if facts["nodes"]:
-        shapes, values = pairs("--shape", shape), pairs("--value", value)
+    shapes, values = pairs("--shape", shape), pairs("--value", value)
+    try:
         feed = feeds.made(subject.ours.get_inputs(), shapes, values, subject.length_inputs())
+    except (ValueError, TypeError) as error:
+        if facts["nodes"] or shapes or values:
+            raise
+        console.print(f"It was not run: {error}", soft_wrap=True)
+    else:
         facts |= subject.compared(feed)
         facts["seconds"] = in_turns(subject.runs(feed), seconds)
         _print_run(console, facts)
@@ -67,7 +69,7 @@ def _table(*headers: str) -> Table:
 
 def _print_nodes(console: Console, nodes: list[dict[str, Any]]) -> None:
     if not nodes:
-        console.print("The model has no RNN, GRU or LSTM node, so Recurra would change nothing.")
+        console.print("The model has no RNN, GRU or LSTM node.")
     for node in nodes:
         sizes = " -> ".join(str(node[size] or "?") for size in ("input_size", "hidden_size"))
         options = [f"{name}={value}" for name, value in node["attributes"].items()]
@@ -90,6 +92,8 @@ def _print_run(console: Console, facts: dict[str, Any]) -> None:
         "Inputs": ", ".join(f"{name!r} {shape}" for name, shape in facts["inputs"].items()),
         "Threads": str(facts["threads"]),
     }
+    if whole := facts["whole"]:
+        rows["Whole model"] = "compiled" if whole["taken"] else f"left, as {whole['reason']}"
     if "stock" in times:
         rows["Recurrent nodes"] = f"{facts['share']:.0%} of ONNX Runtime's time"
         rows["ONNX Runtime"] = duration(times["stock"])

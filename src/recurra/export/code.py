@@ -74,7 +74,7 @@ class Code:
                 Pointer(state, self._element)[index] = float(declared.initial)
 
     def _emit_step(self, state: IrValue, scratch: IrValue, *arrays: IrValue) -> None:
-        scratch = _aligned(scratch)
+        scratch = line_aligned(scratch)
         buffers = self._buffers(arrays, scratch + self._spares_start(1), 1)
         with flushing_subnormals(self._target):
             for one, blocks in self._blocks.items():
@@ -83,7 +83,7 @@ class Code:
     def _emit_sequence(self, state: IrValue, scratch: IrValue, *rest: IrValue) -> None:
         *arrays, count = rest
         steps = count if count.type == I64 else count.convert("zext", I64)
-        scratch = _aligned(scratch)
+        scratch = line_aligned(scratch)
         buffers = self._buffers(arrays, scratch + self._spares_start(BLOCK_STEPS), steps)
         unwanted = Cursor(scratch + self._records_bytes(BLOCK_STEPS))
         with flushing_subnormals(self._target):
@@ -157,6 +157,6 @@ def _moved(cursors: Mapping[str, Cursor], steps: IrValue) -> dict[str, Cursor]:
     }
 
 
-def _aligned(address: IrValue) -> Pointer:
+def line_aligned(address: IrValue) -> Pointer:
     """The next cache line, so that the caller's scratch may start anywhere."""
     return Pointer(address) + (-address.convert("ptrtoint", I64) & (LINE - 1))

@@ -37,20 +37,24 @@ def identifier(text: str) -> str:
     return name if name[:1].isalpha() else f"net_{name}".rstrip("_")
 
 
-def _names(prefix: str, texts: Sequence[str]) -> list[str]:
-    """C names for a cell's own names, with a prefix that avoids C's keywords and macros."""
+def c_names(prefix: str, texts: Sequence[str]) -> list[str]:
+    """C names for a user's own, with a prefix that avoids C's keywords and macros."""
     names = [identifier(f"{prefix}_{text}") for text in texts]
     return names if len(set(names)) == len(names) else [f"{prefix}_{k}" for k in range(len(names))]
 
 
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        raise ValueError(
+            f"name must be an ASCII letter followed by letters, digits or _; got {name!r}"
+        )
+    if len(name) > _MAX_NAME:
+        raise ValueError(f"name has {len(name)} characters; the limit is {_MAX_NAME}")
+
+
 class Interface:
     def __init__(self, spec: Spec, name: str) -> None:
-        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
-            raise ValueError(
-                f"name must be an ASCII letter followed by letters, digits or _; got {name!r}"
-            )
-        if len(name) > _MAX_NAME:
-            raise ValueError(f"name has {len(name)} characters; the limit is {_MAX_NAME}")
+        check_name(name)
         if spec.dtype != spec.compute_dtype:
             raise ValueError(
                 f"cannot export dtype={spec.dtype!r} with compute_dtype={spec.compute_dtype!r}: "
@@ -63,8 +67,8 @@ class Interface:
         self.has_step = spec.direction == "forward"
 
         states, inputs = [state.name for state in spec.states], spec.inputs
-        self.states = list(map(Item, states, _names("state", states), spec.state_sizes))
-        further = map(Item, map(input_port, inputs), _names("input", [*inputs]), inputs.values())
+        self.states = list(map(Item, states, c_names("state", states), spec.state_sizes))
+        further = map(Item, map(input_port, inputs), c_names("input", [*inputs]), inputs.values())
         self.inputs = [Item(X, "x", spec.input_size), *further]
         self.output = Item(Y, "y", spec.output_size)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Mapping
 from importlib import resources
 
 import numpy as np
@@ -30,6 +31,12 @@ def module(interface: Interface, scratch: Scratch, code: ObjectFile) -> str:
         "scratch": scratch.sequence,
         "scratchPerStep": scratch.sequence_per_step,
     }
-    code_text = (resources.files("recurra.export") / "stream.mjs").read_text("utf-8")
-    heading = f"// Exported by Recurra. Runs {interface.name}.wasm in a browser or in Node.js."
-    return f"{heading}\nconst NET = {json.dumps(facts)};\n{code_text}"
+    return source(facts, "stream.mjs")
+
+
+def source(facts: Mapping[str, object], stream_file: str) -> str:
+    """The facts, the code that loads any export, and a `Stream` class."""
+    folder = resources.files("recurra.export")
+    code = "".join((folder / name).read_text("utf-8") for name in ("loader.mjs", stream_file))
+    heading = f"// Exported by Recurra. Runs {facts['name']}.wasm in a browser or in Node.js."
+    return f"{heading}\nconst NET = {json.dumps(facts)};\n{code}"

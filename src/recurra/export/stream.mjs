@@ -1,44 +1,20 @@
-const PAGE = 65536;
+
 const Numbers = NET.bytes === 8 ? Float64Array : Float32Array;
-const aligned = (bytes) => Math.ceil(bytes / 64) * 64;
 
 export const inputSize = NET.inputs[0].width;
 export const outputSize = NET.outputSize;
 
-/** Compiles the .wasm file, given as a URL or as bytes. By default it lies beside this one. */
-export async function compile(source = new URL(`${NET.name}.wasm`, import.meta.url)) {
-  if (typeof source !== "string" && !(source instanceof URL)) return WebAssembly.compile(source);
-  if (source.protocol === "file:" && globalThis.process?.versions?.node) {
-    const files = await import(/* webpackIgnore: true */ "node:fs/promises");
-    return WebAssembly.compile(await files.readFile(source));
-  }
-  const response = await fetch(source);
-  if (!response.ok) throw new Error(`cannot fetch ${source}: status ${response.status}`);
-  return WebAssembly.compile(await response.arrayBuffer());
-}
-
-/** A new stream. `source` is as for `compile`. */
-export async function load(source) {
-  return new Stream(await compile(source));
-}
-
 /** One row of the net, with its state. Each has a memory, and a copy of the weights, of its own. */
 export class Stream {
-  // The memory holds the weights, a page of stack, the state, and then one call's arrays.
+  // After the stack come the state, and then one call's arrays.
   #memory = new WebAssembly.Memory({ initial: NET.pages + 2 });
-  #state = (NET.pages + 1) * PAGE;
+  #state = STACK_TOP;
   #functions;
   #call;
 
   /** `module` is what `compile` gave. It can be posted to a worker or an audio worklet. */
   constructor(module) {
-    const env = {
-      __linear_memory: this.#memory,
-      __stack_pointer: new WebAssembly.Global({ value: "i32", mutable: true }, this.#state),
-      __indirect_function_table: new WebAssembly.Table({ element: "anyfunc", initial: 0 }),
-    };
-    this.#functions = new WebAssembly.Instance(module, { env }).exports;
-    if (!this.#functions[`${NET.name}_reset`]) throw new Error(`the module is not ${NET.name}.wasm`);
+    this.#functions = instantiate(module, this.#memory, "reset");
     this.#lay(1);
     this.reset();
   }

@@ -16,6 +16,7 @@ _PANEL = "Reading the net"
 _SHIPPED = {name.lower(): getattr(cells, name) for name in cells.__all__}
 _OPTIONS = tuple(name for name in OPTIONS if name != "cell")
 
+SHAPE_HELP = "The shape of an input, as in x=100,1,40, or a named size, as in batch=1."
 Source = Annotated[
     Path,
     typer.Argument(

@@ -20,7 +20,9 @@ def made(
 ) -> dict[str, Array]:
     """`inputs` is from `get_inputs`. Those in `lengths` decide the work, so they get no default."""
     names = [one.name for one in inputs]
-    named = sorted({size for one in inputs for size in one.shape or () if isinstance(size, str)})
+    named = sorted(
+        {size for one in inputs for size in one.shape or () if size and isinstance(size, str)}
+    )
     if unknown := [name for name in shapes if name not in (*names, *named)]:
         raise ValueError(f"--shape names {unknown[0]!r}; the inputs are {names}, the sizes {named}")
     if unknown := [name for name in values if name not in names]:
@@ -28,12 +30,13 @@ def made(
     if missing := [name for name in names if name in lengths and name not in values]:
         raise ValueError(f"{missing[0]!r} holds the rows' lengths: give --value {missing[0]}=STEPS")
     sizes = {name: _sizes(name, text) for name, text in shapes.items()}
+    sizes = {name: [n] for name, n in named_sizes(inputs, sizes).items()} | sizes
     random, feed = np.random.default_rng(0), {}
     for one in inputs:
         if (text := values.get(one.name, "")).endswith(".npy"):
-            feed[one.name] = archive.read_npy(text).astype(_dtype(one))
+            feed[one.name] = archive.read_npy(text).astype(dtype_of(one))
         elif not one.type.startswith("optional"):
-            feed[one.name] = array = allocate(repr(one.name), _shape(one, sizes), _dtype(one))
+            feed[one.name] = array = allocate(repr(one.name), _shape(one, sizes), dtype_of(one))
             default = random.standard_normal(array.shape) if array.dtype.kind == "f" else 1
             try:
                 array[...] = array.dtype.type(text) if text else default
@@ -41,6 +44,12 @@ def made(
                 problem = f"must be a .npy file or a number that {array.dtype} holds"
                 raise ValueError(f"--value for {one.name!r} {problem}, got {text!r}") from None
     return feed
+
+
+def named_sizes(inputs: Sequence[Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The sizes that the model leaves open by name, as far as some inputs' shapes tell."""
+    pairs = (zip(one.shape or (), shapes.get(one.name, ()), strict=False) for one in inputs)
+    return {name: size for pair in pairs for name, size in pair if name and isinstance(name, str)}
 
 
 def _sizes(name: str, text: str) -> list[int]:
@@ -63,8 +72,8 @@ def _shape(one: Any, sizes: Mapping[str, list[int]]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _dtype(one: Any) -> np.dtype[Any]:
+def dtype_of(one: Any) -> np.dtype[Any]:
     name = one.type.removeprefix("optional(").removeprefix("tensor(").rstrip(")")
-    if not name.startswith(("int", "uint", "float16", "bool")) and name not in _NUMPY_NAMES:
+    if not name.startswith(("int", "uint", "float", "bool")) and name not in _NUMPY_NAMES:
         raise TypeError(f"cannot make up a {one.type} for the input {one.name!r}")
     return np.dtype(_NUMPY_NAMES.get(name, name))

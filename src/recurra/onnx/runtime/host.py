@@ -10,6 +10,7 @@ import onnxruntime
 
 from recurra.backends.cpu import hardware
 from recurra.base import threads
+from recurra.base.checks import HALVES
 from recurra.base.limits import MAX_THREADS
 from recurra.base.system import system
 from recurra.onnx.runtime.capi import VERSION
@@ -27,6 +28,21 @@ def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False
     least = _FINDS_EXTERNAL_DATA if external_data else VERSION
     if [*map(int, onnxruntime.__version__.split(".")[:2])] < [1, least]:
         return f"this model needs ONNX Runtime 1.{least} or later, not {onnxruntime.__version__}"
+    return _obstacle_in_options(options, providers)
+
+
+def obstacle_to_whole(
+    options: Any, providers: Iterable[Any], weight_dtype: str | None
+) -> str | None:
+    """Why the model cannot be compiled whole. That needs nothing of ONNX Runtime's."""
+    if options.enable_profiling:
+        return "the session is profiled"
+    if weight_dtype not in (None, *HALVES):
+        return f"whole models have no {weight_dtype} weights"
+    return hardware.obstacle() or _obstacle_in_options(options, providers)
+
+
+def _obstacle_in_options(options: Any, providers: Iterable[Any]) -> str | None:
     names = {provider[0] if isinstance(provider, tuple) else provider for provider in providers}
     if others := (names & set(onnxruntime.get_available_providers())) - _CPU_PROVIDERS:
         return f"the session uses {', '.join(sorted(others))}"

@@ -51,7 +51,9 @@ class Trial:
             "threads": host.thread_count(self._options()),
         }
         with _as_runtime_error("the model does not run on this input"):
-            ours = list(_numbers(self.ours.run(None, feed)))
+            ours = list(_numbers(self.ours.stream({}).run(feed)))  # a stream compiles at once
+        whole = self.ours.explain()[len(self._nodes) :]
+        facts["whole"] = {"taken": whole[0].taken, "reason": whole[0].reason} if whole else None
         try:
             stock = onnxruntime.InferenceSession(self._path, self._options())
             theirs = list(_numbers(stock.run(None, feed)))

@@ -1,0 +1,1 @@
+"""A whole ONNX model as one C function."""
