@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from recurra import cells, compat, math
 from recurra.backends.interface import CannotRun
 from recurra.base.threads import get_num_threads, set_num_threads
-from recurra.graph.cell import Cell, State, cell
+from recurra.graph.cell import Cell, Fixed, State, cell
 from recurra.graph.trace import TraceError
 from recurra.net.net import Net
 from recurra.net.seqdata import SeqData
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CannotRun",
     "Cell",
+    "Fixed",
     "Net",
     "SeqData",
     "Spec",

@@ -1,10 +1,17 @@
 """The functions of the cell language. They work on each element unless they say otherwise."""
 
+from recurra.graph import general as _general
+from recurra.graph.axes import functions as _functions
+from recurra.graph.indexing import einsum as _einsum
 from recurra.graph.nodes import OpNode as _OpNode
 from recurra.graph.operations import Op as _Op
+from recurra.graph.value import Axes as _Axes
 from recurra.graph.value import Value
-from recurra.graph.value import as_node as _as_node
+from recurra.graph.value import as_shaped as _as_shaped
+from recurra.graph.value import at_least_vector as _at_least_vector
+from recurra.graph.value import chosen_axes as _chosen_axes
 from recurra.graph.value import elementwise as _elementwise
+from recurra.graph.value import is_vector as _is_vector
 
 __all__ = [
     "Value",
@@ -12,6 +19,7 @@ __all__ = [
     "clip",
     "concat",
     "cos",
+    "einsum",
     "elu",
     "erf",
     "exp",
@@ -23,13 +31,16 @@ __all__ = [
     "log",
     "log1p",
     "log_sigmoid",
+    "logsumexp",
     "maximum",
     "minimum",
     "normalize",
+    "outer",
     "relu",
     "sigmoid",
     "silu",
     "sin",
+    "softmax",
     "softplus",
     "softsign",
     "sqrt",
@@ -148,14 +159,39 @@ def hard_sigmoid(x: Value, slope: float = 0.2, offset: float = 0.5) -> Value:
 
 
 def normalize(x: Value, epsilon: float = 1e-5) -> Value:
-    """Gives each row mean 0 and variance 1: LayerNorm without its gain and bias."""
-    centred = x - x.mean()
-    return centred * (1 / sqrt((centred * centred).mean() + epsilon))
+    """Gives mean 0 and variance 1 along the last axis: LayerNorm without its gain and bias."""
+    axis = -1 if x.shape else None
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + epsilon))
 
 
-def concat(*values: Value) -> Value:
-    """Joins rows end to end."""
+def softmax(x: Value, axis: int = -1) -> Value:
+    """Exponentials that add up to 1 along an axis."""
+    return Value(*_functions.softmax(_as_shaped(x), axis))
+
+
+def logsumexp(x: Value, axis: _Axes = None, keepdims: bool = False) -> Value:
+    """`log(exp(x).sum(axis, keepdims))`, without overflow."""
+    value = _as_shaped(x)
+    return Value(*_functions.logsumexp(value, _chosen_axes(value, axis), keepdims))
+
+
+def concat(*values: Value, axis: int = -1) -> Value:
+    """Joins values end to end along an axis."""
     if not values:
         raise ValueError("concat needs at least one value")
-    nodes = tuple(map(_as_node, values))
-    return Value(_OpNode(_Op.CONCAT, sum(node.width for node in nodes), nodes))
+    parts = [_at_least_vector(_as_shaped(value)) for value in values]
+    if parts[0].axis(axis) == 0 and all(map(_is_vector, parts)):
+        width = sum(part.node.width for part in parts)
+        return Value(_OpNode(_Op.CONCAT, width, tuple(part.node for part in parts)), (width,))
+    return Value(*_general.joined(parts, axis))
+
+
+def outer(a: Value, b: Value) -> Value:
+    """The outer product of the last axes. Any axes before those broadcast."""
+    return a[..., :, None] * b[..., None, :]
+
+
+def einsum(subscripts: str, *values: Value) -> Value:
+    """NumPy's `einsum`, with an explicit result: `einsum("gij,gj->gi", weights, x)`."""
+    return Value(*_einsum(subscripts, [_as_shaped(value) for value in values]))

@@ -13,6 +13,8 @@ from recurra.backends.cpu.runtime.kernel_table import problem
 from recurra.backends.interface import CannotRun
 from recurra.base.limits import MAX_THREADS, checked_size
 from recurra.base.threads import get_num_threads
+from recurra.graph import axes_printing
+from recurra.graph.axes_step import AxesStep
 from recurra.graph.printing import Listing
 from recurra.graph.stage import Staged, stage
 from recurra.graph.step import Step
@@ -59,6 +61,9 @@ def show(
         both = schedule.training(runs["Forward"])
         runs = {"Forward": both.forward, "Backward": both.backward}
     lines = [repr(spec)]
+    if runs["Forward"].has_axes:
+        print("\n".join([*lines, *_steps_with_axes(runs["Forward"])]))
+        return
     for title, run in runs.items():
         lines += _steps(title, run)
     if obstacle:
@@ -106,6 +111,14 @@ def _steps(title: str, run: Schedule) -> Iterator[str]:
             yield f"The backward step needs these {sum(step.tape)} numbers of each step and row:"
             for slot, value in staged.step.saves:
                 yield f"  tape[{slot}] = {listing.text(value)}  (width {value.width})"
+
+
+def _steps_with_axes(run: Schedule) -> Iterator[str]:
+    for step, users in _distinct_steps(run).items():
+        assert isinstance(step, AxesStep)
+        for title, lines in zip(_LEGEND, axes_printing.listings(step), strict=True):
+            if lines:
+                yield from [*_heading(f"{title} step of {users}"), *_LEGEND[title], *lines]
 
 
 def _plans(runs: dict[str, Schedule], steps: int, batch: int, threads: int) -> Iterator[str]:

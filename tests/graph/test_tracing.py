@@ -26,7 +26,7 @@ UNTRACEABLE = [
     (lambda x, h: h, r"it takes \(x, h\); expected \(p, x, h\)"),
     (lambda p, h, x: x, r"it takes \(p, h, x\); expected \(p, x, h\)"),
     (lambda p, x, h, c: (h, c), r"expected \(p, x, h\), by its `states`"),
-    (lambda p, x, h: h[:2], r"\.split\(\)"),
+    (lambda p, x, h: [*h], r"\.split\(\)"),
     (lambda p, x, h: h * np.ones(4), "declare arrays with p.linear or p.vector"),
     (lambda p, x, h: np.ones(4) * h, "declare arrays with p.linear or p.vector"),
     (lambda p, x, h: h @ np.eye(4), "is written p.linear"),

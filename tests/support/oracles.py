@@ -145,7 +145,10 @@ STEPS = {
 def run(spec, weights, x, state=None, *, lengths=None, reset=None, inputs=None, step=None):
     """The whole stack, one row at a time. Arrays are `[steps, batch, ...]` whatever the layout."""
     steps, batch, _ = x.shape
-    declared = [np.full(s.width or spec.hidden_size, float(s.initial)) for s in spec.cell.states]
+    declared = [
+        np.full([n or spec.hidden_size for n in s.shape or [s.width]], s.initial, float).ravel()
+        for s in spec.cell.states
+    ]
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     directions = backwards[spec.direction]
     passes = spec.num_layers * len(directions)

@@ -9,18 +9,26 @@ import oracles
 
 
 class Row(np.ndarray):
-    """A vector with the methods of a cell's values."""
+    """An array with the methods of a cell's values."""
 
-    width = property(len)
+    width = property(lambda self: self.shape[-1])
 
-    def split(self, parts):
-        return np.split(self, parts)
+    def split(self, parts, axis=-1):
+        return np.split(self, parts if isinstance(parts, int) else np.cumsum(parts)[:-1], axis)
 
-    def sum(self):
-        return row(np.asarray(self).sum())
+    def sum(self, axis=None, keepdims=False):
+        return row(np.asarray(self).sum(axis, keepdims=keepdims))
 
-    def mean(self):
-        return row(np.asarray(self).mean())
+    def mean(self, axis=None, keepdims=False):
+        return row(np.asarray(self).mean(axis, keepdims=keepdims))
+
+    def detach(self):
+        return self
+
+    def __getitem__(self, key):
+        items = key if isinstance(key, tuple) else (key,)
+        whole = (np.asarray(i, int) if isinstance(i, np.ndarray | float) else i for i in items)
+        return super().__getitem__(tuple(whole))
 
 
 def row(values):
@@ -31,11 +39,16 @@ def _sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
 
 
+def _normalize(x, epsilon=1e-5):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+
+
 _FUNCTIONS = {
     "atan": np.arctan,
     "clip": np.clip,
-    "concat": lambda *values: np.concatenate(values),
+    "concat": lambda *values, axis=-1: np.concatenate(list(map(np.atleast_1d, values)), axis),
     "cos": np.cos,
+    "einsum": lambda subscripts, *values: np.einsum(str(subscripts), *values),
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     "erf": np.vectorize(math.erf, [float]),
     "exp": np.exp,
@@ -47,13 +60,16 @@ _FUNCTIONS = {
     "log": np.log,
     "log1p": np.log1p,
     "log_sigmoid": lambda x: -np.logaddexp(0, -x),
+    "logsumexp": lambda x, axis=None, **options: np.log(np.exp(x).sum(axis, **options)),
     "maximum": np.maximum,
     "minimum": np.minimum,
-    "normalize": lambda x, epsilon=1e-5: (x - x.mean()) / np.sqrt(x.var() + epsilon),
+    "normalize": _normalize,
+    "outer": lambda a, b: np.einsum("...i,...j->...ij", a, b),
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "sin": np.sin,
+    "softmax": lambda x, axis=-1: np.exp(x) / np.exp(x).sum(axis, keepdims=True),
     "softplus": lambda x: np.logaddexp(0, x),
     "softsign": lambda x: x / (1 + np.abs(x)),
     "sqrt": np.sqrt,
@@ -63,7 +79,7 @@ _FUNCTIONS = {
 
 
 def _on_rows(function):
-    return lambda *values: row(function(*map(np.asarray, values)))
+    return lambda *values, **options: row(function(*map(np.asarray, values), **options))
 
 
 plain_math = SimpleNamespace(**{name: _on_rows(f) for name, f in _FUNCTIONS.items()})
@@ -75,9 +91,12 @@ class PlainParameters:
 
     def linear(self, name, x, gates=1, *, width=None, bias=True):
         offset = self.weights.get(f"bias_{name}", 0) if bias else 0
-        return row(self.weights[f"weight_{name}"] @ np.asarray(x) + offset)
+        return row(np.asarray(x) @ self.weights[f"weight_{name}"].T + offset)
 
     def vector(self, name, gates=1, *, width=None, initial=None):
+        return row(self.weights[name])
+
+    def array(self, name, shape, *, initial=None):
         return row(self.weights[name])
 
     def bias(self, name, gates=1, *, width=None):

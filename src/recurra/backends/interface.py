@@ -53,6 +53,7 @@ class Program(Protocol):
     def tape_size(self, extent: Extent, /) -> int:
         """The elements of tape for a call. Without lengths, steps and batch may be symbolic.
 
+        It is then enough for any lengths too. Neither holds for a cell with axes.
         Unless the weights' gradients are deferred, a forward run writes every one of them. A
         backward run stays within its arrays whatever they hold.
         """

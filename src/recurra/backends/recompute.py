@@ -69,7 +69,7 @@ class RecomputingProgram:
         threads: Threads | None = None,
     ) -> None:
         arrays = {name: array for name, array in buffers.items() if array is not None}
-        kept = _carved(arrays.pop(TAPE), self._checkpoints.shapes(extent))
+        kept, _ = memory.carved(arrays.pop(TAPE), self._checkpoints.shapes(extent))
         sums = {name: kept[gradient_port(name)] for name in self._checkpoints.gradients}
         if self._role == "forward":
             self._forward(extent, arrays, kept, weights, threads)
@@ -99,14 +99,14 @@ class RecomputingProgram:
         threads: Threads | None,
     ) -> None:
         checkpoints = self._checkpoints
-        for name in checkpoints.inputs:
+        for name in *checkpoints.inputs, *checkpoints.fixed:
             kept[name][...] = arrays[name]
         if extent.lengths is not None and extent.offsets is None:
             padding = np.arange(extent.steps)[:, None] >= extent.lengths
             for name in (*checkpoints.inputs, *checkpoints.layers):
                 kept[name][padding] = 0  # a tape holds no uninitialised memory
         arrays |= {name: kept[name] for name in checkpoints.layers}
-        declared = {c.leaf.attr.name: c.initial for c in self._schedule.passes[0].step.carries}
+        declared = self._schedule.passes[0].step.initial
         states = {
             name: self._carried(arrays, extent, name, width, declared[name])
             for name, width in checkpoints.states.items()
@@ -145,7 +145,12 @@ class RecomputingProgram:
                 program.run(span, arrays, packed, gradients, threads)
 
     def _carried(
-        self, arrays: dict[str, Array], extent: Extent, name: str, width: int, default: float
+        self,
+        arrays: dict[str, Array],
+        extent: Extent,
+        name: str,
+        width: int,
+        default: float | Array,
     ) -> Array:
         """Makes one array the initial and the final state, so that each span resumes the last."""
         if (state := arrays.get(final_port(name))) is None:
@@ -156,9 +161,14 @@ class RecomputingProgram:
         return state
 
     def _temporaries(self, extent: Extent) -> Shapes:
-        """The gradients that layers hand down, and the tape of the first span, the largest."""
+        """The gradients that layers hand down, and the largest tape of a span."""
         shapes = {name: extent.shape(width) for name, width in self._schedule.spares.items()}
-        if self._replays:
+        if self._schedule.has_axes:  # a span's tape then grows with the rows that end in it
+            pairs = (
+                (r, s) for one, r in self._replays.items() for _, s in self._spans(extent, one)
+            )
+            shapes[TAPE] = (max((replay.tape_size(span) for replay, span in pairs), default=0),)
+        elif self._replays:
             steps, lengths = min(self._checkpoints.interval, extent.steps), extent.lengths
             span = Extent(steps, extent.batch, None if lengths is None else lengths.clip(0, steps))
             shapes[TAPE] = (max(replay.tape_size(span) for replay in self._replays.values()),)
@@ -172,11 +182,3 @@ class RecomputingProgram:
             for k, start in enumerate(range(0, extent.steps if extent.batch else 0, interval))
         ]
         return spans[::-1] if one.descending else spans
-
-
-def _carved(flat: Array, shapes: Shapes) -> dict[str, Array]:
-    arrays = {}
-    for name, shape in shapes.items():
-        size = math.prod(shape)
-        arrays[name], flat = flat[:size].reshape(shape), flat[size:]
-    return arrays

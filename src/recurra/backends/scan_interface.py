@@ -1,6 +1,6 @@
 """The interface of the back ends that run a `Recurrence`: a step with axes, over time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from recurra.base.checks import Array
@@ -34,6 +34,9 @@ class ScanProgram(Protocol):
 
     def prepare(self, parameters: Mapping[str, Array]) -> Any:
         """Does ahead all the work on the VECTOR leaves alone, for calls that do not change them."""
+
+    def tape_shapes(self, sweep: Sweep) -> Sequence[tuple[int, ...]]:
+        """Of the arrays in the tape that `forward` gives."""
 
     def forward(
         self,

@@ -8,6 +8,7 @@ interrupts. A block that is never given back, as after Ctrl-C, is simply freed.
 
 import math
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,17 @@ def aligned(what: str, size: int) -> Block:
     block = np.empty(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]
+
+
+def carved(
+    flat: NDArray[Any], shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
+    """Arrays that lie end to end at the start of `flat`, and the rest of it."""
+    arrays = {}
+    for name, shape in shapes.items():
+        size = math.prod(shape)
+        arrays[name], flat = flat[:size].reshape(shape), flat[size:]
+    return arrays, flat
 
 
 class Arena:

@@ -47,6 +47,8 @@ def run(
     if output and state:  # --state-out may be --state: that carries a stream from run to run
         check_targets([output], [state])
     y, final = net(**calls.arguments(net.spec, x, state, lengths, reset, inputs))
+    if isinstance(y, tuple):  # several outputs go side by side
+        y = np.concatenate(y, -1)
     results = [(output, npy_bytes(_storable(y)))] if output else []
     if state_out:
         names = (each.name for each in net.spec.states)

@@ -5,11 +5,10 @@ import re
 import traceback
 from collections.abc import Mapping, Sequence
 
-from recurra.base.limits import checked_size
-from recurra.graph.cell import Cell, State
+from recurra.graph.cell import Cell, InputForm, State, checked_inputs
 
 
-def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, int]]:
+def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, InputForm]]:
     """Checked copies of the cell's states and inputs. -0.0 becomes 0.0, as caches equate them."""
     states, inputs = cell.states, cell.inputs
     if not isinstance(states, Sequence) or not all(isinstance(s, State) for s in states):
@@ -18,10 +17,9 @@ def declarations(cell: Cell) -> tuple[tuple[State, ...], dict[str, int]]:
         )
     if not isinstance(inputs, Mapping):
         raise TypeError(f"the inputs of {cell!r} must map names to widths, got {inputs!r}")
-    return (
-        tuple(State(s.name, float(s.initial) + 0.0, s.width) for s in states),
-        {name: checked_size(f"inputs[{name!r}]", width) for name, width in inputs.items()},
-    )
+    initials = (s.initial if type(s.initial) is tuple else float(s.initial) + 0.0 for s in states)
+    pairs = zip(states, initials, strict=True)
+    return tuple(State(s.name, i, s.width, shape=s.shape) for s, i in pairs), checked_inputs(inputs)
 
 
 def check_signature(cell: Cell) -> None:
@@ -46,7 +44,7 @@ def explained(cell: Cell, error: Exception) -> str:
     if re.search(r"\bValue\b", str(error)):  # Python, NumPy or PyTorch has met one
         message += (
             "; a cell's values are not arrays or tensors, so use p.linear, the functions of "
-            "recurra.math, .split(parts) and .width"
+            "recurra.math, .split(parts) and .shape"
         )
     return message + _culprit(cell, error)
 

@@ -4,10 +4,11 @@ A draw depends only on the seed, the pass, the row, the step and the unit. So th
 makes the same mask again, and no mask depends on threads or on the back end.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from recurra.graph.nodes import Noise, OpNode, apply, ordered, substitute
 from recurra.graph.operations import Op
@@ -50,11 +51,11 @@ def scalars(dropouts: Mapping[str, float], zoneout: Sequence[float]) -> dict[str
 
 
 def _scalar(name: str, like: OpNode) -> OpNode:
-    return OpNode(Op.SCALAR, like.width, attr=name)
+    return OpNode(Op.SCALAR, like.shape, attr=name)
 
 
 def _hit(like: OpNode, noise: Noise, rate: str) -> OpNode:
-    return apply(Op.LESS, OpNode(Op.NOISE, like.width, attr=noise), _scalar(rate, like))
+    return apply(Op.LESS, OpNode(Op.NOISE, like.shape, attr=noise), _scalar(rate, like))
 
 
 def _dropped(value: OpNode, noise: Noise, rate: str) -> OpNode:
@@ -63,7 +64,8 @@ def _dropped(value: OpNode, noise: Noise, rate: str) -> OpNode:
 
 def _rewritten(trace: Trace, new: dict[OpNode, OpNode]) -> Trace:
     carries = tuple(carry._replace(new=new[carry.new]) for carry in trace.carries)
-    return replace(trace, carries=carries, output=new[trace.output])
+    others = tuple(new[other] for other in trace.others)
+    return replace(trace, carries=carries, output=new[trace.output], others=others)
 
 
 def with_input_dropout(
@@ -101,7 +103,8 @@ def with_recurrent_dropout(trace: Trace, rate: float) -> Trace:
 
 def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
     """Each unit keeps its old value with the given chance; outside training, in expectation."""
-    carries, output = [], trace.output
+    carries, outputs = [], [trace.output, *trace.others]
+    arrays = {state.name: state.initial for state in trace.arrays}
     for k, (carry, rate) in enumerate(zip(trace.carries, rates, strict=True)):
         new = carry.new
         if rate and training:
@@ -109,9 +112,9 @@ def with_zoneout(trace: Trace, rates: Sequence[float], training: bool) -> Trace:
             new = apply(Op.WHERE, kept, carry.leaf, new)
         elif rate:
             new = carry.leaf * _scalar(f"zoneout{k}", new) + new * _scalar(f"zoneout{k}_rest", new)
-            if math.isinf(carry.initial):  # an average with infinity would never leave it
-                new = apply(Op.WHERE, apply(Op.EQUAL, carry.leaf, carry.initial), carry.new, new)
-        if output is carry.new:
-            output = new
+            initial = np.asarray(arrays.get(carry.leaf.attr.name, carry.initial))
+            for end in np.unique(initial[np.isinf(initial)]):  # an average would never leave it
+                new = apply(Op.WHERE, apply(Op.EQUAL, carry.leaf, end), carry.new, new)
+        outputs = [new if output is carry.new else output for output in outputs]
         carries.append(carry._replace(new=new))
-    return replace(trace, carries=tuple(carries), output=output)
+    return replace(trace, carries=tuple(carries), output=outputs[0], others=tuple(outputs[1:]))

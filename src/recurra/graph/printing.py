@@ -1,7 +1,7 @@
 """A staged step as text that reads like Python, in the order in which it runs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from recurra.graph.derive import gradient_port
 from recurra.graph.nodes import Columns, OpNode, WeightBlock
@@ -24,8 +24,18 @@ _INFIX = {
     Op.MUL: ("*", 2),
     Op.DIV: ("/", 2),
 }
-_ATOM = 3
+ATOM = 3
 _LONGEST = 40  # characters; a longer expression gets a name
+
+
+def expression(node: OpNode, text: Callable[[OpNode, int], str]) -> tuple[str, int]:
+    """An operation and its precedence. `text` gives an operand that binds at least so tightly."""
+    if node.op in _INFIX:
+        (symbol, own), (a, b) = _INFIX[node.op], node.args
+        return f"{text(a, max(own, 1))} {symbol} {text(b, own + 1)}", own
+    if node.op is Op.NEG:
+        return f"-{text(node.args[0], ATOM)}", 2
+    return f"{node.op}({', '.join(text(a, 0) for a in node.args)})", ATOM
 
 
 class Listing:
@@ -47,7 +57,7 @@ class Listing:
 
     def text(self, node: OpNode, precedence: int = 0) -> str:
         """What stands for a value, in parentheses if it binds less tightly than `precedence`."""
-        text, own = self._texts.get(node) or (self._leaf(node), _ATOM)
+        text, own = self._texts.get(node) or (self._leaf(node), ATOM)
         return text if own >= precedence else f"({text})"
 
     def _stage(self, stage: Stage) -> Iterator[str]:
@@ -62,7 +72,7 @@ class Listing:
             text, _ = self._texts[node] = self._expression(node)
             if node.op.cost is not Cost.CHEAP or self._uses[node] > 1 or len(text) > _LONGEST:
                 self._count += 1
-                self._texts[node] = f"v{self._count}", _ATOM
+                self._texts[node] = f"v{self._count}", ATOM
                 yield f"  v{self._count} = {text}"
 
     def _results(self, section: Section) -> Iterator[str]:
@@ -80,13 +90,8 @@ class Listing:
                     yield f"{total} += column_sums({self.text(left)})"
 
     def _expression(self, node: OpNode) -> tuple[str, int]:
-        if node.op in _INFIX:
-            (symbol, own), (a, b) = _INFIX[node.op], node.args
-            return f"{self.text(a, max(own, 1))} {symbol} {self.text(b, own + 1)}", own
-        if node.op is Op.NEG:
-            return f"-{self.text(node.args[0], _ATOM)}", 2
         if node.op is not Op.PRODUCT:
-            return f"{node.op}({', '.join(map(self.text, node.args))})", _ATOM
+            return expression(node, self.text)
         blocks, bias, transposed = node.attr
         terms = [
             f"{self.text(a)} @ {self._block(block, a.width, node.width)}"
@@ -104,7 +109,7 @@ class Listing:
             case Op.SCALAR:
                 return str(node.attr)
             case Op.BROADCAST:
-                return self.text(node.args[0], _ATOM)
+                return self.text(node.args[0], ATOM)
             case Op.SAVED:
                 return f"tape[{node.attr}]"
             case Op.NOISE:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurra.base.caching import cached_property
+from recurra.base.checks import Array
 from recurra.base.limits import MAX_NODES, MAX_OPERANDS
 from recurra.graph.nodes import (
     Columns,
@@ -78,6 +79,16 @@ class Step:
     def scalars(self) -> list[str]:
         """The names of the numbers that it is given at run time."""
         return list(dict.fromkeys(node.attr for node in self.nodes if node.op is Op.SCALAR))
+
+    @property
+    def trained(self) -> set[str]:
+        """The parameters whose gradients it gives."""
+        return {gradient.target.name for gradient in self.gradients}
+
+    @property
+    def initial(self) -> dict[str, float | Array]:
+        """Each state's declared value: a number, or its elements in row-major order."""
+        return {carry.leaf.attr.name: carry.initial for carry in self.carries}
 
     @property
     def multiply_adds(self) -> int:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from recurra.base.limits import MAX_NODES, checked_size
-from recurra.graph.cell import Cell, State
+import numpy as np
+
+from recurra.base.limits import MAX_NODES, MAX_OUTPUTS, checked_shape, checked_size
+from recurra.graph.axes import views
+from recurra.graph.cell import Cell, Fixed, InputForm, State, input_shape, state_shape
 from recurra.graph.mistakes import check_signature, declarations, explained
 from recurra.graph.nodes import (
     Columns,
     OpNode,
     Product,
+    Shape,
     WeightBlock,
     constant,
     dependents,
     ordered,
 )
 from recurra.graph.operations import Op
-from recurra.graph.value import Value, as_node
-from recurra.graph.verify import Scope, verify
+from recurra.graph.value import Value, as_shaped, at_least_vector
+from recurra.graph.verify import Scope, check_sizes, needs_axes, verify
 
 X = "x"
 Setting = tuple[int, int, str, str]  # of a trace: input size, hidden size, bias and input mode
@@ -41,7 +46,7 @@ class Carry(NamedTuple):
     """A state, or a piece of one: the leaf that reads it, and its value for the next step."""
 
     leaf: OpNode
-    initial: float
+    initial: float  # unless the state is one of its trace's `arrays`
     new: OpNode
 
 
@@ -53,10 +58,13 @@ class Trace:
     output: OpNode
     parameters: tuple[Parameter, ...]
     input_size: int
+    has_axes: bool = False  # it uses more than the operations on vectors
+    others: tuple[OpNode, ...] = ()  # outputs after the first
+    arrays: tuple[State, ...] = ()  # the states whose initial value is an array, with their shapes
 
     @property
     def roots(self) -> list[OpNode]:
-        return [self.output, *(carry.new for carry in self.carries)]
+        return [self.output, *(carry.new for carry in self.carries), *self.others]
 
 
 class Recording(NamedTuple):
@@ -64,6 +72,7 @@ class Recording(NamedTuple):
 
     parameters: tuple[Parameter, ...]
     results: tuple[OpNode, ...]
+    others: tuple[OpNode, ...] = ()  # outputs after the first
 
 
 class RecordedCell(Cell):
@@ -79,17 +88,16 @@ def input_port(name: str) -> str:
 
 
 def leaves_of(
-    states: Sequence[State], inputs: Mapping[str, int], input_size: int, hidden_size: int
-) -> list[OpNode]:
+    states: Sequence[State], inputs: Mapping[str, InputForm], input_size: int, hidden_size: int
+) -> list[Value]:
     """What a step is given: x, the states, then the further inputs."""
-    return [
-        OpNode(Op.INPUT, input_size, attr=Columns(X)),
-        *(OpNode(Op.STATE, s.width or hidden_size, attr=Columns(s.name)) for s in states),
-        *(
-            OpNode(Op.INPUT, width, attr=Columns(input_port(name)))
-            for name, width in inputs.items()
-        ),
+    leaves: list[tuple[Op, str, Shape]] = [(Op.INPUT, X, (input_size,))]
+    leaves += [(Op.STATE, state.name, state_shape(state, hidden_size)) for state in states]
+    leaves += [
+        (Op.FIXED if isinstance(form, Fixed) else Op.INPUT, input_port(name), input_shape(form))
+        for name, form in inputs.items()
     ]
+    return [Value(OpNode(op, shape, attr=Columns(name)), shape) for op, name, shape in leaves]
 
 
 class Parameters:
@@ -116,39 +124,51 @@ class Parameters:
     ) -> Value:
         """`x @ weight_<name>.T + bias_<name>`, of `gates` times the hidden size or `width`.
 
-        `bias` may hold a flag for each gate; the vector then has only the gates that are flagged.
+        It works along the last axis. `bias` may hold a flag for each gate; the vector then has only
+        the gates that are flagged.
         """
-        operand, rows = as_node(x), self._width(name, gates, width)
+        given, rows = at_least_vector(as_shaped(x)), self._width(name, gates, width)
+        operand, (*leading, depth) = given
         flags = list(map(bool, bias)) if isinstance(bias, Sequence) else [bool(bias)] * gates
         if len(flags) != gates:
             raise ValueError(f"bias has {len(flags)} flags; expected {gates}, one for each gate")
         biased = any(flags) and self._has_bias(operand)
-        if operand is self._skipped:
+        if operand is self._skipped and not leading:
             result = self._repeated_input(name, operand, rows)
         else:
-            block, offset = (
-                WeightBlock(self._declare(f"weight_{name}", (rows, operand.width))),
-                None,
-            )
+            block, offset = WeightBlock(self._declare(f"weight_{name}", (rows, depth))), None
             if biased and all(flags):
                 offset, biased = Columns(self._declare(f"bias_{name}", (rows,))), False
-            result = Value(OpNode(Op.PRODUCT, rows, (operand,), Product((block,), offset)))
+            shape = (*itertools.chain(*given.factors[:-1]), rows)
+            product = OpNode(Op.PRODUCT, shape, (operand,), Product((block,), offset))
+            result = Value(product, (*leading, rows))
         return result + self._gate_biases(name, flags, rows // gates) if biased else result
 
     def vector(
         self, name: str, gates: int = 1, *, width: int | None = None, initial: float | None = None
     ) -> Value:
         """A parameter that every row shares. `initial` is the value that training starts from."""
-        if initial is not None and not isinstance(initial, numbers.Real):
-            raise TypeError(f"initial must be a number, got {initial!r}")
-        size = self._width(name, gates, width)
-        return Value(OpNode(Op.VECTOR, size, attr=Columns(self._declare(name, (size,), initial))))
+        return self._shared(name, (self._width(name, gates, width),), initial)
+
+    def array(
+        self, name: str, shape: int | Sequence[int], *, initial: float | None = None
+    ) -> Value:
+        """As `vector`, of any shape."""
+        _check_name(name)
+        return self._shared(name, checked_shape(f"the shape of {name}", shape), initial)
 
     def bias(self, name: str, gates: int = 1, *, width: int | None = None) -> Value:
         """The vector `bias_<name>`, starting at zero; absent under `Spec(bias="none")`."""
         if self._bias == "none":
-            return Value(constant(0, self._width(name, gates, width)))
+            size = self._width(name, gates, width)
+            return Value(constant(0, size), (size,))
         return self.vector(f"bias_{name}", gates, width=width, initial=0.0)
+
+    def _shared(self, name: str, shape: Shape, initial: float | None) -> Value:
+        if initial is not None and not isinstance(initial, numbers.Real):
+            raise TypeError(f"initial must be a number, got {initial!r}")
+        where = Columns(self._declare(name, shape, initial))
+        return Value(OpNode(Op.VECTOR, shape, attr=where), shape)
 
     def _repeated_input(self, name: str, x: OpNode, rows: int) -> Value:
         if rows % x.width:
@@ -157,12 +177,12 @@ class Parameters:
                 f"with copies of an input of width {x.width}"
             )
         self._has_skipped = True
-        return Value(OpNode(Op.CONCAT, rows, (x,) * (rows // x.width)))
+        return Value(OpNode(Op.CONCAT, rows, (x,) * (rows // x.width)), (rows,))
 
     def _gate_biases(self, name: str, flags: list[bool], width: int) -> Value:
         held = iter(self.vector(f"bias_{name}", sum(flags), width=width).split(sum(flags)))
         parts = tuple(next(held).node if flag else constant(0, width) for flag in flags)
-        return Value(OpNode(Op.CONCAT, width * len(flags), parts))
+        return Value(OpNode(Op.CONCAT, width * len(flags), parts), (width * len(flags),))
 
     def _has_bias(self, operand: OpNode) -> bool:
         if self._bias in ("both", "none"):
@@ -171,8 +191,7 @@ class Parameters:
         return self._bias == ("recurrent" if recurrent else "input")
 
     def _width(self, name: str, gates: int, width: int | None) -> int:
-        if not isinstance(name, str) or not name.isidentifier():
-            raise ValueError(f"a parameter's name must be an identifier, got {name!r}")
+        _check_name(name)
         each = self.hidden_size if width is None else checked_size("width", width)
         return checked_size("gates", gates, MAX_NODES) * each
 
@@ -181,6 +200,11 @@ class Parameters:
         if known.shape != shape:
             raise ValueError(f"{name} is used with shapes {known.shape} and {shape}")
         return name
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ValueError(f"a parameter's name must be an identifier, got {name!r}")
 
 
 def trace(
@@ -194,57 +218,106 @@ def trace(
     names = [state.name for state in states]
     if not names or len(set(names)) != len(names):
         raise TraceError(f"{cell!r} must declare states with distinct names, got {names}")
-    leaves = leaves_of(states, inputs, input_size, hidden_size)
-    old, setting = leaves[1 : 1 + len(states)], (input_size, hidden_size, bias, input_mode)
+    setting = input_size, hidden_size, bias, input_mode
     try:
+        leaves = leaves_of(states, inputs, input_size, hidden_size)
+        old = [leaf.node for leaf in leaves[1 : 1 + len(states)]]
+        arrays = tuple(_sized(s, hidden_size) for s in states if isinstance(s.initial, tuple))
         if isinstance(cell, RecordedCell):
-            parameters, values = cell.recording(setting)
+            parameters, values, others = cell.recording(setting)
         else:
-            parameters, values = _recording(cell, setting, leaves, list(inputs))
+            parameters, values, others = _recording(cell, setting, leaves, list(inputs))
+        nodes, shapes = ordered([*values, *others]), {p.name: p.shape for p in parameters}
+        if len(nodes) > MAX_NODES:
+            raise ValueError(f"it has {len(nodes)} operations, and the limit is {MAX_NODES}")
+        if len(others) >= MAX_OUTPUTS:
+            raise ValueError(f"it has {len(others) + 1} outputs, and the limit is {MAX_OUTPUTS}")
+        has_axes = (
+            bool(arrays or others)
+            or any(len(leaf.shape) > 1 or leaf.node.op is Op.FIXED for leaf in leaves)
+            or any(len(shape) > 2 for shape in shapes.values())
+            or any(needs_axes(node, shapes) for node in nodes)
+        )
+        if has_axes:
+            check_sizes(dict.fromkeys([*old, *nodes]))
         new = _new_states(values, old)
     except Exception as error:
         raise TraceError(explained(cell, error)) from error
-    carries = tuple(map(Carry, old, [float(state.initial) for state in states], new))
+    numbers = [0.0 if isinstance(s.initial, tuple) else float(s.initial) for s in states]
     output = values[0] if len(values) > len(old) else new[0]
-    return Trace(carries, output, parameters, input_size)
+    carries = tuple(map(Carry, old, numbers, new))
+    return Trace(carries, output, parameters, input_size, has_axes, others, arrays)
 
 
-def _recording(cell: Cell, setting: Setting, leaves: list[OpNode], inputs: list[str]) -> Recording:
+def _sized(state: State, hidden_size: int) -> State:
+    shape, given = state_shape(state, hidden_size), np.shape(state.initial)
+    pairs = zip(given[::-1], shape[::-1], strict=False)
+    if len(given) > len(shape) or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(
+            f"state {state.name!r} has shape {shape}, but its initial value has shape {given}"
+        )
+    return State(state.name, state.initial, shape=shape)
+
+
+def _recording(cell: Cell, setting: Setting, leaves: list[Value], inputs: list[str]) -> Recording:
     """Runs the cell's Python."""
     check_signature(cell)
     input_size, hidden_size, bias, input_mode = setting
-    p = Parameters(input_size, hidden_size, bias, leaves[0] if input_mode == "skip" else None)
-    given, positional = list(map(Value, leaves)), len(leaves) - len(inputs)
-    result = cell.step(p, *given[:positional], **dict(zip(inputs, given[positional:], strict=True)))
-    if result is None:
-        raise TypeError("it returns nothing; expected its new state(s)")
-    values = tuple(map(as_node, result if isinstance(result, tuple | list) else [result]))
+    p = Parameters(input_size, hidden_size, bias, leaves[0].node if input_mode == "skip" else None)
+    positional = len(leaves) - len(inputs)
+    named = dict(zip(inputs, leaves[positional:], strict=True))
+    values, others = _returned(cell.step(p, *leaves[:positional], **named), leaves[1:positional])
     if input_mode == "skip" and not p._has_skipped:
         raise ValueError("input_mode='skip' needs a cell that applies p.linear to x")
     parameters = tuple(p._declared.values())
+    scope = Scope({name: shape for name, shape, _ in parameters}, {leaf.node for leaf in leaves})
     try:
-        verify(ordered(values), Scope({name: shape for name, shape, _ in parameters}, set(leaves)))
+        verify(ordered([*values, *others]), scope)
     except ValueError as error:
         raise ValueError(
             f"it uses a value that was kept from an earlier call ({error}); "
             "compute every value from this call's arguments"
         ) from None
-    return Recording(parameters, values)
+    return Recording(parameters, values, others)
+
+
+def _returned(result: Any, states: list[Value]) -> tuple[tuple[OpNode, ...], tuple[OpNode, ...]]:
+    """The output, if there is one, and the new states; and the outputs after the first."""
+    if result is None:
+        raise TypeError("it returns nothing; expected its new state(s)")
+    given, others = list(result) if isinstance(result, tuple | list) else [result], []
+    if len(given) == len(states) + 1 and isinstance(given[0], tuple | list) and given[0]:
+        given[0], *others = given[0]
+    values = list(map(as_shaped, given))
+    if len(values) - len(states) not in (0, 1):
+        raise ValueError(
+            f"it returns {len(values)} values; expected its {len(states)} new state(s), "
+            "with or without an output, or a tuple of outputs, ahead of them"
+        )
+    nodes = [value.node for value in values]
+    for k, state in enumerate(states, len(values) - len(states)):
+        value, name = values[k], state.node.attr.name
+        if value.node.width > 1 and max(len(value.shape), len(state.shape)) > 1:
+            try:
+                value = value.broadcast_to(state.shape)
+            except ValueError:
+                raise ValueError(
+                    f"state {name!r} has shape {state.shape}, "
+                    f"but its new value has shape {value.shape}"
+                ) from None
+        if value.node.width == state.node.width:
+            nodes[k] = value.as_node(state.shape)
+    return tuple(nodes), tuple(as_shaped(other).node for other in others)
 
 
 def _new_states(values: Sequence[OpNode], leaves: list[OpNode]) -> list[OpNode]:
-    if len(values) - len(leaves) not in (0, 1):
-        raise ValueError(
-            f"it returns {len(values)} values; expected its {len(leaves)} new state(s), "
-            "with or without an output ahead of them"
-        )
-    if (count := len(ordered(values))) > MAX_NODES:
-        raise ValueError(f"it has {count} operations, and the limit is {MAX_NODES}")
-    new = values[-len(leaves) :]
-    for leaf, value in zip(leaves, new, strict=True):
-        if value.width not in (1, leaf.width):
+    new = []
+    for leaf, value in zip(leaves, values[-len(leaves) :], strict=True):
+        if value.shape not in ((), leaf.shape):
             raise ValueError(
                 f"state {leaf.attr.name!r} has width {leaf.width}, "
                 f"but its new value has width {value.width}"
             )
-    return [value.broadcast(leaf.width) for leaf, value in zip(leaves, new, strict=True)]
+        spreads = len(leaf.shape) > 1 and not value.shape
+        new.append(views.spread(value, leaf.shape, ()) if spreads else value.broadcast(leaf.width))
+    return new

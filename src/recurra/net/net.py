@@ -20,7 +20,7 @@ from recurra.net.seqdata import SeqData
 from recurra.net.stream import Stream
 from recurra.stack import schedule, weight_dtypes
 from recurra.stack.schedule import Array
-from recurra.stack.spec import Spec
+from recurra.stack.spec import Spec, has_axes
 from recurra.stack.weights import checked_weights
 
 _SMALL_OUTPUT = 1 << 18  # elements; the checks of a larger call cost next to nothing
@@ -88,7 +88,10 @@ class Net:
         state_out: States | None = None,
         workspace: Array | None = None,
     ) -> tuple[Array | SeqData, States]:
-        """The output at every step, and the state after each row's last step."""
+        """The output at every step, and the state after each row's last step.
+
+        A cell with several outputs gives a tuple of them.
+        """
         plain = lengths is None and inputs is None and type(x) is np.ndarray
         if plain and reset is None and out is None and state_out is None and workspace is None:
             fast_path = self._fast_paths.get(x.shape)  # type: ignore[union-attr]
@@ -126,7 +129,7 @@ class Net:
     def _add_fast_path(self, axes: Axes, y: Array, final: States) -> None:
         """Caches a bound call for this shape of x, so that later small calls skip most checks."""
         shape = (*axes.leading, self.spec.input_size)
-        if shape in self._fast_paths:
+        if shape in self._fast_paths or has_axes(self.spec):
             return
         ports = schedule.plain_ports(self._signature.states)
         run, empty = self._program.bind(axes.extent, ports, self._packed), np.empty

@@ -15,9 +15,11 @@ from recurra.backends.interface import NumpyProgram
 from recurra.base.checks import States, as_array, checked_array, checked_out
 from recurra.base.limits import checked_size
 from recurra.base.memory import allocate
+from recurra.graph.cell import initial_values
 from recurra.net.arguments import Signature
 from recurra.net.seqdata import SeqData
 from recurra.stack.schedule import RESET, Array, Extent, plain_ports
+from recurra.stack.spec import has_axes
 
 _MAX_BATCH = 1 << 40
 
@@ -51,8 +53,8 @@ class Stream:
         self._net, self._dtype = net, signature.compute_dtype
         edges = itertools.accumulate(spec.state_sizes, initial=0)
         self._columns = [slice(*pair) for pair in itertools.pairwise(edges)]
-        declared = [state.initial for state in spec.states]
-        self._initial = np.repeat(np.array(declared, self._dtype), spec.state_sizes)
+        declared = [initial_values(state, spec.hidden_size) for state in spec.states]
+        self._initial = np.concatenate(declared, dtype=self._dtype)
         rows = checked_size("batch", batch, _MAX_BATCH, least=0)
         self._hold(allocate("the state", (signature.passes, rows, len(self._initial)), self._dtype))
         self.reset()
@@ -93,7 +95,8 @@ class Stream:
         if not isinstance(x, SeqData):
             x = self._signature.checked_data("x", x)
             if x.ndim != 3:
-                return self._frame(x, lengths, reset, inputs, out)
+                y = self._frame(x, lengths, reset, inputs, out)
+                return y if len(self._signature.outputs) == 1 else self._signature.separated(y)  # type: ignore[return-value]
         return self._chunk(x, lengths, reset, inputs, out)
 
     @property
@@ -103,7 +106,8 @@ class Stream:
     @property
     def state(self) -> States:
         """A copy of the state, in the net's form and its compute type. It can be assigned."""
-        return tuple(array.copy() for array in self._split(self._state))
+        pairs = zip(self._split(self._state), self._signature.spec.state_shapes, strict=True)
+        return tuple(array.copy().reshape(array.shape[:2] + shape) for array, shape in pairs)
 
     @state.setter
     def state(self, state: States) -> None:
@@ -147,7 +151,9 @@ class Stream:
         signature, spec, batch = self._signature, self._signature.spec, state.shape[1]
         run = self._program.bind(Extent(1, batch), plain_ports(signature.states), self._packed)
         step = functools.partial(run, *self._split(state) * 2)
-        plain = not signature.inputs and signature.dtype == self._dtype
+        plain = (
+            not signature.inputs and len(signature.outputs) == 1 and signature.dtype == self._dtype
+        )
         # Native code trusts these to agree, so none changes until nothing more can fail.
         self._state, self._step, self._output_shape = state, step, (batch, spec.output_size)
         self._plain_frame = (batch, spec.input_size) if plain else None
@@ -177,7 +183,9 @@ class Stream:
             y = checked_out("out", out, signature.dtype, shape)
         if reset is not None:
             reset = checked_array(RESET, as_array(RESET, reset), np.dtype(bool), leading)
-        if lengths is None and inputs is None and not signature.inputs:
+        # A reset made here would outlast a look-up that fails.
+        at_once = reset is None or not has_axes(spec)
+        if lengths is None and inputs is None and not signature.inputs and at_once:
             if reset is not None:
                 self._reset(reset.reshape(-1))
             wide = empty(self._output_shape, self._dtype)
@@ -185,15 +193,19 @@ class Stream:
             y[...] = wide
             return out  # type: ignore[no-any-return]
 
-        def as_chunk(array: Array) -> Array:
-            rows = np.atleast_2d(array)
+        def as_chunk(array: Array, name: str | None = None) -> Array:
+            """`name` is a further input's."""
+            rank = len(signature.inputs[name]) if name in signature.inputs else 1
+            rows = array[(None,) * (1 + rank - array.ndim)]
+            if name in signature.fixed:
+                return rows
             return rows[:, None] if signature.batch_major else rows[None]
 
         if reset is not None:
             reset = as_chunk(reset[..., None])[..., 0]
         if isinstance(inputs, Mapping):
             inputs = {
-                name: as_chunk(signature.checked_data(f"inputs[{name!r}]", value))
+                name: as_chunk(signature.checked_data(f"inputs[{name!r}]", value), name)
                 for name, value in inputs.items()
             }
         self._chunk(as_chunk(x), lengths, reset, inputs, as_chunk(y))

@@ -38,6 +38,7 @@ class Checkpoints(NamedTuple):
     layers: Mapping[str, int]  # widths of the outputs of all layers but the last
     states: Mapping[str, int]  # widths
     gradients: Shapes  # of the weights, if deferred: a span's tape is gone by the time of their run
+    fixed: Mapping[str, int]  # as `inputs`, with no axis of steps
 
     def shapes(self, extent: Extent) -> Shapes:
         """The arrays in the tape, in order and with no gaps. Sizes may be symbolic."""
@@ -45,6 +46,7 @@ class Checkpoints(NamedTuple):
         rows = spans, self.passes, extent.batch
         return {
             **{name: extent.shape(w) for name, w in (*self.inputs.items(), *self.layers.items())},
+            **{name: (1, extent.batch, width) for name, width in self.fixed.items()},
             **{checkpoint_port(name): (*rows, width) for name, width in self.states.items()},
             **{gradient_port(name): shape for name, shape in self.gradients.items()},
         }
@@ -71,20 +73,20 @@ def recomputing(forward: Schedule, taped: Training, interval: int, defer_weights
         parameter.name + one.suffix: parameter.shape
         for one in (taped.backward.passes if defer_weights else ())
         for parameter in one.step.parameters
-        if any(gradient.target.name == parameter.name for gradient in one.step.gradients)
+        if parameter.name in one.step.trained
     }
-    states = last.state_widths()
-    checkpoints = Checkpoints(interval, len(forward.passes), inputs, layers, states, gradients)
+    states, passes = last.state_widths(), len(forward.passes)
+    checkpoints = Checkpoints(interval, passes, inputs, layers, states, gradients, forward.fixed)
     replays = {
         one.index: replace(_kept(one, last.layer), step=replace(one.step, outputs=()))
         for one in taped.forward.passes
     }
-    passes = tuple(_kept(one, last.layer) for one in forward.passes)
+    kept = tuple(_kept(one, last.layer) for one in forward.passes)
     mark = Recomputation("forward", checkpoints, replays)
     backward = replace(taped.backward, recomputation=mark._replace(role="backward"))
     weights = replace(backward, passes=(), spares={}, recomputation=mark._replace(role="weights"))
     return taped._replace(
-        forward=replace(forward, passes=passes, spares={}, recomputation=mark),
+        forward=replace(forward, passes=kept, spares={}, recomputation=mark),
         backward=backward,
         weights=weights if defer_weights else None,
     )

@@ -3,13 +3,15 @@
 Back ends run schedules and know nothing of layers, directions or derivatives. The buffers are
 
     x, y, input:<name>, between:<k>   [steps, batch, width], or [total, width] when packed
+    input:<name>, if it is fixed      [1, batch, width]
     history:<state>                   likewise, with each pass's states side by side
     initial:<state>, final:<state>    [passes, batch, width]; absent: declared values, not wanted
     reset                             [steps, batch, 1] booleans, or [total, 1]; may be absent
     tape                              flat, in the back end's own layout
     workspace                         flat bytes, in place of all that a run allocates; optional
 
-A backward schedule has `d:<buffer>` for each of the first two kinds, and the states `d:<state>`.
+Values with axes lie in row-major order along the last axis, and several outputs side by side in y.
+A backward schedule has `d:<buffer>` for each of the first three kinds, and the states `d:<state>`.
 It starts from `initial:d:h`, the gradient of the forward run's final state.
 """
 
@@ -21,14 +23,26 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from recurra.base.checks import Array as Array
+from recurra.graph.axes_step import RESET as RESET
+from recurra.graph.axes_step import AxesStep, lower_axes, output_port
 from recurra.graph.derive import gradient_port
+from recurra.graph.general import weight_port
 from recurra.graph.step import Step, Y, history_port, lower
-from recurra.graph.tape import taped
+from recurra.graph.tape import Taped, taped
 from recurra.graph.trace import X, input_port
 from recurra.stack.recompute import Recomputation, recomputing
-from recurra.stack.spec import Spec, noise_scalars, noisy_trace, pass_width, suffix
+from recurra.stack.spec import (
+    Spec,
+    fixed_inputs,
+    has_axes,
+    noise_scalars,
+    noisy_trace,
+    output_sizes,
+    pass_width,
+    suffix,
+)
 
-RESET, TAPE, WORKSPACE = "reset", "tape", "workspace"
+TAPE, WORKSPACE = "tape", "workspace"
 
 
 def initial_port(state: str) -> str:
@@ -108,6 +122,11 @@ class Schedule:
     inputs: Mapping[str, int] = field(default_factory=dict)  # widths of the `input:` buffers
     recomputation: Recomputation | None = None
     matmul_precision: str = "highest"
+    fixed: Mapping[str, int] = field(default_factory=dict)  # as `inputs`, with no axis of steps
+
+    @property
+    def has_axes(self) -> bool:
+        return any(isinstance(one.step, AxesStep) for one in self.passes)
 
     def running(self, *passes: Pass) -> Schedule:
         """A schedule of other passes, with this one's arithmetic."""
@@ -167,13 +186,13 @@ def training(
             taping.append(one)
             continue
         unwanted = frozen if one.layer == lowest else frozen - {X}
-        steps = taped(one.step, defer_weights)
+        steps = _taped(one, unwanted, defer_weights)
         taping.append(replace(one, step=steps.forward))
         windows = _gradient_windows(one, last, forward.passes)
-        step = _without(steps.backward, one, unwanted)
-        backward.append(replace(one, step=step, descending=not one.descending, windows=windows))
+        descending = not one.descending
+        backward.append(replace(one, step=steps.backward, descending=descending, windows=windows))
         if steps.weights:
-            weights.append(replace(one, step=_without(steps.weights, one, frozen), windows={}))
+            weights.append(replace(one, step=steps.weights, windows={}))
     backward.sort(key=lambda one: -one.layer)
     top = forward.passes[-1]
     width = top.windows[X].offset + top.step.input_size
@@ -198,51 +217,59 @@ def _forward(spec: Spec, training: bool, history: bool, results: Iterable[str]) 
     source, spares, scalars = X, {}, noise_scalars(spec)
 
     @functools.cache
-    def lowered(layer: int, direction: int) -> Step:
-        return lower(noisy_trace(spec, layer, training, direction), history)
+    def lowered(layer: int, direction: int, last: bool) -> Step:
+        trace = noisy_trace(spec, layer, training, direction)
+        return lower_axes(trace, history, last) if has_axes(spec) else lower(trace, history)
 
     for layer, result in enumerate(results):
         if result != Y:
             spares[result] = _between_width(spec)
         for direction in range(spec.directions):
             apart = layer > 0 and spec.merge_at == "end"
-            windows = {
-                X: Window(source, direction * pass_width(spec) if apart else 0),
-                Y: _output_window(spec, layer, direction, result),
-            }
+            windows = {X: Window(source, direction * pass_width(spec) if apart else 0)}
+            windows |= _output_windows(spec, layer, direction, result)
             windows |= {port: Window(port) for port in map(input_port, spec.inputs)}
             for state, width in zip(spec.states, spec.state_sizes, strict=True):
                 port = history_port(state.name)
                 windows[port] = Window(port, len(passes) * width, pad=True)
             reverse = direction == 1 or spec.direction == "reverse"
-            step = lowered(min(layer, 1), direction if spec.reverse_cell else 0)
+            has_others = output_port(1) in windows
+            step = lowered(min(layer, 1), direction if spec.reverse_cell else 0, has_others)
             ending = suffix(layer, direction)
             index = len(passes)
             passes.append(Pass(step, layer, index, ending, reverse, reverse, windows, scalars))
         source = result
     inputs = {input_port(name): width for name, width in spec.inputs.items()}
+    fixed = {port: inputs.pop(port) for port in map(input_port, fixed_inputs(spec))}
     plain = Schedule(str(spec.compute_dtype), tuple(passes), spares, spec.weight_dtype, inputs)
-    return replace(plain, matmul_precision=spec.matmul_precision)
+    return replace(plain, matmul_precision=spec.matmul_precision, fixed=fixed)
 
 
 def _between_width(spec: Spec) -> int:
     """What each layer but the last writes."""
-    return 2 * pass_width(spec) if spec.merge_at == "end" else spec.output_size
+    return 2 * pass_width(spec) if spec.merge_at == "end" else output_sizes(spec)[0]
 
 
-def _output_window(spec: Spec, layer: int, direction: int, buffer: str) -> Window:
+def _output_windows(spec: Spec, layer: int, direction: int, buffer: str) -> dict[str, Window]:
     last = layer == spec.num_layers - 1
     add = direction == 1 and spec.merge == "sum" and (last or spec.merge_at == "each_layer")
-    window = Window(buffer, 0 if add else direction * pass_width(spec), add)
-    return (
-        window._replace(pad=not add, fill=spec.fill, keep=spec.output_len or 0) if last else window
-    )
+    if not last:
+        return {Y: Window(buffer, 0 if add else direction * pass_width(spec), add)}
+    windows, start = {}, 0
+    for k, size in enumerate(output_sizes(spec)):
+        offset = start if add else start + direction * size // 2
+        keep = spec.output_len or 0
+        windows[output_port(k)] = Window(buffer, offset, add, not add, spec.fill, keep)
+        start += size
+    return windows
 
 
 def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[str, Window]:
     x, y = one.windows[X], one.windows[Y]
     second = any(p.layer == one.layer and p.index < one.index and p.windows[X] == x for p in passes)
-    windows = {port: Window(w.buffer, w.offset, add=True) for port, w in one.windows.items()}
+    windows = {
+        port: Window(w.buffer, w.offset, True, keep=w.keep) for port, w in one.windows.items()
+    }
     source = between((one.layer - 1) % 2) if one.layer else X
     windows[X] = Window(source, x.offset, add=second, pad=not second and not one.layer)
     windows[Y] = Window(Y if one.layer == last else between(one.layer % 2), y.offset, keep=y.keep)
@@ -250,6 +277,16 @@ def _gradient_windows(one: Pass, last: int, passes: tuple[Pass, ...]) -> dict[st
         gradient_port(port): window._replace(buffer=gradient_port(window.buffer))
         for port, window in windows.items()
     }
+
+
+def _taped(one: Pass, frozen: frozenset[str], defer_weights: bool) -> Taped:
+    if isinstance(step := one.step, AxesStep):
+        own = {weight_port(p.name) for p in step.parameters if p.name + one.suffix in frozen}
+        return step.taped(frozen | own, defer_weights)
+    forward, backward, weights = taped(step, defer_weights)
+    return Taped(
+        forward, _without(backward, one, frozen), weights and _without(weights, one, frozen)
+    )
 
 
 def _without(step: Step, one: Pass, frozen: frozenset[str]) -> Step:

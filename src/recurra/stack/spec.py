@@ -13,7 +13,9 @@ import numpy as np
 
 from recurra.base.caching import cached_property
 from recurra.base.limits import MAX_LAYERS, checked_choice, checked_size
-from recurra.graph.cell import Cell, State, spelled
+from recurra.graph.axes_step import lower_axes
+from recurra.graph.cell import Cell, Fixed, State, input_shape, spelled, state_shape
+from recurra.graph.nodes import Shape
 from recurra.graph.noise import scalars, with_input_dropout, with_recurrent_dropout, with_zoneout
 from recurra.graph.step import lower
 from recurra.graph.trace import Parameter, Setting, Trace
@@ -146,16 +148,22 @@ class Spec:
 
     @property
     def inputs(self) -> Mapping[str, int]:
-        """The widths of the cell's further per-step inputs, by name."""
-        return MappingProxyType(traced_cells(self)[0].inputs)
+        """The cell's further inputs by name, each with its elements for one step of one row."""
+        return MappingProxyType({n: math.prod(shape) for n, shape in input_shapes(self).items()})
 
     @cached_property
     def output_size(self) -> int:
-        return pass_width(self) * (self.directions if self.merge == "concat" else 1)
+        """The width of the output, or of all outputs together if the cell has several."""
+        return sum(output_sizes(self))
+
+    @cached_property
+    def state_shapes(self) -> tuple[Shape, ...]:
+        """Of each state, for one row of one layer and direction."""
+        return tuple(state_shape(state, self.hidden_size) for state in self.states)
 
     @cached_property
     def state_sizes(self) -> tuple[int, ...]:
-        return tuple(state.width or self.hidden_size for state in self.states)
+        return tuple(map(math.prod, self.state_shapes))
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -182,16 +190,24 @@ class Spec:
         for layer in range(min(self.num_layers, 2)):
             for direction, cell in enumerate(traced_cells(self)):
                 cell.add(_setting(self, layer))
-                lower(traced := noisy_trace(self, layer, True, direction), False)
-                if traced.output.width != pass_width(self):
+                if (traced := noisy_trace(self, layer, True, direction)).has_axes:
+                    lower_axes(traced, False, True)
+                else:
+                    lower(traced, False)
+                widths, expected = map(_output_widths, (traced, plain_trace(self, 0)))
+                if widths != expected:
                     raise ValueError(
-                        f"reverse_cell has outputs of width {traced.output.width}; "
-                        f"expected {pass_width(self)}, as cell has"
+                        f"reverse_cell has outputs of width {', '.join(map(str, widths))}; "
+                        f"expected {', '.join(map(str, expected))}, as cell has"
                         if direction
                         else "layers of a cell whose output width follows its input cannot stack"
                     )
         for cell in traced_cells(self):
             cell.finish()
+        if self.weight_dtype and has_axes(self):
+            raise ValueError(
+                f"weight_dtype={self.weight_dtype!r} is not implemented for a cell with axes"
+            )
 
     def _checked_dtypes(self) -> dict[str, Any]:
         data, compute, weight = map(_named, (self.dtype, self.compute_dtype, self.weight_dtype))
@@ -255,8 +271,33 @@ def moved_to(layer: int, name: str) -> str:
 
 
 def pass_width(spec: Spec) -> int:
-    """The output width of one direction of one layer."""
+    """The width of the first output of one direction of one layer."""
     return plain_trace(spec, 0).output.width
+
+
+def output_sizes(spec: Spec) -> list[int]:
+    """The width of each output, with its directions merged. Only the first feeds the next layer."""
+    copies = spec.directions if spec.merge == "concat" else 1
+    return [width * copies for width in _output_widths(plain_trace(spec, 0))]
+
+
+def _output_widths(trace: Trace) -> list[int]:
+    return [output.width for output in (trace.output, *trace.others)]
+
+
+def input_shapes(spec: Spec) -> dict[str, Shape]:
+    """Of each further input, for one step of one row."""
+    return {name: input_shape(form) for name, form in traced_cells(spec)[0].inputs.items()}
+
+
+def fixed_inputs(spec: Spec) -> list[str]:
+    """The further inputs that are the same at every step."""
+    return [name for name, form in traced_cells(spec)[0].inputs.items() if isinstance(form, Fixed)]
+
+
+def has_axes(spec: Spec) -> bool:
+    """Whether any layer needs more than the operations on vectors. All then run as recurrences."""
+    return any(trace.has_axes for cell in traced_cells(spec) for trace in cell.traces.values())
 
 
 def traced_cells(spec: Spec) -> tuple[TracedCell, ...]:
@@ -273,7 +314,7 @@ def plain_trace(spec: Spec, layer: int, direction: int = 0) -> Trace:
 def _setting(spec: Spec, layer: int) -> Setting:
     if not layer:
         return spec.input_size, spec.hidden_size, spec.bias, spec.input_mode
-    width = pass_width(spec) if spec.merge_at == "end" else spec.output_size
+    width = pass_width(spec) if spec.merge_at == "end" else output_sizes(spec)[0]
     return width, spec.hidden_size, spec.bias, "linear"
 
 

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from recurra.graph import stored
-from recurra.graph.cell import Cell, Class, State, shipped_copy
+from recurra.graph.cell import Cell, Class, InputForm, State, shipped_copy
 from recurra.graph.mistakes import declarations
 from recurra.graph.trace import Setting, Trace, trace
 
@@ -55,7 +55,7 @@ class TracedCell:
     """
 
     states: tuple[State, ...]
-    inputs: dict[str, int]
+    inputs: dict[str, InputForm]
 
     def __init__(self, cell: Cell, earlier: TracedCell | None = None) -> None:
         self.cell, self._earlier = cell, earlier

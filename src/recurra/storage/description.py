@@ -14,10 +14,10 @@ from typing import Any
 from recurra import cells
 from recurra.graph.cell import chosen_options
 from recurra.graph.stored import StoredCell
-from recurra.stack.spec import Spec, traced_cells
+from recurra.stack.spec import Spec, has_axes, traced_cells
 from recurra.stack.traced_cell import TracedCell
 
-VERSION = 1
+VERSION = 2  # of a cell with axes. Any other is written as version 1, which every release reads
 MAX_TEXT = 4 << 20  # characters
 _SHIPPED = {name: getattr(cells, name) for name in cells.__all__}
 
@@ -25,7 +25,8 @@ _SHIPPED = {name: getattr(cells, name) for name in cells.__all__}
 def describe(spec: Spec) -> str:
     traced = zip(("cell", "reverse_cell"), traced_cells(spec), strict=False)
     options = _encoded_options(chosen_options(spec) | dict(traced))
-    return json.dumps({"version": VERSION, "spec": options}, separators=(",", ":"))
+    version = VERSION if has_axes(spec) else 1
+    return json.dumps({"version": version, "spec": options}, separators=(",", ":"))
 
 
 def parse(text: str) -> Spec:

@@ -12,8 +12,8 @@ from torch.fx import Proxy
 from recurra import storage
 from recurra.base.memory import release_idle
 from recurra.graph.cell import Cell, chosen_options
-from recurra.stack.spec import Spec
-from recurra.torch.execution import arguments, dynamo
+from recurra.stack.spec import Spec, has_axes
+from recurra.torch.execution import arguments, dynamo, shapes
 from recurra.torch.execution.arguments import Lengths, Steps
 from recurra.torch.execution.context import dtype_name
 from recurra.torch.execution.description import Forced, describe, forced, spelled, weight_names
@@ -29,6 +29,7 @@ class Recurrent(nn.Module):
     """
 
     _recompute: int | None = None
+    _shapes: shapes.Shapes | None = None  # of a cell with axes
 
     def __init__(
         self,
@@ -72,6 +73,8 @@ class Recurrent(nn.Module):
         self._names = weight_names(spec)
         self._state_sizes = spec.state_sizes
         self._inputs = tuple(cell.inputs)
+        if has_axes(spec):
+            self._shapes = shapes.of(spec)
         for name in self._names:
             empty = torch.empty(spec.parameters[name].shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(empty))
@@ -132,8 +135,13 @@ class Recurrent(nn.Module):
             raise ArgumentError(f"inputs must be a dict of {list(self._inputs)}, got {names}")
         ordered = {name: inputs[name] for name in self._inputs}
         layer = description, len(self._state_sizes), named_weights(self, self._names), training
+        if self._shapes is None:
+            options = lengths, reset, ordered, all_states
+            return arguments.call(*layer, self.batch_first, input, hx, *options)
+        hx, ordered = shapes.flattened(self._shapes, self.batch_first, input, hx, ordered)
         options = lengths, reset, ordered, all_states
-        return arguments.call(*layer, self.batch_first, input, hx, *options)
+        results = arguments.call(*layer, self.batch_first, input, hx, *options, self._shapes.fixed)
+        return shapes.restored(self._shapes, *results)
 
     def flatten_parameters(self) -> None:
         """Does nothing. Models that were written for `nn.LSTM` call it."""

@@ -87,7 +87,8 @@ def tape_size(
 ) -> int:
     """The elements, of the spec's compute type, that `forward` keeps for the backward steps.
 
-    Without `lengths`, it is enough for any call of at most `steps` and `batch`.
+    Without `lengths`, it is enough for any call of at most `steps` and `batch`. For a cell with
+    axes, it is then enough only for such calls without lengths.
     """
     trainer = checked_trainer(spec, frozen, recompute, backend, algorithm)
     extent = checked_extent(steps, batch)

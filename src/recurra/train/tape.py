@@ -84,7 +84,7 @@ class Tape:
 
     def backward_data(
         self,
-        dy: ArrayLike | SeqData | None,
+        dy: ArrayLike | SeqData | Sequence[ArrayLike | SeqData | None] | None,
         dstate: States | None = None,
         *,
         out: DataGradients | None = None,
@@ -97,20 +97,22 @@ class Tape:
         """
         signature, axes, trainer = self._signature, self._axes, self._trainer
         binding, out = self._reading(dy, dstate), self._checked_out(out)
-        targets = {X: ("out.x", trainer.spec.input_size, out.x)} if trainer.x else {}
-        for name, width in signature.inputs.items() if trainer.inputs else ():
-            targets[input_port(name)] = f"out.inputs[{name!r}]", width, (out.inputs or {}).get(name)
-        arrays = {
-            port: signature.result(binding, gradient_port(port), width, label, given)
-            for port, (label, width, given) in targets.items()
+        dx, targets = None, out.inputs or {}
+        if trainer.x:
+            dx = signature.result(
+                binding, gradient_port(X), trainer.spec.input_size, "out.x", out.x
+            )
+        dinputs = {
+            name: signature.input_gradient(binding, name, targets.get(name))
+            for name in (signature.inputs if trainer.inputs else ())
         }
         dinitial, each_row = self._state_result(binding, out.state) if trainer.state else ((), ())
         self._use_workspace(binding, workspace, {})
         self._memory.check_stamp()
 
         self._has_data = False  # until the run is through, as Ctrl-C may cut it short
-        for port in arrays.keys() - {X}:
-            binding.buffers[gradient_port(port)].fill(0)  # every pass adds its share
+        for name in dinputs:
+            binding.buffers[gradient_port(input_port(name))].fill(0)  # every pass adds its share
         buffers = binding.buffers | self._reset | {TAPE: self._memory.tape}
         trainer.backward_data.run(axes.extent, buffers, self._weights)
         self._has_data = True
@@ -119,9 +121,10 @@ class Tape:
         for total, rows in zip(dinitial, each_row, strict=True):
             if total is not rows:
                 total[...] = rows.sum(1)
-        results = {p: axes.wrapped(a, None, 0.0, False, targets[p][2]) for p, a in arrays.items()}
-        dinputs = {name: results[input_port(name)] for name in signature.inputs if trainer.inputs}
-        return DataGradients(results.get(X), dinitial or None, dinputs or None)
+        for name in dinputs.keys() - signature.fixed:
+            dinputs[name] = axes.wrapped(dinputs[name], None, 0.0, False, targets.get(name))
+        dx = None if dx is None else axes.wrapped(dx, None, 0.0, False, out.x)
+        return DataGradients(dx, dinitial or None, dinputs or None)
 
     def backward_weights(
         self,
@@ -160,14 +163,8 @@ class Tape:
         raise TypeError("a tape cannot be copied or pickled; run forward again")
 
     def _reading(self, dy: Any, dstate: Any) -> Binding:
-        signature, axes, spec = self._signature, self._axes, self._trainer.spec
-        binding = Binding(axes, signature.compute_dtype)
-        if dy is None:
-            zeros = np.zeros(spec.output_size, signature.compute_dtype)
-            leading = axes.kept(spec.output_len) if spec.output_len else axes.leading
-            view = axes.sequence(np.broadcast_to(zeros, (*leading, spec.output_size)))
-        else:
-            view = signature.sequence(axes, "dy", dy, spec.output_size, spec.output_len)
+        signature, axes = self._signature, self._axes
+        binding, view = Binding(axes, signature.compute_dtype), signature.output_gradient(axes, dy)
         self._memory.check_apart({"dy": view})
         binding.read(gradient_port(Y), view)
         if dstate is not None:
@@ -192,14 +189,15 @@ class Tape:
 
     def _state_result(self, binding: Binding, out: Any) -> tuple[States, Sequence[Array]]:
         """The gradients as the caller gets them, and those of each row, where they differ."""
-        signature, sizes = self._signature, self._trainer.spec.state_sizes
+        signature, shapes = self._signature, self._trainer.spec.state_shapes
         whole = (signature.passes, *self._axes.rows())
-        rows = [whole[:1] if k in self._shared else whole for k in range(len(sizes))]
+        rows = [whole[:1] if k in self._shared else whole for k in range(len(shapes))]
         totals = signature.state_arrays(binding, rows, "out.state", out)
         each_row = list(totals)
         for k in self._shared:
-            each_row[k] = allocate("the state", (*whole, sizes[k]), signature.compute_dtype)
-        binding.write_state([final_port(gradient_port(s)) for s in signature.states], each_row)
+            each_row[k] = allocate("the state", whole + shapes[k], signature.compute_dtype)
+        ports = [final_port(gradient_port(state)) for state in signature.states]
+        binding.write_state(ports, signature.flat(each_row))
         return totals, each_row
 
     def _use_workspace(self, binding: Binding, workspace: Any, gradients: Arrays) -> None:

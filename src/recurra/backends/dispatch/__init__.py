@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable
 
 from recurra.backends import reference
+from recurra.backends.axes import AxesProgram
 from recurra.backends.cpu import program as cpu
 from recurra.backends.dispatch import table
 from recurra.backends.dispatch.request import Request
+from recurra.backends.dispatch.scan import scan_program
 from recurra.backends.interface import Choice, Explanation, NumpyProgram
 from recurra.backends.recompute import RecomputingProgram
 from recurra.stack.schedule import Extent, Schedule
@@ -36,7 +38,10 @@ def _program(schedule: Schedule, backend: str, algorithm: str) -> NumpyProgram:
         message = f"Recurra runs on NumPy, slowly, as the cpu back end cannot: {decision.reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     compile: Callable[[Schedule], NumpyProgram] = reference.ReferenceProgram
-    if decision.backend == "cpu":
+    if schedule.has_axes:
+        scan = functools.partial(scan_program, backend=decision.backend)
+        compile = functools.partial(AxesProgram, compile=scan)
+    elif decision.backend == "cpu":
         compile = functools.partial(cpu.CpuProgram, algorithm=algorithm)
     return RecomputingProgram(schedule, compile) if schedule.recomputation else compile(schedule)
 

@@ -14,6 +14,7 @@ from recurra.backends.interface import ALGORITHMS, CannotRun
 from recurra.base.limits import checked_choice
 
 Objection = Callable[[Request], str | None]
+_STANDARD = ("auto", "standard")
 _ONLY_TENSORS = "it runs only PyTorch tensors"
 
 
@@ -47,6 +48,8 @@ def _host_obstacle(request: Request) -> str | None:
 
 
 def _cpu_obstacle(request: Request) -> str | None:
+    if request.schedule.has_axes and request.algorithm not in _STANDARD:
+        return f"algorithm={request.algorithm!r} cannot be forced on a cell with axes"
     return _host_obstacle(request) or hardware.obstacle()
 
 
@@ -69,6 +72,8 @@ def _recompute_obstacle(request: Request) -> str | None:
 
 
 def _cuda_obstacle(request: Request) -> str | None:
+    if request.schedule.has_axes:
+        return "Recurra's CUDA kernels do not take a cell with axes"
     return _kernel_obstacle(request) or _recompute_obstacle(request) or gpu.obstacle(request)
 
 
@@ -90,7 +95,6 @@ def _torch_missing() -> str | None:
     return None if importlib.util.find_spec("torch") else "PyTorch is not installed"
 
 
-_STANDARD = ("auto", "standard")
 TABLE = {
     "cuda": Backend(gpu.missing, _cuda_obstacle, _cuda_reluctance),
     "cpu": Backend(hardware.obstacle, _cpu_obstacle, _kernel_reluctance),

@@ -29,6 +29,9 @@ class ReferenceScan:
     def prepare(self, parameters: Mapping[str, Array]) -> Any:
         return None
 
+    def tape_shapes(self, sweep: Sweep) -> list[Shape]:
+        return [(*sweep[:2], u.leaf.width) for u in self._step.updates if self._backward]
+
     def forward(
         self,
         sweep: Sweep,

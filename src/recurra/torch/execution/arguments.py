@@ -28,8 +28,12 @@ def call(
     reset: Steps | None = None,
     inputs: Mapping[str, Steps] | None = None,
     all_states: bool = False,
+    fixed: Sequence[str] = (),
 ) -> tuple[Any, ...]:
-    """`(output, state)`, and with `all_states` every state at every step as a third."""
+    """`(output, state)`, and with `all_states` every state at every step as a third.
+
+    `fixed` names the inputs that have no steps.
+    """
     states = as_states(hx, state_count)
     plain = lengths is None and reset is None and not inputs and not all_states
     if plain and context.inferring(input):
@@ -50,7 +54,10 @@ def call(
         lengths = torch.tensor(lengths, device="cpu")
     if lengths is not None and not lengths.dim() and isinstance(input, Tensor) and input.dim() == 2:
         lengths = lengths[None]
-    further = [_data(f"inputs[{name!r}]", value, input) for name, value in (inputs or {}).items()]
+    further: list[Any] = [
+        value if name in fixed else _data(f"inputs[{name!r}]", value, input)
+        for name, value in (inputs or {}).items()
+    ]
     operands = [input[0] if packing else input, *further, *weights, *states]
     flags = None if reset is None else _data("reset", reset, input)
     y, *rest = route.run(

@@ -3,7 +3,8 @@
     operands   x, the cell's further inputs, the weights, then all initial states or none
     results    y, the final states, then with `all_states` each state at every step
 
-Per-step tensors are `[steps, batch, width]`, or `[total, width]` when packed.
+Per-step tensors are `[steps, batch, width]`, or `[total, width]` when packed. An input that is
+fixed over a sequence is `[1, batch, width]`. Values with axes are flat here; see `shapes`.
 """
 
 from collections.abc import Sequence

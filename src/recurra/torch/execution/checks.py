@@ -38,7 +38,8 @@ def check_call(
                 f"sorted_indices has shape {tuple(order.shape)}; expected ({extent.batch},)"
             )
         # With no values to read, the states need only agree with each other.
-        known = call.operands[-1].shape[1:2] if order is None else order.shape
+        witness = call.operands[call.stack.fixed[0] if call.stack.fixed else -1]
+        known = witness.shape[1:2] if order is None else order.shape
         rows = (extent.batch,) if extent else tuple(known)
     else:
         rows = () if len(shape) == 2 else (shape[0 if batch_first else 1],)
@@ -58,6 +59,8 @@ def check_operands(call: LayerCall, rows: tuple[int, ...]) -> None:
     leading, dtype, device = tuple(x.shape)[:-1], x.dtype, x.device
     shapes = [(*leading, width) for width in stack.sequence_sizes] + stack.weight_shapes
     shapes += [(stack.passes, *rows, width) for width in stack.spec.state_sizes]
+    for index in stack.fixed:
+        shapes[index] = (1, *rows, stack.sequence_sizes[index])
     for index, tensor in enumerate(operands):
         if not isinstance(tensor, Tensor):
             name = _operand_name(stack, index)

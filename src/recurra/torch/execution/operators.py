@@ -127,6 +127,9 @@ def tape_size(call: LayerCall) -> int:
     if call.stack.packed and call.stack.recompute:  # its checkpoints go by the unknown batch
         return 0
     steps, batch = (call.x.shape[0], 1) if call.stack.packed else call.x.shape[:2]
+    is_known = type(steps) is type(batch) is int and call.lengths is None and not call.stack.packed
+    if call.stack.has_axes and not is_known:  # so do those of a cell with axes, and by its lengths
+        return 0
     return runner.tape_size(call, Extent(steps, batch))
 
 

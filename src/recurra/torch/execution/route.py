@@ -82,15 +82,17 @@ def run(
 
     if order is not None and not extent and len(operands) == stack.first_state:
         # With states, a compiler knows the batch, which otherwise only `batch_sizes` could tell.
-        pairs = zip(stack.spec.states, stack.spec.state_sizes, strict=True)
-        rows = stack.passes, order.shape[0]
-        operands = [*operands, *(operands[0].new_full((*rows, w), s.initial) for s, w in pairs)]
+        operands = [*operands, *stack.initial_states(operands[0], order.shape[0])]
         call = call._replace(operands=operands)
     layout = _Layout(stack.packed or not batch_first, not stack.packed and x.dim() == 2)
     if layout != _TIME_MAJOR or order is not None:
         sequences, weights, states = call.split()
         states = [layout.batched(state, order) for state in states]
-        operands = [*map(layout.to_time_major, sequences), *weights, *states]
+        sequences = [
+            layout.batched(each, order) if k in stack.fixed else layout.to_time_major(each)
+            for k, each in enumerate(sequences)
+        ]
+        operands = [*sequences, *weights, *states]
         reset = None if reset is None else layout.to_time_major(reset)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset, None, extent)
 

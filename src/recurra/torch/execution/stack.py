@@ -19,6 +19,7 @@ from recurra.graph.step import Y, history_port
 from recurra.graph.trace import X, input_port
 from recurra.stack import schedule
 from recurra.stack.schedule import Schedule, final_port, initial_port
+from recurra.stack.spec import fixed_inputs, has_axes
 from recurra.torch.execution.description import on_gpu, parse, weight_names
 
 logger = logging.getLogger("recurra")
@@ -50,12 +51,16 @@ class Stack:
             raise ValueError("output_len cannot be used with a PackedSequence: pass lengths=")
         self.spec, self.array_dtype = spec, np.dtype(spec.compute_dtype)
         self.dtype: torch.dtype = getattr(torch, spec.compute_dtype)  # of the tape and the state
-        self.takes_addresses = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
+        self.has_axes = has_axes(spec)
+        on_kernels = self.backend in ("auto", "cpu") and not dispatch.missing("cpu")
+        self.takes_addresses = on_kernels and not self.has_axes
         self.operator = (vendor.mode(spec) or "").lower()  # ATen's for this cell, if it has one
         self.label = f"recurra::{self.operator or 'recurrent'}"  # for the profiler
         self.passes = spec.num_layers * spec.directions
         self.sequence_ports = (X, *map(input_port, spec.inputs))
         self.sequence_sizes = (spec.input_size, *spec.inputs.values())
+        # The operands that have no steps. They lie as a state of one pass does.
+        self.fixed = [self.sequence_ports.index(input_port(name)) for name in fixed_inputs(spec)]
         self.weight_names = weight_names(spec)
         self.weight_shapes = [spec.parameters[name].shape for name in self.weight_names]
         self.declared_weights = [  # the place and shape of each, in the spec's order
@@ -129,6 +134,16 @@ class Stack:
         if schedule not in self._programs:
             self._programs[schedule] = dispatch.program(schedule, self.backend, self.algorithm)
         return self._programs[schedule]
+
+    def initial_states(self, like: Tensor, batch: int) -> list[Tensor]:
+        """The declared ones."""
+        declared, sizes = self.schedule.passes[0].step.initial.values(), self.spec.state_sizes
+        return [
+            like.new_full((self.passes, batch, size), value)
+            if isinstance(value, float)
+            else like.new_tensor(value.tolist()).repeat(self.passes, batch, 1)
+            for value, size in zip(declared, sizes, strict=True)
+        ]
 
     def is_per_step(self, result: int) -> bool:
         """Such a result's cotangent cannot be absent, as a final state's can."""

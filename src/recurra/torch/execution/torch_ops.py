@@ -7,31 +7,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from recurra.graph import noise
+from recurra.graph.axes_step import RESET, AxesStep, noise_port
+from recurra.graph.general import weight_port
 from recurra.graph.nodes import OpNode, dependents, ordered
 from recurra.graph.operations import Op
 from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
+from recurra.stack.schedule import Pass
 from recurra.stack.spec import noisy_trace
+from recurra.torch.execution import torch_axes
 from recurra.torch.execution.call import LayerCall
-
-# The operations that torch does not have under the same name and meaning.
-_OPERATIONS: dict[Op, Callable[..., Tensor]] = {
-    Op.MIN: torch.minimum,
-    Op.MAX: torch.maximum,
-    Op.LESS: lambda a, b: (a < b).to(a.dtype),
-    Op.LESS_EQUAL: lambda a, b: (a <= b).to(a.dtype),
-    Op.EQUAL: lambda a, b: (a == b).to(a.dtype),
-    Op.WHERE: lambda condition, a, b: torch.where(condition != 0, a, b),
-    Op.SUM: lambda a: a.sum(-1, keepdim=True),
-    Op.CONCAT: lambda *parts: torch.cat(parts, -1),
-}
 
 
 def run(call: LayerCall) -> list[Tensor]:
@@ -41,24 +33,31 @@ def run(call: LayerCall) -> list[Tensor]:
     inputs = dict(zip(stack.sequence_ports, sequences, strict=True))
     named = dict(zip(stack.weight_names, weights, strict=True))
     x, live = inputs[X], None
+    if stack.has_axes and not states:
+        states = stack.initial_states(x, x.shape[1])
     if call.lengths is not None:
         steps = torch.arange(x.shape[0], device=x.device)
         live = (steps[:, None] < call.lengths.to(x.device))[..., None]
     finals: list[list[Tensor]] = []
     histories = []
     for layer, passes in itertools.groupby(stack.schedule.passes, lambda one: one.layer):
-        outputs: list[Tensor] = []
+        outputs: list[list[Tensor]] = []  # by direction
         for direction, one in enumerate(passes):
-            trace = noisy_trace(spec, layer, stack.training, direction)
-            own = {p.name: named[p.name + one.suffix] for p in trace.parameters}
-            source = x.narrow(-1, one.windows[X].offset, trace.input_size) if layer else x
-            timed = live, call, layer, one.index, one.reverse
-            loop = _TorchLoop(trace, own, inputs | {X: source}, *timed)
-            (y, *history), final = loop.run([state[one.index] for state in states], stack.history)
-            outputs.append(outputs.pop() + y if one.windows[Y].add else y)
+            own = {p.name: named[p.name + one.suffix] for p in one.step.parameters}
+            source = x.narrow(-1, one.windows[X].offset, one.step.input_size) if layer else x
+            read, given = inputs | {X: source}, [state[one.index] for state in states]
+            if stack.has_axes:
+                records, final = _run_with_axes(one, own, read, live, call, given)
+            else:
+                trace = noisy_trace(spec, layer, stack.training, direction)
+                loop = _TorchLoop(trace, own, read, live, call, one)
+                records, final = loop.run(given, stack.history)
+            count = len(records) - stack.history * len(final)
+            ys, adds = records[:count], one.windows[Y].add
+            outputs.append(list(map(torch.add, outputs.pop(), ys)) if adds else ys)
             finals.append(final)
-            histories.append(history)
-        x = torch.cat(outputs, -1)
+            histories.append(records[count:])
+        x = torch.cat([y for each in zip(*outputs, strict=True) for y in each], -1)
     return [
         _as_output(x, call.lengths, spec.output_len, spec.fill),
         *(torch.stack(each) for each in zip(*finals, strict=True)),
@@ -88,12 +87,50 @@ def _run_packed(call: LayerCall, batch_sizes: Tensor) -> list[Tensor]:
 
     sequences, weights, states = call.split()
     reset = None if call.reset is None else padded(call.reset)
-    operands = [*map(padded, sequences), *weights, *states]
+    sequences = [
+        data if k in call.stack.fixed else padded(data) for k, data in enumerate(sequences)
+    ]
+    operands = [*sequences, *weights, *states]
     results = run(LayerCall(call.stack, operands, live.sum(0), None, reset, call.seed))
     return [
         result.flatten(0, 1)[places] if call.stack.is_per_step(k) else result
         for k, result in enumerate(results)
     ]
+
+
+def _run_with_axes(
+    one: Pass,
+    weights: Mapping[str, Tensor],
+    inputs: Mapping[str, Tensor],
+    live: Tensor | None,
+    call: LayerCall,
+    states: list[Tensor],
+) -> tuple[list[Tensor], list[Tensor]]:
+    """As `_TorchLoop.run`, for a step with axes."""
+    step, x = one.step, inputs[X]
+    assert isinstance(step, AxesStep)
+    recurrence = step.recurrence if call.reset is None else step.resetting
+    leaves = dict(inputs) | {weight_port(name): weight for name, weight in weights.items()}
+    leaves |= zip((update.leaf.attr.name for update in recurrence.updates), states, strict=True)
+    leaves |= {name: x.new_tensor(a.tolist()) for name, a in step.constants(one.scalars).items()}
+    leaves |= {noise_port(node.attr): _noise(node, one, call.seed, x) for node in step.noises}
+    if call.reset is not None:
+        flags = call.reset[..., None] if live is None else call.reset[..., None] & live
+        if one.reverse:  # a flag lies between its step and the one before
+            flags = torch.cat([flags[1:], torch.zeros_like(flags[:1])])
+        leaves[RESET] = flags.to(x.dtype)
+    return torch_axes.sweep(recurrence, leaves, x, live, one.reverse)
+
+
+def _noise(node: OpNode, one: Pass, seed: Tensor | None, x: Tensor) -> Tensor:
+    """The very draws that the kernels make."""
+    assert seed is not None
+    count = functools.partial(torch.arange, device=x.device)
+    halves = [_Bits(half.to(x.device)) for half in (seed, seed >> 32)]
+    row, step = count(x.shape[1])[:, None], count(x.shape[0])[:, None, None]
+    key = noise.row_key(node.attr, halves, one.layer, one.index, row, step)
+    draws: Tensor = noise.random_integer(key.value, _Bits(count(node.width))).value
+    return (draws.float() / (1 << noise.RANDOM_BITS)).to(x.dtype)
 
 
 def _select(live: Tensor | None, value: Tensor) -> Tensor:
@@ -109,9 +146,7 @@ class _TorchLoop:
     inputs: Mapping[str, Tensor]
     live: Tensor | None  # [steps, batch, 1]
     call: LayerCall
-    layer: int
-    index: int
-    reverse: bool
+    one: Pass
 
     def run(self, given: list[Tensor], history: bool) -> tuple[list[Tensor], list[Tensor]]:
         """The output, followed by each state's history if asked for; and the final states."""
@@ -129,9 +164,9 @@ class _TorchLoop:
         frames = {node: value.unbind() for node, value in hoisted.items() if node in used}
         inner = [node for node in nodes if node in recurrent and node.op is not Op.STATE]
         records = []
-        for t in reversed(range(steps)) if self.reverse else range(steps):
+        for t in reversed(range(steps)) if self.one.reverse else range(steps):
             live = None if self.live is None else self.live[t]
-            if not self.reverse:
+            if not self.one.reverse:
                 state = self._cross_boundary(t, live, state)
             values = {node: frame[t] for node, frame in frames.items()}
             values |= {c.leaf: _select(live, s) for c, s in zip(trace.carries, state, strict=True)}
@@ -141,9 +176,9 @@ class _TorchLoop:
                 values[c.new] if live is None else torch.where(live, values[c.new], old)
                 for c, old in zip(trace.carries, state, strict=True)
             ]
-            if self.reverse and t:
+            if self.one.reverse and t:
                 state = self._cross_boundary(t, live, state)
-        in_time_order = records[::-1] if self.reverse else records
+        in_time_order = records[::-1] if self.one.reverse else records
         return [torch.stack(each) for each in zip(*in_time_order, strict=True)], state
 
     def _cross_boundary(self, t: int, live: Tensor | None, state: list[Tensor]) -> list[Tensor]:
@@ -173,7 +208,7 @@ class _TorchLoop:
                 case Op.VECTOR:
                     value = _select(live, self.weights[node.attr.name].expand(*leading, -1))
                 case Op.NOISE:
-                    value = self._noise(node).expand(*leading, -1)
+                    value = _noise(node, self.one, self.call.seed, x).expand(*leading, -1)
                 case Op.PRODUCT:
                     weight = self.weights[node.attr.blocks[0].name]
                     bias = self.weights[node.attr.bias.name] if node.attr.bias else None
@@ -183,21 +218,14 @@ class _TorchLoop:
                     value = args[0].narrow(-1, node.attr, node.width)
                 case Op.BROADCAST:
                     value = args[0].expand(*args[0].shape[:-1], node.width)
+                case Op.SUM:
+                    value = args[0].sum(-1, keepdim=True)
+                case Op.CONCAT:
+                    value = torch.cat(args, -1)
                 case _:
-                    value = (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)
+                    value = torch_axes.elementwise(node.op, *args)
             values[node] = value
         return values
-
-    def _noise(self, node: OpNode) -> Tensor:
-        """The very draws that the kernels make."""
-        x, seed = self.inputs[X], self.call.seed
-        assert seed is not None
-        count = functools.partial(torch.arange, device=x.device)
-        halves = [_Bits(half.to(x.device)) for half in (seed, seed >> 32)]
-        row, step = count(x.shape[1])[:, None], count(x.shape[0])[:, None, None]
-        key = noise.row_key(node.attr, halves, self.layer, self.index, row, step)
-        draws: Tensor = noise.random_integer(key.value, _Bits(count(node.width))).value
-        return (draws.float() / (1 << noise.RANDOM_BITS)).to(x.dtype)
 
 
 class _Bits:
