@@ -15,7 +15,8 @@ from toolchains import SOURCES, TOOLCHAINS, build, execute
 def run(net, folder, x, state=None, inputs=None, *, target=None, cpu=None):
     """`(y, state)` of the exported `net` in the folder, shaped as the net's for a batch of one row.
 
-    Step calls, if there are any, must give the same bits as the sequence call.
+    Step calls, if there are any, must give the same bits as the sequence call. An input with no
+    axis of steps is fixed.
     """
     spec, arrays, steps = net.spec, [x, *(inputs or {}).values()], len(x)
     kept, numbered = min(spec.output_len or steps, steps), list(enumerate(arrays))
@@ -25,7 +26,7 @@ def run(net, folder, x, state=None, inputs=None, *, target=None, cpu=None):
         "STEPS": steps,
         "KEPT": kept,
         "INPUTS": ", ".join(f"*a{k} = (NUMBER *)given({a.nbytes})" for k, a in numbered),
-        "ARGUMENTS(t)": ", ".join(f"a{k} + t * {a.shape[-1]}" for k, a in numbered),
+        "ARGUMENTS(t)": ", ".join(f"a{k} + t * {a.shape[-1] * (a.ndim == 3)}" for k, a in numbered),
     }
     data = b"".join(array.tobytes() for array in (*(state or ()), *arrays))
     passes = spec.num_layers * spec.directions

@@ -11,11 +11,14 @@ from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.kernel.weight_formats import FORMATS
+from recurra.backends.cpu.scan.embedded import EmbeddedScan
+from recurra.export.axes_blocks import FAULTS, AxesBlock
 from recurra.export.blocks import BLOCK_STEPS, Cursor, StepBlock
 from recurra.export.interface import Interface, Scratch
+from recurra.graph.cell import initial_values
 from recurra.graph.step import Step
 from recurra.jit.flow import Module, loop
-from recurra.jit.ir import I64, PTR, IrValue, Pointer, Type, at_least
+from recurra.jit.ir import I32, I64, PTR, IrValue, Pointer, Type, at_least, stack
 from recurra.jit.mode import flushing_subnormals
 from recurra.stack.schedule import Pass, final_port, initial_port
 
@@ -23,6 +26,7 @@ from recurra.stack.schedule import Pass, final_port, initial_port
 class EmbeddedWeights(NamedTuple):
     content: bytes
     starts: Sequence[int]  # of each pass's weights
+    scans: Sequence[EmbeddedScan] = ()  # for a cell with axes, each pass's kernel
 
 
 class Code:
@@ -41,7 +45,12 @@ class Code:
         def block(step: Step, variant: Variant) -> StepBlock:
             return StepBlock(module, KernelLayout(step, schedule.dtype, machine, variant))
 
-        def blocks(one: Pass) -> dict[int, StepBlock]:
+        def blocks(one: Pass) -> Mapping[int, StepBlock | AxesBlock]:
+            if weights.scans:
+                scan = weights.scans[one.index]
+                return {
+                    n: AxesBlock(module, one, scan, schedule.dtype, n) for n in (BLOCK_STEPS, 1)
+                }
             variant = Variant.of(schedule, one)._replace(kept=(), splits=False, rows=1)
             return {n: block(one.step, variant._replace(records=n)) for n in (BLOCK_STEPS, 1)}
 
@@ -49,6 +58,8 @@ class Code:
         arrays = [*interface.inputs, interface.output]
         self._arguments = [item.key for item in arrays]
         self._widths = {item.key: item.width for item in arrays} | dict(schedule.spares)
+        self._widths |= dict.fromkeys(schedule.fixed, 0)  # from one step to the next
+        self.may_fail = any(scan.may_fail for scan in weights.scans)
 
         spare = sum(schedule.spares.values()) * self._itemsize
         step, sequence = (LINE + self._spares_start(steps) for steps in (1, BLOCK_STEPS))
@@ -68,22 +79,30 @@ class Code:
         return self._records_bytes(steps) + drops * self._interface.output.width * self._itemsize
 
     def _emit_reset(self, state: IrValue) -> None:
-        edges = itertools.pairwise(self._interface.state_starts())
-        for declared, (start, stop) in zip(self._interface.spec.states, edges, strict=True):
-            with loop(start, stop) as index:
-                Pointer(state, self._element)[index] = float(declared.initial)
+        spec, edges = self._interface.spec, itertools.pairwise(self._interface.state_starts())
+        for declared, (start, stop) in zip(spec.states, edges, strict=True):
+            target = Pointer(state, self._element)
+            if isinstance(declared.initial, tuple):
+                array = initial_values(declared, spec.hidden_size).astype(spec.dtype)
+                source = Pointer(self.module.data(array.tobytes(), LINE), self._element)
+                with loop(start, stop, array.size) as row, loop(0, array.size) as index:
+                    target[row + index] = source[index]
+            else:
+                with loop(start, stop) as index:
+                    target[index] = float(declared.initial)
 
-    def _emit_step(self, state: IrValue, scratch: IrValue, *arrays: IrValue) -> None:
-        scratch = line_aligned(scratch)
+    def _emit_step(self, state: IrValue, scratch: IrValue, *arrays: IrValue) -> IrValue | None:
+        scratch = self._started(scratch)
         buffers = self._buffers(arrays, scratch + self._spares_start(1), 1)
         with flushing_subnormals(self._target):
             for one, blocks in self._blocks.items():
                 self._run(one, blocks[1], state, scratch, self._cursors(one, buffers))
+        return self._status()
 
-    def _emit_sequence(self, state: IrValue, scratch: IrValue, *rest: IrValue) -> None:
+    def _emit_sequence(self, state: IrValue, scratch: IrValue, *rest: IrValue) -> IrValue | None:
         *arrays, count = rest
         steps = count if count.type == I64 else count.convert("zext", I64)
-        scratch = line_aligned(scratch)
+        scratch = self._started(scratch)
         buffers = self._buffers(arrays, scratch + self._spares_start(BLOCK_STEPS), steps)
         unwanted = Cursor(scratch + self._records_bytes(BLOCK_STEPS))
         with flushing_subnormals(self._target):
@@ -97,6 +116,18 @@ class Code:
                     ranges.append((later, steps - early))
                 for own, length in ranges[:: -1 if one.reverse else 1]:
                     self._walk(one, state, scratch, own, length)
+        return self._status()
+
+    def _started(self, scratch: IrValue) -> Pointer:
+        """The aligned scratch of the function that is being written, which has no faults so far."""
+        if self.may_fail:
+            self._faults = stack(self._element, 1)
+            self._faults[0] = 0.0
+        return line_aligned(scratch)
+
+    def _status(self) -> IrValue | None:
+        """1 if a look-up has failed, and else 0. A net with no look-ups returns nothing."""
+        return (self._faults[0] > 0).convert("zext", I32) if self.may_fail else None
 
     def _buffers(
         self, arrays: Sequence[IrValue], spare: Pointer, steps: IrValue | int
@@ -137,12 +168,12 @@ class Code:
     def _run(
         self,
         one: Pass,
-        block: StepBlock,
+        block: StepBlock | AxesBlock,
         state: IrValue,
         scratch: IrValue,
         cursors: dict[str, Cursor],
     ) -> None:
-        states: dict[str, Cursor] = {}
+        states = {FAULTS: Cursor(self._faults)} if self.may_fail else {}
         interface = self._interface
         for item, start in zip(interface.states, interface.state_starts(), strict=False):
             row = Cursor(Pointer(state, self._element) + (start + one.index * item.width))

@@ -10,17 +10,18 @@ from typing import NamedTuple
 from recurra.graph.step import Y
 from recurra.graph.trace import X, input_port
 from recurra.stack.schedule import inference
-from recurra.stack.spec import Spec
+from recurra.stack.spec import Spec, fixed_inputs
 
 _MAX_NAME = 200  # characters; it is part of file names
 
 
 class Item(NamedTuple):
-    """A member of the state, or a per-step argument."""
+    """A member of the state, or an argument."""
 
     key: str  # the state's name, or the schedule's buffer
     name: str  # in C
     width: int
+    is_fixed: bool = False  # an input that has no steps
 
 
 class Scratch(NamedTuple):
@@ -68,7 +69,9 @@ class Interface:
 
         states, inputs = [state.name for state in spec.states], spec.inputs
         self.states = list(map(Item, states, c_names("state", states), spec.state_sizes))
-        further = map(Item, map(input_port, inputs), c_names("input", [*inputs]), inputs.values())
+        fixed = (name in fixed_inputs(spec) for name in inputs)
+        ports, names = map(input_port, inputs), c_names("input", [*inputs])
+        further = map(Item, ports, names, inputs.values(), fixed)
         self.inputs = [Item(X, "x", spec.input_size), *further]
         self.output = Item(Y, "y", spec.output_size)
 

@@ -19,7 +19,7 @@ def module(interface: Interface, scratch: Scratch, code: ObjectFile) -> str:
         "bytes": np.dtype(spec.dtype).itemsize,
         "pages": wasm_imports(code.content).pages,
         "inputs": [
-            {"name": name, "width": item.width}
+            {"name": name, "width": item.width, "fixed": item.is_fixed}
             for name, item in zip(("x", *spec.inputs), interface.inputs, strict=True)
         ],
         "states": [

@@ -1,13 +1,15 @@
 """Writes a net's C library: an object file, a header and an example."""
 
+import itertools
 import logging
 import os
 from pathlib import Path
 
 from recurra.backends.cpu import hardware
+from recurra.backends.cpu.abi import LINE
 from recurra.backends.cpu.program import CpuProgram
 from recurra.base.checks import check_type
-from recurra.export import javascript, objects, targets, text
+from recurra.export import axes_blocks, javascript, objects, targets, text
 from recurra.export.code import Code, EmbeddedWeights
 from recurra.export.interface import Interface
 from recurra.net.net import Net
@@ -41,7 +43,7 @@ def c_library(
     compiled = objects.compiled(code.module, machine.target)
     contents = [
         compiled.content,
-        text.header(interface, code.scratch, machine, compiled.imports).encode(),
+        text.header(interface, code.scratch, machine, compiled.imports, code.may_fail).encode(),
         text.example(interface, files[0].name).encode(),
     ]
     if files[-1].suffix == ".mjs":
@@ -60,11 +62,22 @@ def paths(folder: Path, name: str, target: str | None) -> tuple[Path, ...]:
 
 def _packed(net: Net, interface: Interface, machine: hardware.Hardware) -> EmbeddedWeights:
     """Packs the weights for the target's instruction set, with code that runs on the host."""
+    if interface.schedule.has_axes:
+        options = net.weights, net.spec.dtype, machine, interface.has_step
+        scans = [axes_blocks.embedded(one, *options) for one in interface.schedule.passes]
+        parts = [scan.weights + bytes(-len(scan.weights) % LINE) for scan in scans]
+        *starts, size = itertools.accumulate(map(len, parts), initial=0)
+        _check_size(size)
+        return EmbeddedWeights(b"".join(parts), starts, scans)
     program = CpuProgram(interface.schedule, machine._replace(target=hardware.host().target))
     tables = program.tables()
-    if tables.packed_bytes > _MAX_WEIGHT_BYTES:
+    _check_size(tables.packed_bytes)
+    return EmbeddedWeights(program.pack(net.weights).tobytes(), tables.packed_offsets)
+
+
+def _check_size(size: int) -> None:
+    if size > _MAX_WEIGHT_BYTES:
         raise ValueError(
-            f"the packed weights take {tables.packed_bytes / 2**20:,.1f} MiB; "
+            f"the packed weights take {size / 2**20:,.1f} MiB; "
             f"the limit of an export is {_MAX_WEIGHT_BYTES >> 20} MiB"
         )
-    return EmbeddedWeights(program.pack(net.weights).tobytes(), tables.packed_offsets)

@@ -53,7 +53,7 @@ export class Stream {
       arrays[k].set(check(name, inputs?.[name], arrays[k].length));
     }
     out = check("out", out ?? new Numbers(y.length), y.length);
-    this.#call.sequence(...addresses);
+    if (this.#call.sequence(...addresses)) throw new RangeError("a look-up's index is outside its table");
     out.set(y);
     return out;
   }
@@ -61,7 +61,7 @@ export class Stream {
   /** Lays out the memory for a call of so many steps. */
   #lay(steps) {
     const kept = Math.min(steps, NET.outputLength ?? steps);
-    const lengths = [NET.states.at(-1)?.stop ?? 0, ...NET.inputs.map(({ width }) => steps * width)];
+    const lengths = [NET.states.at(-1)?.stop ?? 0, ...NET.inputs.map(({ width, fixed }) => (fixed ? 1 : steps) * width)];
     lengths.push(kept * outputSize);
     let scratch = this.#state;
     const starts = lengths.map((length) => {

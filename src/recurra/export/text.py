@@ -4,21 +4,36 @@ from collections.abc import Sequence
 
 from recurra.backends.cpu.hardware import Hardware
 from recurra.export.interface import Interface, Scratch, identifier
+from recurra.stack.spec import output_sizes
 
 _EXAMPLE_STEPS = 20
 
 
 def header(
-    interface: Interface, scratch: Scratch, machine: Hardware, imports: Sequence[str]
+    interface: Interface,
+    scratch: Scratch,
+    machine: Hardware,
+    imports: Sequence[str],
+    may_fail: bool = False,
 ) -> str:
     spec, name, number = interface.spec, interface.name, interface.number
     upper, cell = name.upper(), getattr(spec.cell, "__name__", type(spec.cell).__name__)
     members = [f"    {number} {s.name}[{interface.passes}][{s.width}];" for s in interface.states]
-    shapes = [f" *   {item.name}[steps][{item.width}]" for item in interface.inputs]
+    shapes = [
+        f" *   {i.name}{'' if i.is_fixed else '[steps]'}[{i.width}]" for i in interface.inputs
+    ]
     if spec.output_len:
         shapes.append(f" *   y[min(steps, {spec.output_len})][{spec.output_size}], the last steps")
     else:
         shapes.append(f" *   y[steps][{spec.output_size}]")
+    if len(sizes := output_sizes(spec)) > 1:
+        shapes.append(
+            f" * Each step of y has outputs of {', '.join(map(str, sizes))} numbers, in turn."
+        )
+    if may_fail:
+        shapes.append(" * A result of 1, not 0, says that a look-up's index was outside its table.")
+        shapes.append(" * Then y and the state mean nothing.")
+    result = "int" if may_fail else "void"
     arguments = ", ".join(
         [f"{name}_state *state", "void *scratch"]
         + [f"const {number} *{item.name}" for item in interface.inputs]
@@ -27,7 +42,7 @@ def header(
     if interface.has_step:
         step = f"""/* A sequence of one step. */
 #define {upper}_STEP_SCRATCH_BYTES {scratch.step}
-void {name}_step({arguments});"""
+{result} {name}_step({arguments});"""
     else:
         step = f"/* There is no {name}_step: a reverse pass needs the whole sequence. */"
     growth = f" + {scratch.sequence_per_step} * (size_t)(steps)" * bool(scratch.sequence_per_step)
@@ -68,7 +83,7 @@ void {name}_reset({name}_state *state);
 {newline.join(shapes)}
  */
 #define {upper}_SEQUENCE_SCRATCH_BYTES(steps) ({scratch.sequence}{growth})
-void {name}_sequence({arguments}, size_t steps);
+{result} {name}_sequence({arguments}, size_t steps);
 
 #ifdef __cplusplus
 }}
@@ -90,7 +105,9 @@ def example(interface: Interface, object_name: str) -> str:
     )
 
     def inputs(step: str) -> str:
-        return ", ".join(f"{item.name}[{step}]" for item in interface.inputs)
+        return ", ".join(
+            f"{item.name}[{0 if item.is_fixed else step}]" for item in interface.inputs
+        )
 
     stepping = f"""
     {name}_reset(&state);

@@ -50,6 +50,8 @@ def _general(node: OpNode, args: list[OpNode], shapes: Mapping[str, Shape]) -> O
         case Op.PRODUCT:
             matrix = _weight(node.attr.blocks[0].name, shapes)
             runs = first.reshape((first.node.width // matrix.shape[1], matrix.shape[1]))
+            # With one axis to sum over, the product and its derivatives are plain matrix products.
+            runs = Shaped(runs.as_node((*runs.factors[0], matrix.shape[1])), runs.shape)
             product = functions.contract(runs, "ik", matrix, "jk", "ij")
             if node.attr.bias:
                 product = product.apply("add", _weight(node.attr.bias.name, shapes))
