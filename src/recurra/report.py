@@ -1,5 +1,6 @@
 """`recurra.show`: what the compiler made of a cell, as text."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,10 @@ from recurra.backends.cpu.abi import GROUP_ROWS
 from recurra.backends.cpu.kernel import time_loop
 from recurra.backends.cpu.kernel.layout import KernelLayout, Variant
 from recurra.backends.cpu.runtime.kernel_table import problem
+from recurra.backends.cpu.scan import kernel as scan_kernel
+from recurra.backends.cpu.scan.program import CpuScan
 from recurra.backends.interface import CannotRun
+from recurra.backends.scan_interface import Sweep
 from recurra.base.limits import MAX_THREADS, checked_size
 from recurra.base.threads import get_num_threads
 from recurra.graph import axes_printing
@@ -18,6 +22,7 @@ from recurra.graph.axes_step import AxesStep
 from recurra.graph.printing import Listing
 from recurra.graph.stage import Staged, stage
 from recurra.graph.step import Step
+from recurra.jit.flow import Module
 from recurra.stack import schedule
 from recurra.stack.schedule import Schedule
 from recurra.stack.spec import Spec
@@ -61,17 +66,19 @@ def show(
         both = schedule.training(runs["Forward"])
         runs = {"Forward": both.forward, "Backward": both.backward}
     lines = [repr(spec)]
-    if runs["Forward"].has_axes:
-        print("\n".join([*lines, *_steps_with_axes(runs["Forward"])]))
-        return
-    for title, run in runs.items():
-        lines += _steps(title, run)
+    has_axes = (forward := runs["Forward"]).has_axes
+    if has_axes:
+        lines += _steps_with_axes(forward)
+    else:
+        lines += (line for title, run in runs.items() for line in _steps(title, run))
     if obstacle:
         lines += [*_heading("Plan"), f"None, as the cpu back end cannot run: {obstacle}"]
+    elif has_axes:
+        lines += _plans_with_axes(forward, Sweep(*size[:2]), assembly)
     else:
         lines += _plans(runs, *size)
-    if assembly:
-        lines += (line for title, run in runs.items() for line in _assembly(title, run))
+        if assembly:
+            lines += (line for title, run in runs.items() for line in _assembly(title, run))
     print("\n".join(lines))
 
 
@@ -121,6 +128,28 @@ def _steps_with_axes(run: Schedule) -> Iterator[str]:
                 yield from [*_heading(f"{title} step of {users}"), *_LEGEND[title], *lines]
 
 
+def _plans_with_axes(run: Schedule, sweep: Sweep, assembly: bool) -> Iterator[str]:
+    machine, itemsize = hardware.host(), np.dtype(run.dtype).itemsize
+    for step, users in _distinct_steps(run).items():
+        assert isinstance(step, AxesStep)
+        program = CpuScan(step.recurrence, run.dtype, step.wanted)
+        kernels = dict(zip(_LEGEND, program.plan.kernels, strict=False))
+        yield from _heading(f"Plan of {users} for steps={sweep.steps}, batch={sweep.rows}")
+        yield f"CPU: {machine.isa.name}. Threads divide the tiles and the groups of rows"
+        for title, one in kernels.items():
+            tiles = math.prod(one.tile_counts)
+            each_step = sum(len(time_loop.each_step) for time_loop in one.sections.time_loops)
+            yield f"{title}:"
+            yield f"  {tiles} tile(s); groups of up to {one.rows} row(s)"
+            yield f"  {len(one.sections.running)} loop nests, {each_step} of them at each step"
+            yield f"  packed weights: {tiles * one.packed_size * itemsize:,} bytes"
+        if kept := sum(map(math.prod, program.tape_shapes(sweep))):
+            yield f"Tape, besides a copy of the inputs: {kept * itemsize:,} bytes for each pass"
+        for title, one in kernels.items() if assembly else ():
+            yield from _heading(f"Assembly of the {title.lower()} kernel of {users}")
+            yield _compiled(scan_kernel.generate(one))
+
+
 def _plans(runs: dict[str, Schedule], steps: int, batch: int, threads: int) -> Iterator[str]:
     machine, slices = hardware.host(), 0
     yield from _heading(f"Plan for steps={steps}, batch={batch}, threads={threads}")
@@ -152,10 +181,13 @@ def _plans(runs: dict[str, Schedule], steps: int, batch: int, threads: int) -> I
 
 
 def _assembly(title: str, run: Schedule) -> Iterator[str]:
-    from recurra.jit import compiler  # LLVM is slow to import
-
     layouts = _layouts(run)
     for step, users in _distinct_steps(run).items():
         yield from _heading(f"Assembly of the {title.lower()} kernel of {users}")
-        code = str(time_loop.generate(layouts[step]))
-        yield compiler.compile_assembly(code, hardware.host().target)
+        yield _compiled(time_loop.generate(layouts[step]))
+
+
+def _compiled(module: Module) -> str:
+    from recurra.jit import compiler  # LLVM is slow to import
+
+    return compiler.compile_assembly(str(module), hardware.host().target)

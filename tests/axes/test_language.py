@@ -195,6 +195,13 @@ def test_show(capsys):
     assert "Backward step of layer 1" in text and "d:conv[i, j] +=" in text
     assert "sum over j of x[j] * weight_in[i, j]  (22)" in text
     assert "next memory[i, j, k] = " in text and "(2 x 3 x 4)" in text
+    assert "loop nests" in text and "Tape, besides" in text
     recurra.show(Spec(Decoder(), 2, 4))
     text = capsys.readouterr().out
-    assert "= embedding[v" in text and "max over i of" in text and "d:" not in text
+    assert "= embedding[v" in text and "max over i of" in text and "d:y" not in text
+
+
+@pytest.mark.slow
+def test_show_with_assembly(capsys):
+    recurra.show(Spec(Decoder(), 2, 4), training=True, assembly=True)
+    assert capsys.readouterr().out.count("time_loop:") == 2

@@ -59,9 +59,8 @@ def test_values(cell, stack, backend):
     ("cell", "stack", "backend", "recompute"),
     [
         *((cell, "plain", "reference", None) for cell in CELLS),
-        (Decoder(), "both", "reference", 2),
-        (Filter(), "declared", "reference", 3),
-        (Filter(), "reverse", "cpu", None),
+        (Decoder(), "reverse", "cpu", 2),
+        pytest.param(Filter(), "declared", "reference", 3, marks=slow),
         pytest.param(Filter(), "summed", "reference", None, marks=slow),
         *(pytest.param(cell, "both", "cpu", n, marks=slow) for cell in CELLS for n in (None, 2)),
     ],

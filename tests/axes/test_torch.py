@@ -62,7 +62,7 @@ class Trial:
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("cell", CELLS, ids=repr)
-@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("ragged", [False, pytest.param(True, marks=slow)])
 def test_values_and_gradients(cell, ragged, backend):
     options = BOTH | {"output_len": 3, "fill": 2.0} if ragged else {"direction": "reverse"}
     lengths = [2, 0, 4] if ragged else None
@@ -120,7 +120,8 @@ def test_nothing_to_run(call, backend):
     assert not any(each.any() for each in (*y, *gradients))
 
 
-@pytest.mark.parametrize("cell", [Mamba2(), pytest.param(Decoder(), marks=slow)], ids=repr)
+@slow
+@pytest.mark.parametrize("cell", [Mamba2(), Decoder()], ids=repr)
 def test_second_derivatives_and_forward_mode(cell):
     trial = Trial(cell, "auto", steps=3, batch=2)
     arguments, name = trial.arguments(), next(iter(trial.problem.weights))
