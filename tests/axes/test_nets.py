@@ -106,6 +106,7 @@ def test_every_option_does_what_it_does_for_vectors(options, recompute, backend)
     assert_all_close(*(flat(*net(**call)) for net in nets))
 
 
+@slow
 def test_zoneout_and_dropout_of_matrices_have_gradients():
     problem = problem_of(Filter(), "reverse", zoneout=0.4, input_dropout=0.2, recurrent_dropout=0.3)
     assert_matches_finite_differences(problem, "reference")
@@ -221,6 +222,14 @@ def test_the_callers_own_arrays_and_a_shared_state():
     np.testing.assert_allclose(found.state[1], expected["state:1"].sum(1), atol=1e-12)
     with pytest.raises(ValueError, match=r"state_out\[1\] must be C-contiguous within each row"):
         problem.forward("reference", state_out=(final[0], final[1].swapaxes(2, 3)))
+
+
+def test_a_large_state_is_not_kept_for_every_step():
+    cell = recurra.cell([State("s", shape=(8, 128, 128))])(
+        lambda p, x, s: ((s := 0.9 * s + recurra.math.outer(x, x)) @ x, s)
+    )
+    every_state = 4096 * 8 * 128 * 128
+    assert recurra.train.tape_size(Spec(cell, 128, 1), 4096, 1) < every_state / 10
 
 
 def test_an_output_with_no_gradient():

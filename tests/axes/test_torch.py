@@ -73,7 +73,7 @@ def test_values_and_gradients(cell, ragged, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("cell", [Decoder(), Filter()], ids=repr)
+@pytest.mark.parametrize("cell", [Decoder(), pytest.param(Filter(), marks=slow)], ids=repr)
 def test_packed_input_in_any_order(cell, backend):
     trial = Trial(cell, backend, BOTH | {"merge": "sum"}, lengths=[2, 5, 4], resets=True)
     packed = trial.arguments(lambda t: pack_padded_sequence(t, [2, 5, 4], enforce_sorted=False))

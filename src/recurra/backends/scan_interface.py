@@ -44,8 +44,12 @@ class ScanProgram(Protocol):
         arrays: Mapping[str, Array],
         threads: Threads | None = None,
         prepared: Any = None,
+        tape: list[Array] | None = None,
     ) -> tuple[dict[str, Array], list[Array]]:
-        """Fresh outputs and final states by their names, and the tape. It may raise GuardFailed."""
+        """Fresh outputs and final states by their names, and the tape. It may raise GuardFailed.
+
+        `tape` lends it C-contiguous arrays of `tape_shapes`, in place of fresh ones.
+        """
 
     def backward(
         self,

@@ -145,15 +145,14 @@ class _AxesPass:
         variant = RESET in call.buffers, sequences.size[0] == 1 and tape is None
         program = self._program(*variant)
         shared, prepared = self._prepared(call.weights, variant, keeps=tape is None)
-        arrays = shared | data | self._made(call)
-        results, own = program.forward(sequences.sweep(self._pass), arrays, call.threads, prepared)
+        own = None
         if tape is not None:
-            kept, places, rest = self._carved(tape, sequences, program)
+            tape.fill(0)  # a tape holds no uninitialised memory
+            kept, own = self._carved(tape, sequences, program)
             for name, place in kept.items():
                 place[...] = data[name]
-            for place, array in zip(places, own, strict=True):
-                place[...] = array
-            rest.fill(0)  # a tape holds no uninitialised memory
+        sweep, arrays = sequences.sweep(self._pass), shared | data | self._made(call)
+        results, _ = program.forward(sweep, arrays, call.threads, prepared, own)
         for (port, _), _ in self.step.outputs:
             sequences.write(windows[port], results[port])
         return {final_port(name): results[state_port(name)] for name in self._states}
@@ -169,7 +168,7 @@ class _AxesPass:
             if (state := call.buffers.get(initial_port(gradient_port(name)))) is not None:
                 given[state_port(name)] = state[self.index]
         program = self._program(RESET in call.buffers, False)
-        kept, own, _ = self._carved(tape, sequences, program)
+        kept, own = self._carved(tape, sequences, program)
         arrays = self._shared(call.weights) | kept | self._made(call)
         found = program.backward(sequences.sweep(self._pass), arrays, own, given, call.threads)
         for port, node in self._inputs.items():
@@ -206,14 +205,14 @@ class _AxesPass:
 
     def _carved(
         self, tape: Array, sequences: Sequences, program: ScanProgram
-    ) -> tuple[Arrays, list[Array], Array]:
-        """The copies of what the pass read, the program's own tape, and what is left over."""
+    ) -> tuple[Arrays, list[Array]]:
+        """The copies of what the pass read, and the program's own tape."""
         kept, rest = carved(
             carved(tape, self._deferred_shapes)[1], self._kept_shapes(*sequences.size)
         )
         shapes = program.tape_shapes(sequences.sweep(self._pass))
-        own, rest = carved(rest, {str(k): shape for k, shape in enumerate(shapes)})
-        return kept, list(own.values()), rest
+        own, _ = carved(rest, {str(k): shape for k, shape in enumerate(shapes)})
+        return kept, list(own.values())
 
     def _kept_shapes(self, steps: int, rows: int) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {state_port(n): (rows, w) for n, w in self._states.items()}

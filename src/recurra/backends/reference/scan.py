@@ -38,12 +38,13 @@ class ReferenceScan:
         arrays: Mapping[str, Array],
         threads: Threads | None = None,
         prepared: Any = None,
+        tape: list[Array] | None = None,
     ) -> tuple[dict[str, Array], list[Array]]:
         step, size = self._step, (sweep.steps, sweep.rows)
         states = {u.leaf.attr.name: arrays[u.leaf.attr.name].copy() for u in step.updates}
         outputs = {name: np.zeros((*size, v.width), self._dtype) for name, v in step.outputs}
         kept = states if self._backward else {}
-        tape = [np.zeros((*size, state.shape[1]), self._dtype) for state in kept.values()]
+        tape = tape or [np.zeros(shape, self._dtype) for shape in self.tape_shapes(sweep)]
         for t, rows in _live(sweep):
             for history, state in zip(tape, kept.values(), strict=True):
                 history[t] = state

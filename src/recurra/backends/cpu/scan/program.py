@@ -57,6 +57,7 @@ class CpuScan:
         arrays: Mapping[str, Array],
         threads: Threads | None = None,
         prepared: Any = None,
+        tape: list[Array] | None = None,
     ) -> tuple[dict[str, Array], list[Array]]:
         view, chunks = _RunOrder(sweep), self._chunks(sweep)
         ports = self._read(view, arrays, self._forward)
@@ -67,7 +68,7 @@ class CpuScan:
         ports |= {name: view.in_time(array) for name, array in outputs.items()}
         for name, copies in self._states.items():
             ports[name] = self._carried(sweep, name, view.sorted(arrays[name], 0), copies)
-        tape = [memory.lease("the tape", shape, self._dtype) for shape in self.tape_shapes(sweep)]
+        tape = tape or [memory.lease("the tape", s, self._dtype) for s in self.tape_shapes(sweep)]
         ports |= dict(zip(self.plan.tape_widths, tape, strict=True))
         if guarded := plan.FAULTS in self.plan.forward.ports:
             ports[plan.FAULTS] = np.zeros(1, self._dtype)
