@@ -10,6 +10,7 @@ from recurra.torch.execution.choice import explain
 from recurra.torch.functional import gru, lstm, rnn_relu, rnn_tanh
 from recurra.torch.layers import GRU, LSTM, RNN
 from recurra.torch.recurrent import Recurrent
+from recurra.torch.scanning.call import scan
 from recurra.torch.swap import accelerate, restore
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "restore",
     "rnn_relu",
     "rnn_tanh",
+    "scan",
 ]
 
 # A trace warns of every check of a shape, though none enters the graph. PyTorch mutes its own too.

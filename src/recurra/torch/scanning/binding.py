@@ -1,0 +1,94 @@
+"""Gives a plan the tensors of one call, and gives its results the user's shapes and dtypes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recurra.backends.scan_interface import Sweep
+from recurra.graph.operations import Op
+from recurra.torch.scanning.draws import drawn_ahead
+from recurra.torch.scanning.function import run_recurrence
+from recurra.torch.scanning.plan import Plan, Port
+from recurra.torch.scanning.problem import Problem, Results
+from recurra.torch.scanning.translation import (
+    CARRY,
+    DRAW,
+    INIT,
+    NUMBERS,
+    OPERAND,
+    RESET,
+    X,
+    Y,
+    dense_order,
+)
+from recurra.torch.scanning.trial import Trial
+
+
+def run_plan(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> Results:
+    """Runs all steps, those of the `trials` too. It may raise GuardFailed."""
+    dtype, rows = getattr(torch, plan.dtype), plan.rows
+    tensors = {
+        name: _as_leaf(
+            tensor if tensor.dtype is dtype else tensor.to(dtype), plan.ports[name], rows
+        )
+        for name, tensor in _given(plan, problem, trials).items()
+        if name in plan.recurrence.leaves
+    }
+    lengths = None if problem.lengths is None else problem.lengths.numpy()
+    sweep = Sweep(problem.steps, rows, lengths, problem.reverse)
+    found = run_recurrence(plan.recurrence, plan.dtype, sweep, tensors)
+    carry, y = (
+        [_as_result(found[f"{kind}{k}"], plan.ports[f"{kind}{k}"], t) for k, t in enumerate(part)]
+        for kind, part in zip((CARRY, Y), trials[0].results, strict=True)
+    )
+    return carry, y
+
+
+def _given(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> dict[str, Tensor]:
+    recorder = trials[0].recorder
+    given = {f"{CARRY}{k}": tensor for k, tensor in enumerate(problem.init)}
+    given |= {f"{X}{k}": tensor for k, tensor in enumerate(problem.xs)}
+    for number, operand in plan.operands.items():
+        tensor, order = recorder.operands[number], dense_order(operand)
+        if 0 in operand.strides:
+            tensor = tensor[tuple(slice(None if stride else 1) for stride in operand.strides)]
+        given[f"{OPERAND}{number}"] = tensor if order == sorted(order) else tensor.permute(order)
+    if recorder.numbers:
+        given[NUMBERS] = torch.from_numpy(np.array(recorder.numbers, np.float64))
+    if problem.reset is not None:
+        given |= {f"{INIT}{k}": tensor for k, tensor in enumerate(problem.init)}
+        given[RESET] = problem.reset
+    if recorder.draws:
+        with torch.no_grad():
+            blocks = drawn_ahead([trial.recorder.draws for trial in trials], problem.longest)
+        for k, block in enumerate(blocks):
+            block = block.flip(0) if problem.reverse else block
+            if padding := problem.steps - problem.longest:
+                block = torch.cat([block, block.new_zeros((padding, *block.shape[1:]))])
+            given[f"{DRAW}{k}"] = block
+    return given
+
+
+def _as_leaf(tensor: Tensor, port: Port, rows: int) -> Tensor:
+    """Puts the rows first, or next to time."""
+    if port.op is Op.VECTOR or rows == 1 or port.rows == 0:
+        return tensor
+    time = tensor.shape[: port.op is Op.INPUT]
+    if port.rows is None:
+        return tensor.reshape(*time, 1, -1).expand(*time, rows, -1)
+    return tensor.reshape(*time, *port.shape).movedim(len(time) + port.rows, len(time))
+
+
+def _as_result(tensor: Tensor, port: Port, like: Tensor) -> Tensor:
+    time = tensor.shape[:-2]
+    if port.rows is None and tensor.shape[-2] > 1:
+        tensor = tensor[..., 0, :].contiguous()
+    elif port.rows:
+        others = [n for k, n in enumerate(port.shape) if k != port.rows]
+        tensor = tensor.reshape(*time, -1, *others).movedim(len(time), len(time) + port.rows)
+        tensor = tensor.contiguous()
+    if tensor.shape != (shape := time + like.shape):
+        tensor = tensor.reshape(shape)
+    return tensor if tensor.dtype is like.dtype else tensor.to(like.dtype)

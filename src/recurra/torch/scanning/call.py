@@ -1,0 +1,150 @@
+"""`scan`: records the first step at every call, and runs the program that the recording names."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from recurra.backends.interface import CannotRun
+from recurra.backends.scan_interface import GuardFailed
+from recurra.base.limits import checked_choice
+from recurra.torch.execution import context
+from recurra.torch.scanning.binding import run_plan
+from recurra.torch.scanning.loop import Loop
+from recurra.torch.scanning.plan import Plan, planned
+from recurra.torch.scanning.problem import Problem, Results, Step
+from recurra.torch.scanning.recorder import Recorder
+from recurra.torch.scanning.recording import Recording, Unsupported
+from recurra.torch.scanning.trial import Trial
+
+logger = logging.getLogger("recurra")
+
+
+def scan(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    steps: int | None = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    reset: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """Runs `carry, y = step(carry, x)` over time as one compiled loop, and stacks the ys.
+
+    `step` is ordinary PyTorch with no side effects. All that it closes over gets its gradient.
+    `init`, `xs` and `y` are tensors, or tuples, lists and dicts of them.
+
+    Args:
+        dim: the axis of time, in `xs` and in the stacked ys.
+        reverse: runs from the last step to the first. The ys stay in the order of `xs`.
+        steps: the number of steps, when `xs` is None.
+        lengths: the number of steps of each row. Past it, a row's ys are zero.
+        reset: booleans, `[steps, batch]` or with `dim=1` `[batch, steps]`. Where one is true, the
+            row starts that step from `init`.
+        backend: "auto" runs the Python loop, with a warning, for a step that cannot be compiled.
+            "cpu" raises `recurra.CannotRun` instead, and "loop" never compiles.
+
+    Returns:
+        The last carry, and the ys.
+    """
+    checked_choice("backend", backend, ("auto", "cpu", "loop"))
+    problem = Problem(step, init, xs, dim, reverse, steps, lengths, reset)
+    return problem.result(_run(problem, backend))
+
+
+@context.never_traced
+def _run(problem: Problem, backend: str) -> Results:
+    loop, leaves = Loop(problem), [*problem.init, *problem.xs]
+    # An enclosing scan records this one's steps as its own.
+    is_nested = isinstance(_get_current_dispatch_mode(), Recorder)
+    is_empty = not problem.longest or not all(leaf.numel() for leaf in leaves)
+    if backend == "loop" or is_nested or is_empty:
+        return loop.finish()
+    try:
+        _check_context(leaves)
+        return _compiled(problem, loop)
+    except Unsupported as refusal:
+        reason = str(refusal)
+    if backend == "cpu":
+        raise CannotRun(f"scan cannot compile this call: {reason}")
+    results = loop.finish()
+    warnings.warn(f"scan runs as a Python loop: {reason}", RuntimeWarning, stacklevel=3)
+    return results
+
+
+def _check_context(leaves: list[Tensor]) -> None:
+    if not context.eager(leaves):
+        raise Unsupported("runs under a tracer or a transform, or on a subclass of Tensor")
+    for leaf in leaves:
+        if not leaf.is_cpu:
+            raise Unsupported(f"is given a tensor on the device {leaf.device}")
+        if leaf.layout is not torch.strided:
+            raise Unsupported("is given a sparse tensor")
+
+
+class _Known:
+    """What is known of a recording."""
+
+    def __init__(self, outcome: Plan | Unsupported) -> None:
+        self.outcome = outcome
+        self.numbers: list[float] | None = None  # with which two steps were last seen to be alike
+
+
+@functools.lru_cache(maxsize=256)
+def _known(recording: Recording, batch: int | None, has_lengths: bool, has_reset: bool) -> _Known:
+    try:
+        plan = planned(recording, batch, has_lengths, has_reset)
+    except Unsupported as refusal:
+        return _Known(Unsupported(refusal.reason, refusal.site))
+    logger.info("scan: a step of %d nodes, on %d rows", len(plan.recurrence.nodes), plan.rows)
+    return _Known(plan)
+
+
+def _compiled(problem: Problem, loop: Loop) -> Results:
+    """If it raises Unsupported, `loop` is ready to go on from the steps that have been run."""
+    trials = [_trial(problem, loop)]
+    first = trials[0]
+    try:
+        problem.check(first.results)
+        if first.recording is None:
+            raise first.recorder.refusal or AssertionError
+        options = problem.batch, problem.lengths is not None, problem.reset is not None
+        known = _known(first.recording, *options)
+        loop.copies = first.writes_arguments
+        if isinstance(plan := known.outcome, Unsupported):
+            raise Unsupported(plan.reason, plan.site)
+        loop.rows = plan.row_axes
+        if known.numbers != first.recorder.numbers and problem.longest > 1:
+            loop.advance(first.plain_results())
+            trials.append(_trial(problem, loop, first))
+            if difference := trials[1].difference(first):
+                raise difference
+            known.numbers = first.recorder.numbers
+        try:
+            return run_plan(plan, problem, trials)
+        except GuardFailed:
+            reason = "meets an index, an integer or an argument that is out of range"
+            raise Unsupported(reason) from None
+    except Unsupported:
+        for trial in trials[len(loop.ys) :]:
+            loop.advance(trial.plain_results())
+        raise
+
+
+def _trial(problem: Problem, loop: Loop, earlier: Trial | None = None) -> Trial:
+    try:
+        return Trial(problem, loop.arguments(), earlier)
+    except RuntimeError as error:
+        # The copies require gradients, which some operations refuse. If the fault is the step's
+        # own, the loop raises it again.
+        if not torch.is_grad_enabled() or "grad" not in str(error):
+            raise
+        raise Unsupported(f"cannot be differentiated ({error})") from None

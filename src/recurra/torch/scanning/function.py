@@ -1,0 +1,140 @@
+"""Runs a `Recurrence` on CPU tensors, under autograd."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra.backends.dispatch.scan import scan_program
+from recurra.backends.scan_interface import Sweep
+from recurra.base.checks import Array
+from recurra.graph.axes.recurrence import Recurrence
+from recurra.graph.nodes import OpNode
+from recurra.graph.operations import Op
+from recurra.torch.execution import context, cpu
+from recurra.torch.execution.host import threads
+from recurra.torch.scanning.interpreter import interpreted
+
+
+class _Job(NamedTuple):
+    recurrence: Recurrence
+    dtype: str
+    sweep: Sweep
+    names: tuple[str, ...]
+    wanted: frozenset[str]
+
+
+def run_recurrence(
+    recurrence: Recurrence, dtype: str, sweep: Sweep, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The outputs and the final states by their names. It may raise GuardFailed.
+
+    There is a tensor of `dtype` for each leaf, in the shape that `graph.axes.recurrence` gives,
+    though its width may be several axes. Results have their width as one.
+    """
+    wanted = [name for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
+    if not wanted:
+        arrays = _arrays(recurrence, sweep, tensors)
+        results, _ = scan_program(recurrence, dtype).forward(sweep, arrays, threads())
+        return {name: torch.from_numpy(array) for name, array in results.items()}
+    job = _Job(recurrence, dtype, sweep, tuple(tensors), frozenset(wanted))
+    found = _Scan.apply(job, *tensors.values())  # type: ignore[no-untyped-call]
+    return dict(zip(_result_names(recurrence), found, strict=True))
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: _Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+        recurrence, dtype, sweep, names, wanted = ctx.job = job
+        arrays = _arrays(recurrence, sweep, dict(zip(names, tensors, strict=True)))
+        found, tape = scan_program(recurrence, dtype, wanted).forward(sweep, arrays, threads())
+        results = {name: torch.from_numpy(found[name]) for name in _result_names(recurrence)}
+        ctx.save_for_backward(*tensors, *map(torch.from_numpy, tape))
+        ctx.set_materialize_grads(False)
+        sources = _sources(recurrence)
+        ctx.mark_non_differentiable(*(t for k, t in results.items() if not sources[k] & wanted))
+        return tuple(results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        recurrence, dtype, sweep, names, wanted = ctx.job
+        saved = ctx.saved_tensors
+        tensors, tape = dict(zip(names, saved, strict=False)), saved[len(names) :]
+        pairs = zip(_result_names(recurrence), given, strict=True)
+        gradients = {name: gradient for name, gradient in pairs if gradient is not None}
+        reached = wanted & frozenset().union(*(_sources(recurrence)[name] for name in gradients))
+        if torch.is_grad_enabled() or not context.eager(given) or any(map(_is_batched, given)):
+            return None, *map(_differentiably(ctx.job, tensors, gradients, reached).get, names)
+        found = scan_program(recurrence, dtype, wanted).backward(
+            sweep,
+            _arrays(recurrence, sweep, tensors),
+            [cpu.writable(part.contiguous()) for part in tape],
+            {name: cpu.readable(name, gradient) for name, gradient in gradients.items()},
+            threads(),
+        )
+        shaped = {name: found[name].reshape(tensors[name].shape) for name in reached}
+        return None, *(torch.from_numpy(shaped[k]) if k in reached else None for k in names)
+
+
+def _is_batched(tensor: Tensor | None) -> bool:
+    return tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def _differentiably(
+    job: _Job, tensors: dict[str, Tensor], gradients: dict[str, Tensor], names: frozenset[str]
+) -> dict[str, Tensor]:
+    """The gradients by PyTorch's own operations, for a second derivative or under `vmap`."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # One tensor may be several leaves, or be computed from another. Aliases keep them apart.
+        tensors = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
+        results = interpreted(job.recurrence, job.sweep, tensors)
+        used = [name for name in gradients if results[name].requires_grad]
+        if not used or not names:
+            return {}
+        found = torch.autograd.grad(
+            [results[name] for name in used],
+            [tensors[name] for name in names],
+            [gradients[name] for name in used],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    return dict(zip(names, found, strict=True))
+
+
+def _arrays(
+    recurrence: Recurrence, sweep: Sweep, tensors: Mapping[str, Tensor]
+) -> dict[str, Array]:
+    leading = {Op.INPUT: (sweep.steps, sweep.rows), Op.VECTOR: ()}
+    return {
+        name: cpu.readable(name, tensors[name]).reshape(
+            *leading.get(node.op, (sweep.rows,)), node.width
+        )
+        for name, node in recurrence.leaves.items()
+    }
+
+
+def _result_names(recurrence: Recurrence) -> list[str]:
+    return [*(o.name for o in recurrence.outputs), *(u.leaf.attr.name for u in recurrence.updates)]
+
+
+@functools.lru_cache(maxsize=256)
+def _sources(recurrence: Recurrence) -> dict[str, frozenset[str]]:
+    """For each result, the leaves to which it may pass a gradient, over any number of steps."""
+    found: dict[OpNode, frozenset[str]] = {}
+    for node in recurrence.nodes:
+        operands = node.args[1::2] if node.op is Op.SURROGATE else node.args
+        if node.op is Op.DETACH or (node.op.is_elementwise and not node.op.derivative):
+            operands = ()
+        own = [node.attr.name] if node in recurrence.leaves.values() else []
+        found[node] = frozenset(own).union(*(found[a] for a in operands))
+    direct = {update.leaf.attr.name: found[update.new] for update in recurrence.updates}
+
+    def closed(names: frozenset[str]) -> frozenset[str]:
+        more = names.union(*(direct.get(name, ()) for name in names))
+        return names if more == names else closed(more)
+
+    states = {name: closed(frozenset([name])) for name in direct}
+    return states | {name: closed(found[value]) for name, value in recurrence.outputs}

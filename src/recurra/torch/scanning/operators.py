@@ -1,0 +1,48 @@
+"""What the recorder needs to know about each of PyTorch's operators, read once from its schema."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import DispatchKey
+
+from recurra.torch.scanning.rules import rule_for
+
+# These alias their argument, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_RESHAPING_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "detach_", "as_strided_"}
+_NUMBER_TYPES = {"Tensor", "number", "float", "Optional[number]", "Optional[float]"}
+_STRUCTURAL = {"ord", "p", "correction", "dropout_p", "momentum"}  # numbers that choose a formula
+
+
+class Operator(NamedTuple):
+    run: Any
+    name: str  # with its overload
+    base: str  # without that
+    is_composite: bool  # PyTorch defines it by others. Only inference mode shows it to us
+    is_view: bool
+    is_random: bool
+    written: tuple[int | str, ...]  # the positions and the names of the arguments that it changes
+    numbers: frozenset[int | str]  # those in which a Python number is an operand
+
+
+_known: dict[int, Operator] = {}
+
+
+def described(overload: Any) -> Operator:
+    return _known.get(id(overload)) or _known.setdefault(id(overload), _describe(overload))
+
+
+def _describe(overload: Any) -> Operator:
+    schema, name = overload._schema, str(overload).removeprefix("aten.")
+    base = name.rpartition(".")[0]
+    places = [(a.name if a.kwarg_only else k, a) for k, a in enumerate(schema.arguments)]
+    written = tuple(place for place, a in places if a.alias_info and a.alias_info.is_write)
+    is_view = overload.is_view or base in _UNDECLARED_VIEWS or base in _RESHAPING_IN_PLACE
+    composite = torch._C._dispatch_has_kernel(overload.name()) and (
+        overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    )
+    # Attention is tagged for its dropout, which its CPU kernel does not have.
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags and "attention" not in base
+    numbers = (k for k, a in places if str(a.type) in _NUMBER_TYPES and a.name not in _STRUCTURAL)
+    own = frozenset(numbers if rule_for(name) else ())
+    return Operator(overload._op, name, base, composite, is_view, is_random, written, own)

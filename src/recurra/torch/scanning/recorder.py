@@ -1,0 +1,348 @@
+"""Watches the operators of a step as it really runs, and writes down those on tracked tensors.
+
+Tensors are tracked by their storage, so views need no record: each use gives its own strides.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import recurra.base
+from recurra.base.limits import MAX_NODES
+from recurra.torch.execution import context
+from recurra.torch.scanning import draws, operators
+from recurra.torch.scanning.operators import Operator
+from recurra.torch.scanning.recording import (
+    Call,
+    Check,
+    Draw,
+    Event,
+    Number,
+    Operand,
+    Site,
+    Tracked,
+    Unsupported,
+)
+
+storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = _TORCH, os.path.dirname(recurra.base.__path__[0]) + os.sep
+_DISTRIBUTIONS = _TORCH + "distributions"
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_FIXED_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
+
+
+def users_site() -> Site | None:
+    """The innermost line being run that is neither PyTorch's nor ours."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+class Recorder(TorchDispatchMode):
+    """It changes nothing that the step computes. At the first `refusal` it stops recording."""
+
+    inlines = False  # whether it records every operator, and leaves numbers as they are
+
+    def __init__(self, training: bool, earlier: Iterable[int] = ()) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.training = training
+        self.refusal: Unsupported | None = None
+        self.events: list[Event] = []
+        self.operands: list[Tensor] = []
+        self.numbers: list[float] = []
+        self.draws: list[draws.Source] = []
+        self.storages: dict[int, int] = {}  # the number of each tracked one, by its address
+        self.count = 0  # of storage numbers
+        self.seen: list[Tensor] = []  # kept alive, so that no address is used twice
+        self.outside: list[Tensor] = []  # the arguments of operators that were not recorded
+        self.written: set[int] = set()
+        self.checking = False  # PyTorch is reading values only to check an argument
+        # Tensors that are read under another number than their storage's, by their ids.
+        self.renamed: dict[int, int] = {}
+        # Results made with autograd off, until it is known whether an autograd.Function gave them.
+        self.pending: list[Tensor] = []
+        self._earlier = frozenset(earlier)  # the storages that the step before tracked
+        self._made: dict[int, bool] = {}  # untracked storages of this step: is each still zero?
+        self._operands: dict[Any, Operand] = {}
+        self._owners: dict[int, Tensor] = {}  # see `_before_write`
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_traced` does the same at no cost for each call
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or Unsupported(reason, users_site())
+
+    def settle(self) -> None:
+        """Is called before the first use of what is `pending`."""
+        self.pending.clear()
+
+    def is_tracked(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and storage_of(tensor) in self.storages
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether an untracked tensor was made in this step."""
+        return storage_of(tensor) in self._made
+
+    def new_number(self) -> int:
+        self.count += 1
+        return self.count - 1
+
+    def track(self, tensor: Tensor) -> Tracked:
+        """Starts to track a fresh tensor."""
+        self.storages[storage_of(tensor)] = number = self.new_number()
+        self.seen.append(tensor)
+        return Tracked(number, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def reference(self, tensor: Tensor) -> Any:
+        """The `Tracked` or the `Operand` that stands for a tensor that is being read."""
+        address = storage_of(tensor)
+        if (number := self.storages.get(address)) is None:
+            return self._operand(tensor, address)
+        if self.renamed:
+            number = self.renamed.get(id(tensor), number)
+        detached = self.training and tensor.grad_fn is None
+        if address in self._owners and not detached and _root(tensor) is not self._owners[address]:
+            self.refuse("reads a tensor that it has changed through a detached alias")
+        if tensor.is_conj() or tensor.is_neg():
+            self.refuse("uses a lazily conjugated tensor")
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return Tracked(number, *layout, tensor.dtype, detached)
+
+    def _operand(self, tensor: Tensor, address: int) -> Operand:
+        if address in self._earlier:
+            self.refuse("keeps a tensor from one step for the next, outside the carry")
+        if not tensor.is_cpu:
+            self.refuse(f"uses a tensor on the device {tensor.device}")
+        key: Any = id(tensor)
+        if type(node := tensor.grad_fn).__name__ == "TBackward0":  # each nn.Linear call makes one
+            key = node.next_functions[0], tensor.stride()  # type: ignore[union-attr]
+        if key not in self._operands:
+            number = len(self.operands)
+            self._operands[key] = Operand(number, tensor.shape, tensor.stride(), tensor.dtype)
+            self.operands.append(tensor)
+            self.seen.append(tensor)
+        return self._operands[key]
+
+    @context.never_traced
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        operator, kwargs = operators.described(func), kwargs or {}
+        if self.refusal:
+            return operator.run(*args, **kwargs)
+        if operator.is_composite:
+            with self:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if self.pending:
+            self.settle()
+        if operator.is_view:
+            return self._view(operator, args, kwargs)
+        tensors = _tensors([*args, *kwargs.values()] if kwargs else args)
+        try:
+            addresses = [storage_of(tensor) for tensor in tensors]
+        except NotImplementedError:
+            self.refuse(f"gives {operator.base} a sparse tensor")
+            return operator.run(*args, **kwargs)
+        if types:
+            self.refuse(f"gives {operator.base} a {types[0].__name__}")
+            return operator.run(*args, **kwargs)
+        if operator.is_random:
+            return self._random(operator, args, kwargs)
+        if self.storages.keys().isdisjoint(addresses) and not self.inlines:
+            if not self._earlier.isdisjoint(addresses):
+                self.refuse("keeps a tensor from one step for the next, outside the carry")
+            self.outside += tensors
+            return self._untracked(operator, args, kwargs)
+        if operator.base == "_local_scalar_dense":
+            return self._value(operator, args[0])
+        return self._tracked(operator, args, kwargs)
+
+    def _view(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        source = args[0]
+        if operator.written and any(source is tensor for tensor in self.operands):
+            self.refuse(f"calls {operator.base} on a tensor that it has used")
+        result = operator.run(*args, **kwargs)
+        if operator.base == "lift_fresh":
+            self._made[storage_of(result)] = False
+        results = [result] if isinstance(result, Tensor) else result
+        if id(source) in self.renamed:
+            self.renamed |= {id(view): self.renamed[id(source)] for view in results}
+        self._note(results)
+        return result
+
+    def _note(self, results: Sequence[Tensor]) -> None:
+        self.seen += results
+        if self.training and not torch.is_grad_enabled():
+            self.pending += results
+
+    def _untracked(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        for tensor in _written(operator, args, kwargs):
+            self._before_untracked_write(operator, tensor)
+        result = operator.run(*args, **kwargs)
+        results = _tensors([result])
+        self.seen += results
+        if not operator.written:
+            if operator.base in _EMPTY:
+                result.zero_()  # so that it is the same at every step
+            is_zero = operator.base == "zeros" or operator.base in _EMPTY
+            self._made |= {storage_of(t): is_zero for t in results if t.layout is torch.strided}
+        return result
+
+    def _before_untracked_write(self, operator: Operator, tensor: Tensor) -> None:
+        if (address := storage_of(tensor)) not in self._made:
+            self.refuse(f"changes a tensor from outside it, with {operator.base}")
+            return
+        self._made[address] = False
+        for k, operand in enumerate(self.operands):
+            if storage_of(operand) == address:
+                self.operands[k] = self._snapshot(operand)
+                self._operands = {key: o for key, o in self._operands.items() if o.number != k}
+
+    def _snapshot(self, tensor: Tensor) -> Tensor:
+        """A copy that passes gradients on, though the dispatcher has autograd off."""
+        with context.autograd_restored() if self.training else contextlib.nullcontext():
+            copy = tensor.clone()
+        self._made[storage_of(copy)] = False
+        return copy
+
+    def _before_write(self, operator: Operator, tensor: Tensor) -> None:
+        """Makes sure that the storage which tracked values are about to enter is tracked."""
+        address, root = storage_of(tensor), _root(tensor)
+        self.written.add(address)
+        if address not in self.storages:
+            is_zero = self._made.get(address) and not root.requires_grad
+            self._before_untracked_write(operator, tensor)
+            if not self.refusal:
+                name = "zeros_like.default" if is_zero else "clone.default"
+                old = () if is_zero else (self.reference(self._snapshot(root)),)
+                self.events.append(Call(name, old, (), (self.track(root),), False, False, None))
+        elif self.renamed and any(
+            id(other) in self.renamed and storage_of(other) == address for other in self.seen
+        ):
+            self.refuse("changes in place a tensor that an autograd.Function has passed through")
+        elif self.training and tensor.grad_fn is None and torch.is_grad_enabled():
+            # This may give the tensor a history, which other aliases of its storage do not share.
+            aliases = (t for t in self.seen if t.requires_grad and self.is_tracked(t))
+            if any(storage_of(other) == address for other in aliases):
+                self._owners[address] = root
+
+    def _tracked(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        written = _written(operator, args, kwargs)
+        for tensor in written:
+            self._before_write(operator, tensor)
+        given = tuple([self._argument(operator, k, a) for k, a in enumerate(args)])
+        named = tuple(
+            [
+                (name, self._argument(operator, name, a))
+                for name, a in kwargs.items()
+                if name not in operator.written
+            ]
+        )
+        result = operator.run(*args, **kwargs)
+        results = written or (result if isinstance(result, tuple | list) else [result])
+        made = tuple([self._result(operator, tensor) for tensor in results if tensor is not None])
+        self._note(_tensors(results))
+        detached = self.training and not torch.is_grad_enabled()
+        self.events.append(
+            Call(operator.name, given, named, made, bool(written), detached, users_site())
+        )
+        if len(self.events) > MAX_NODES:
+            self.refuse(f"has more than {MAX_NODES} operations")
+        return result
+
+    def _result(self, operator: Operator, tensor: Any) -> Tracked | None:
+        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+            self.refuse(f"calls {operator.base}")
+            return None
+        if not tensor.is_cpu:
+            self.refuse(f"uses a tensor on the device {tensor.device}")
+        if operator.written:
+            return self.reference(tensor)  # type: ignore[no-any-return]
+        if storage_of(tensor) in self.storages:
+            self.refuse(f"calls {operator.base}")
+        return self.track(tensor)
+
+    def _argument(self, operator: Operator, place: int | str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.reference(value)
+        if isinstance(value, list | tuple):
+            if operator.base in _INDEXING:
+                return tuple([self._index(index) for index in value])
+            return tuple([self.reference(v) if isinstance(v, Tensor) else v for v in value])
+        if place not in operator.numbers or value is None or self.inlines:
+            return value
+        if operator.base in ("pow", "pow_") and place == 1 and value in _FIXED_EXPONENTS:
+            return value
+        if isinstance(value, complex):
+            self.numbers += value.real, value.imag
+            return Number(len(self.numbers) - 2), Number(len(self.numbers) - 1)
+        self.numbers.append(value)
+        return Number(len(self.numbers) - 1)
+
+    def _index(self, index: Tensor | None) -> Any:
+        """`x[torch.arange(batch), k]` does not mix the rows, so such an index is marked."""
+        found = None if index is None else self.reference(index)
+        if index is not None and isinstance(found, Operand) and index.dtype is torch.int64:
+            return found._replace(counts=index.flatten().equal(torch.arange(index.numel())))
+        return found
+
+    def _value(self, operator: Operator, tensor: Tensor) -> Any:
+        value = operator.run(tensor)
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES[1]):
+            frame = frame.f_back
+        if value is True and frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
+            self.events.append(Check(self.reference(tensor)))
+        elif not self.checking:
+            self.refuse("reads a tensor's value into Python, as `if` and `item()` do,")
+        return value
+
+    def _random(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        if spelled := draws.spelled_out(operator.name, args, kwargs, self.is_tracked):
+            with self:
+                return spelled()
+        shapes_only = operator.base.endswith(("_", "_like"))
+        parameters = _tensors([*args[shapes_only:], *kwargs.values()])
+        if "out" in kwargs or any(map(self.is_tracked, parameters)):
+            self.refuse(f"calls {operator.base}")
+        for tensor in _written(operator, args, kwargs):
+            self._before_write(operator, tensor)
+        result = operator.run(*args, **kwargs)
+        if not isinstance(result, Tensor) or not result.is_cpu:
+            self.refuse(f"calls {operator.base}")
+        elif not self.refusal:
+            self.draws.append(draws.Source(operator, args, kwargs, result.clone()))
+            target = self.reference(result) if operator.written else self.track(result)
+            self.events.append(Draw(target, bool(operator.written)))
+        return result
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
+
+
+def _written(operator: Operator, args: Any, kwargs: Any) -> list[Tensor]:
+    if not operator.written:
+        return []
+    return _tensors(kwargs.get(k) if isinstance(k, str) else args[k] for k in operator.written)
+
+
+def _root(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base

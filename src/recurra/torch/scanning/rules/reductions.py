@@ -1,0 +1,155 @@
+"""Operators along axes: sums, extremes, norms, running totals and sorting."""
+
+import itertools
+import math
+import operator
+from typing import Any
+
+from recurra.graph.axes import functions
+from recurra.torch.scanning.rules.arithmetic import power
+from recurra.torch.scanning.rules.table import Context, rule
+from recurra.torch.scanning.values import Axes, Value, concat, where
+
+MOST_UNROLLED = 64  # elements of an axis that a rule may take one by one
+
+rule("mean")(lambda x, dim=None, keepdim=False, dtype=None: x.mean(dim))
+rule("amax max")(lambda x, dim=None, keepdim=False: x.max(dim))
+rule("amin min")(lambda x, dim=None, keepdim=False: -(-x).max(dim))
+rule("aminmax")(lambda x, dim=None, keepdim=False: (-(-x).max(dim), x.max(dim)))
+rule("any _is_any_true")(lambda x, dim=None, keepdim=False: x.truth().max(dim))
+rule("all _is_all_true")(lambda x, dim=None, keepdim=False: ~(~x.truth()).max(dim))
+rule("count_nonzero")(lambda x, dim=None: x.truth().sum(dim))
+rule("argmin")(lambda x, dim=None, keepdim=False: _argmax(-x, dim))
+rule("_assert_async", context=True)(lambda at, condition, *_: at.require(condition))
+
+
+def unrolled(x: Value, axis: int) -> list[Value]:
+    if x.shape[axis] > MOST_UNROLLED:
+        raise NotImplementedError(f"along more than {MOST_UNROLLED} elements")
+    return x.slices(axis)
+
+
+@rule("sum", context=True, grows=True)
+def _sum(
+    at: Context, x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    return (x if at.is_float else x.trunc()).sum(dim)
+
+
+@rule("logsumexp")
+def _logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
+    return Value(functions.logsumexp(x.shaped, x.axes(dim), True))
+
+
+@rule("argmax")
+def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return x.reshape([x.size]).argmax(0) if dim is None or not x.ndim else x.argmax(dim)
+
+
+@rule("max.dim", context=True)
+def _max(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    """Unlike `amax`, it passes the whole gradient to the first of equal elements."""
+    x = x if x.ndim else x.reshape([1])
+    index = x.argmax(dim)
+    return where(x.positions(dim).eq(index), x, 0).sum(dim) if at.training else x.max(dim), index
+
+
+@rule("min.dim", context=True)
+def _min(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    value, index = _max(at, -x, dim)
+    return -value, index
+
+
+@rule("var")
+def _variance(x: Value, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Value:
+    centred, count = x - x.mean(dim), x.count(dim) - (1 if correction is None else correction)
+    return (centred * centred).sum(dim) / max(count, 0)
+
+
+def _root(x: Value, degree: float = 2) -> Value:
+    """A norm from its sum of powers. Its gradient at 0 is 0."""
+    return where(x.eq(0), 0, power(where(x.eq(0), 1, x), 1 / degree))
+
+
+rule("std")(lambda *args, **options: _root(_variance(*args, **options)))
+rule("var_mean")(lambda x, dim=None, **options: (_variance(x, dim, **options), x.mean(dim)))
+rule("std_mean")(lambda x, dim=None, **options: (_root(_variance(x, dim, **options)), x.mean(dim)))
+
+
+@rule("linalg_vector_norm norm")
+def _norm(
+    x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    ord = 2 if ord is None else ord
+    if ord == 0:
+        return x.truth().sum(dim)
+    if math.isinf(ord):
+        return abs(x).max(dim) if ord > 0 else -(-abs(x)).max(dim)
+    return (
+        abs(x).sum(dim) if ord == 1 else _root(power(x if ord == 2 else abs(x), ord).sum(dim), ord)
+    )
+
+
+@rule("prod", grows=True)
+def _product(x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    """Multiplies halves, so it takes any length and has exact gradients at zeros."""
+    if dim is None or not x.ndim:
+        x, dim = x.reshape([x.size]), 0
+    odd = []
+    while (length := x.shape[dim]) > 1:
+        odd += [x.at(dim, length - 1)] * (length % 2)
+        x = x.slice(dim, 0, length // 2) * x.slice(dim, length // 2, length // 2 * 2)
+    return math.prod(odd, start=x)  # type: ignore[no-any-return, call-overload]
+
+
+def _running(x: Value, dim: int, combine: Any) -> Value:
+    """Each round doubles the number of elements that a total covers."""
+    if x.ndim and x.shape[dim] <= 4:
+        return concat(list(itertools.accumulate(x.slices(dim), combine)), dim)
+    reach = 1
+    while x.ndim and reach < (length := x.shape[dim]):
+        joined = combine(x.slice(dim, 0, length - reach), x.slice(dim, reach, length))
+        x, reach = concat([x.slice(dim, 0, reach), joined], dim), 2 * reach
+    return x
+
+
+rule("cumsum", grows=True)(lambda x, dim, dtype=None: _running(x, dim, operator.add))
+rule("cumprod", grows=True)(lambda x, dim, dtype=None: _running(x, dim, operator.mul))
+
+
+@rule("sort")
+def _sort(
+    x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Value, Value]:
+    return _ranked(x, dim, descending, x.shape[dim])
+
+
+@rule("topk", context=True)
+def _topk(
+    at: Context, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Value, Value]:
+    if not sorted:
+        raise NotImplementedError("with sorted=False")
+    if k > 8:
+        return _ranked(x, dim, largest, k)
+    rest, values, indices = (x if largest else -x).detach(), [], []
+    for _ in range(k):
+        indices.append(rest.argmax(dim))
+        is_best = x.positions(dim).eq(indices[-1])
+        values.append(where(is_best, x, 0).sum(dim))
+        at.require(rest.max(dim) > -math.inf)  # or one that is taken could be taken again
+        rest = where(is_best, -math.inf, rest)
+    return concat(values, dim), concat(indices, dim)
+
+
+def _ranked(x: Value, dim: int, descending: bool, count: int) -> tuple[Value, Value]:
+    """An element's rank is the number of those before it. NaN is largest, and ties keep order."""
+    if x.shape[dim := x.shaped.axis(dim)] > 4 * MOST_UNROLLED:
+        raise NotImplementedError(f"along more than {4 * MOST_UNROLLED} elements")
+    own, other = x.detach().unsqueeze(dim + 1), x.detach().unsqueeze(dim)
+    a, b = (own, other) if descending else (other, own)
+    is_less, both_nan = (a < b) | (a.eq(a) & ~b.eq(b)), ~(a.eq(a) | b.eq(b))
+    is_earlier = other.positions(dim + 1) < own.positions(dim)
+    rank = (is_less | ((a.eq(b) | both_nan) & is_earlier)).sum(dim + 1)
+    hit = rank.eq(other.slice(dim + 1, 0, count).positions(dim + 1))
+    return where(hit, x.unsqueeze(dim + 1), 0).sum(dim), where(hit, own.positions(dim), 0).sum(dim)

@@ -1,0 +1,116 @@
+"""A step that is really run, on copies of its arguments, and recorded."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.torch.scanning.custom_functions import FunctionRecorder
+from recurra.torch.scanning.problem import Problem, Results
+from recurra.torch.scanning.recorder import storage_of
+from recurra.torch.scanning.recording import Recording, Unsupported
+from recurra.torch.scanning.watcher import Watcher
+
+
+class Trial:
+    """In training every floating-point copy requires a gradient, as it may at a later step."""
+
+    def __init__(
+        self, problem: Problem, arguments: Results, earlier: "Trial | None" = None
+    ) -> None:
+        training = torch.is_grad_enabled()
+        recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
+        self.recorder, self._pretended = recorder, set[Tensor]()
+        with _saving_plainly():
+            carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
+            sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
+            with Watcher(recorder), recorder:
+                self.results = problem.call(carry, x)
+        self.writes_arguments = any(storage_of(leaf) in recorder.written for leaf in (*carry, *x))
+        self.recording: Recording | None = None
+        try:
+            self.recording = self._finished(*sources)
+        except Unsupported as refusal:
+            recorder.refusal = refusal
+
+    def _copy(self, leaf: Tensor) -> Tensor:
+        may_have_gradient = leaf.is_floating_point() or leaf.is_complex()
+        if self.recorder.training and may_have_gradient and not leaf.requires_grad:
+            leaf = leaf.clone() if leaf.is_inference() else leaf.detach()
+            self._pretended.add(leaf.requires_grad_())
+        return leaf.clone(memory_format=torch.contiguous_format)
+
+    def _finished(self, carry: Any, x: Any) -> Recording:
+        recorder = self.recorder
+        if recorder.pending and not recorder.refusal:
+            recorder.settle()
+        if any(leaf.layout is not torch.strided for part in self.results for leaf in part):
+            recorder.refuse("returns a sparse tensor")
+        if recorder.refusal:
+            raise recorder.refusal
+        new_carry, y = (tuple(map(recorder.reference, leaves)) for leaves in self.results)
+        recorder.record_backwards()
+        if recorder.refusal:
+            raise recorder.refusal
+        events, count = tuple(recorder.events), len(recorder.numbers)
+        return Recording(carry, x, events, new_carry, y, count, recorder.training)
+
+    def plain_results(self) -> Results:
+        """The results, with a history only where the loop's results would have one."""
+        if not self._pretended:
+            return self.results
+        carry, y = ([v if self._is_real(v) else v.detach() for v in part] for part in self.results)
+        return carry, y
+
+    def _is_real(self, tensor: Tensor) -> bool:
+        """Whether its history reaches a leaf that truly requires a gradient."""
+        waiting: list[Any] = [tensor.grad_fn]
+        visited = {None, tensor.grad_fn}
+        while tensor.grad_fn and waiting:
+            node = waiting.pop()
+            if hasattr(node, "variable") and node.variable not in self._pretended:
+                return True
+            fresh = {edge for edge, _ in node.next_functions} - visited
+            visited |= fresh
+            waiting += fresh
+        return tensor.grad_fn is None
+
+    def difference(self, first: "Trial") -> Unsupported | None:
+        """Why this step is not the same computation as the `first`, if it is not."""
+        own, other = self.recorder, first.recorder
+        if own.refusal:
+            return own.refusal
+        if self.recording != first.recording:
+            pairs = zip(own.events, other.events, strict=False)
+            site = next((getattr(a, "site", None) for a, b in pairs if a != b), None)
+            return Unsupported("does other operations at its second step than at its first", site)
+        if not all(map(_same, own.numbers, other.numbers)):
+            return Unsupported("uses a Python number that changes from step to step")
+        values = [[*r.operands, *(p for d in r.draws for p in d.parameters)] for r in (own, other)]
+        if not all(map(_same, *values)) or self._parameters() != first._parameters():
+            return Unsupported("closes over a tensor that changes from step to step")
+        return None
+
+    def _parameters(self) -> list[tuple[int, int]]:
+        """Where the tensors lie that the step found in place, and that get gradients."""
+        recorder = self.recorder
+        found = [t for t in (*recorder.outside, *recorder.operands) if t.requires_grad]
+        return [(storage_of(t), t.storage_offset()) for t in found if not recorder.has_made(t)]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+    return bool(a == b or (a != a and b != b)) or isinstance(a, torch.Generator)
+
+
+def _saving_plainly() -> Any:
+    """Hides a trial from saved-tensor hooks: a checkpoint must see the same tensors each time."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        return torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged)
+    return contextlib.nullcontext()
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor.data
