@@ -1,5 +1,9 @@
+import functools
+
 import pytest
 import torch
+
+from recurra.backends.dispatch.scan import scan_program
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +29,17 @@ def unreported():
     stack.stack_of.cache_clear()
     cells._ask.cache_clear()
     choice._log_once.cache_clear()
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def scan_on_numpy(monkeypatch):
+    """`scan` translates as ever, but runs its graph on the reference, which compiles nothing."""
+    on_numpy = functools.partial(scan_program, backend="reference")
+    monkeypatch.setattr("recurra.torch.scanning.function.scan_program", on_numpy)

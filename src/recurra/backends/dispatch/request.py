@@ -8,6 +8,7 @@ from recurra.stack.spec import Spec
 # What PyTorch is doing with a call, other than computing it.
 WATCHERS = {
     "trace": "it is being traced",
+    "scan": "it is in a step that scan records",
     "onnx": "it is being exported to ONNX",
     "transform": "it is under forward-mode AD or torch.func.functionalize",
     "batched": "its backward is under forward-mode AD or is_grads_batched",

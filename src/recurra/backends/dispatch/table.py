@@ -38,7 +38,7 @@ def _kernel_obstacle(request: Request) -> str | None:
         return None
     if tensors.dtype.startswith("complex"):
         return "there are no kernels for complex numbers"
-    return None if tensors.watcher in (None, "trace", "graph") else WATCHERS[tensors.watcher]
+    return None if tensors.watcher in (None, "trace", "graph", "scan") else WATCHERS[tensors.watcher]
 
 
 def _host_obstacle(request: Request) -> str | None:
@@ -59,6 +59,8 @@ def _kernel_reluctance(request: Request) -> str | None:
         return None
     if tensors.watcher == "graph":  # the second derivative would need their graph anyway
         return WATCHERS["graph"]
+    if tensors.watcher == "scan":  # it compiles the stock operators, with the rest of the step
+        return WATCHERS["scan"]
     if tensors.watcher == "trace":  # a graph of stock nodes runs without Recurra
         return None if "lengths" in tensors.arguments else WATCHERS["trace"]
     if request.device != "cpu":
@@ -85,7 +87,7 @@ def _cuda_reluctance(request: Request) -> str | None:
 def _vendor_obstacle(request: Request) -> str | None:
     if (tensors := request.tensors) is None:
         return _ONLY_TENSORS
-    if tensors.watcher not in (None, "trace", "onnx", "graph"):
+    if tensors.watcher not in (None, "trace", "onnx", "graph", "scan"):
         return WATCHERS[tensors.watcher]
     what = vendor.lacking(request, tensors)
     return what and f"PyTorch's own kernels do not take {what}"

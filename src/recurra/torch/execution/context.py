@@ -49,7 +49,13 @@ def watcher() -> str | None:
         return "onnx"
     if forward_mode() or functionalizing():
         return "transform"
+    if recording_a_step():
+        return "scan"
     return "trace" if tracing() else None
+
+
+def recording_a_step() -> bool:
+    return any(hasattr(mode, "records_a_step") for mode in _get_current_dispatch_mode_stack())
 
 
 def device_type(tensor: Tensor) -> str:

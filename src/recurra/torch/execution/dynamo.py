@@ -48,10 +48,15 @@ def breaks_graph(
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _breaks_graph(stack: tuple[Any, ...], device: str, index: int | None, *call: Any) -> bool:
-    tracer = InstructionTranslator.current_tx()
-    must_trace = tracer.one_graph or tracer.export or tracer.error_on_graph_break
     place = device, index or 0, device == "cuda" and context.allows_tf32()
-    return not must_trace and not choice.compiles_to_kernels(stack_of(*stack), place, *call)
+    return not must_trace() and not choice.compiles_to_kernels(stack_of(*stack), place, *call)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def must_trace() -> bool:
+    """While Dynamo traces: whether the user has asked for one graph."""
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.export or tracer.error_on_graph_break)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -15,6 +15,7 @@ from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.translation import (
     CARRY,
     DRAW,
+    IMAGINARY,
     INIT,
     NUMBERS,
     OPERAND,
@@ -28,22 +29,31 @@ from recurra.torch.scanning.trial import Trial
 
 def run_plan(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> Results:
     """Runs all steps, those of the `trials` too. It may raise GuardFailed."""
-    dtype, rows = getattr(torch, plan.dtype), plan.rows
-    tensors = {
-        name: _as_leaf(
-            tensor if tensor.dtype is dtype else tensor.to(dtype), plan.ports[name], rows
-        )
-        for name, tensor in _given(plan, problem, trials).items()
-        if name in plan.recurrence.leaves
-    }
+    dtype, rows, tensors = getattr(torch, plan.dtype), plan.rows, {}
+    for name, tensor in _given(plan, problem, trials).items():
+        parts = {name: tensor}
+        if tensor.is_complex():
+            parts = {name: tensor.real, name + IMAGINARY: tensor.imag}
+        for key, part in parts.items():
+            if key in plan.recurrence.leaves:
+                part = part if part.dtype is dtype else part.to(dtype)
+                tensors[key] = _as_leaf(part, plan.ports[key], rows)
     lengths = None if problem.lengths is None else problem.lengths.numpy()
     sweep = Sweep(problem.steps, rows, lengths, problem.reverse)
     found = run_recurrence(plan.recurrence, plan.dtype, sweep, tensors)
-    carry, y = (
-        [_as_result(found[f"{kind}{k}"], plan.ports[f"{kind}{k}"], t) for k, t in enumerate(part)]
-        for kind, part in zip((CARRY, Y), trials[0].results, strict=True)
+
+    def result(name: str, like: Tensor) -> Tensor:
+        tensor = _as_result(found[name], plan.ports[name], like.shape)
+        if like.is_complex():
+            name += IMAGINARY
+            tensor = torch.complex(tensor, _as_result(found[name], plan.ports[name], like.shape))
+        return tensor if tensor.dtype is like.dtype else tensor.to(like.dtype)
+
+    carry, y = trials[0].results
+    return (
+        [result(f"{CARRY}{k}", like) for k, like in enumerate(carry)],
+        [result(f"{Y}{k}", like) for k, like in enumerate(y)],
     )
-    return carry, y
 
 
 def _given(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> dict[str, Tensor]:
@@ -81,7 +91,7 @@ def _as_leaf(tensor: Tensor, port: Port, rows: int) -> Tensor:
     return tensor.reshape(*time, *port.shape).movedim(len(time) + port.rows, len(time))
 
 
-def _as_result(tensor: Tensor, port: Port, like: Tensor) -> Tensor:
+def _as_result(tensor: Tensor, port: Port, shape: torch.Size) -> Tensor:
     time = tensor.shape[:-2]
     if port.rows is None and tensor.shape[-2] > 1:
         tensor = tensor[..., 0, :].contiguous()
@@ -89,6 +99,4 @@ def _as_result(tensor: Tensor, port: Port, like: Tensor) -> Tensor:
         others = [n for k, n in enumerate(port.shape) if k != port.rows]
         tensor = tensor.reshape(*time, -1, *others).movedim(len(time), len(time) + port.rows)
         tensor = tensor.contiguous()
-    if tensor.shape != (shape := time + like.shape):
-        tensor = tensor.reshape(shape)
-    return tensor if tensor.dtype is like.dtype else tensor.to(like.dtype)
+    return tensor if tensor.shape == time + shape else tensor.reshape(time + shape)

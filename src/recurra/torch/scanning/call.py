@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from recurra.backends.interface import CannotRun
 from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
-from recurra.torch.execution import context
+from recurra.torch.execution import context, dynamo
 from recurra.torch.scanning.binding import run_plan
 from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
-from recurra.torch.scanning.recorder import Recorder
 from recurra.torch.scanning.recording import Recording, Unsupported
 from recurra.torch.scanning.trial import Trial
 
@@ -55,16 +53,20 @@ def scan(
     Returns:
         The last carry, and the ys.
     """
+    if torch.compiler.is_dynamo_compiling() and not dynamo.must_trace():
+        options = {"steps": steps, "lengths": lengths, "reset": reset, "backend": backend}
+        return dynamo.outside(scan, step, init, xs, dim=dim, reverse=reverse, **options)  # type: ignore[no-any-return]
     checked_choice("backend", backend, ("auto", "cpu", "loop"))
     problem = Problem(step, init, xs, dim, reverse, steps, lengths, reset)
+    if torch.compiler.is_dynamo_compiling() and backend != "cpu":
+        return problem.result(Loop(problem).finish())  # the user has asked for one graph
     return problem.result(_run(problem, backend))
 
 
 @context.never_traced
 def _run(problem: Problem, backend: str) -> Results:
     loop, leaves = Loop(problem), [*problem.init, *problem.xs]
-    # An enclosing scan records this one's steps as its own.
-    is_nested = isinstance(_get_current_dispatch_mode(), Recorder)
+    is_nested = context.recording_a_step()  # the outer scan takes this one's steps as its own
     is_empty = not problem.longest or not all(leaf.numel() for leaf in leaves)
     if backend == "loop" or is_nested or is_empty:
         return loop.finish()

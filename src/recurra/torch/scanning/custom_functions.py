@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from recurra.torch.scanning.recorder import Recorder, storage_of, users_site
-from recurra.torch.scanning.recording import Call, Check, Custom, Tracked, Unsupported
+from recurra.torch.scanning.recording import Custom, Tracked, Unsupported
 from recurra.torch.scanning.watcher import Watcher
 
 # The backward of each calls the user's code, or autograd itself.
@@ -80,6 +80,7 @@ class FunctionRecorder(Recorder):
 
     def record_backwards(self) -> None:
         """Is called after the step."""
+        self.training = False  # autograd is off in a backward, but a second derivative enters it
         for position, node, outputs, inputs in self._found:
             event, events, draws = self.events[position], self.events, len(self.draws)
             assert isinstance(event, Custom)
@@ -97,26 +98,23 @@ class FunctionRecorder(Recorder):
             events[position] = event._replace(
                 inputs=tuple(source for source, _ in pairs),
                 cotangents=cotangents,
-                events=tuple(e._replace(detached=False) if isinstance(e, Call) else e
-                             for e in inner if isinstance(e, Call | Check)),
+                events=tuple(inner),
                 gradients=tuple(gradient for _, gradient in pairs),
-            )  # fmt: skip
+            )
 
     def _backward(self, node: Any, outputs: list[Tensor]) -> tuple[tuple[Tracked, ...], list[Any]]:
         """What the backward was given for each output, and what it returned for each edge."""
-        given = [torch.zeros(m.shape, dtype=m.dtype) for m in node._input_metadata]
+        given = [
+            torch.zeros(m.shape, dtype=m.dtype, device=outputs[0].device)
+            for m in node._input_metadata
+        ]
         cotangents = tuple(self.track(given[output.output_nr]) for output in outputs)
-        training, self.training = self.training, False  # so that nothing in it counts as detached
-        with torch.no_grad(), Watcher(self), self:
+        with torch.no_grad(), Watcher(self), self.below_autograd():
             returned = node.apply(*given)
-        returned = returned if isinstance(returned, tuple) else (returned,)
-        wanted = iter(
-            g for g, needed in zip(returned, node.needs_input_grad, strict=False) if needed
-        )
-        found = [next(wanted) if edge else None for edge, _ in node.next_functions]
-        gradients = [None if g is None else self.reference(g) for g in found]
-        self.training = training
-        return cotangents, gradients
+            returned = returned if isinstance(returned, tuple) else (returned,)
+            needed = (g for g, needs in zip(returned, node.needs_input_grad, strict=False) if needs)
+            found = [next(needed) if edge else None for edge, _ in node.next_functions]
+            return cotangents, [None if g is None else self.reference(g) for g in found]
 
 
 def _name(node: Any) -> str:

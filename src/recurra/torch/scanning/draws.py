@@ -103,7 +103,7 @@ def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor
 
 def _bernoulli(like: Tensor, p: Tensor, generator: Any) -> Tensor:
     _require((p >= 0) & (p <= 1), "bernoulli needs probabilities between 0 and 1")
-    return (torch.rand(like.shape, dtype=p.dtype, generator=generator) < p.detach()).to(like.dtype)
+    return (p.new_empty(like.shape).uniform_(generator=generator) < p).to(like.dtype)
 
 
 def _multinomial(weights: Tensor, generator: Any) -> Tensor:
@@ -114,8 +114,8 @@ def _multinomial(weights: Tensor, generator: Any) -> Tensor:
     return (weights / clocks).argmax(-1, keepdim=True)
 
 
+@torch.no_grad()
 def _normal(generator: Any, mean: Any, std: Any = 1.0) -> Tensor:
-    mean, std = (v.detach() if isinstance(v, Tensor) else v for v in (mean, std))
     if isinstance(std, Tensor):
         _require(std >= 0, "normal needs std >= 0")
     like = torch.add(mean, std) if isinstance(mean, Tensor) else std

@@ -10,7 +10,7 @@ from torch import Tensor
 from recurra.backends.dispatch.scan import scan_program
 from recurra.backends.scan_interface import Sweep
 from recurra.base.checks import Array
-from recurra.graph.axes.recurrence import Recurrence
+from recurra.graph.axes.recurrence import ARRAYS, Recurrence
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.torch.execution import context, cpu
@@ -53,7 +53,7 @@ class _Scan(torch.autograd.Function):
         results = {name: torch.from_numpy(found[name]) for name in _result_names(recurrence)}
         ctx.save_for_backward(*tensors, *map(torch.from_numpy, tape))
         ctx.set_materialize_grads(False)
-        sources = _sources(recurrence)
+        sources = _sources(recurrence, sweep)
         ctx.mark_non_differentiable(*(t for k, t in results.items() if not sources[k] & wanted))
         return tuple(results.values())
 
@@ -64,7 +64,9 @@ class _Scan(torch.autograd.Function):
         tensors, tape = dict(zip(names, saved, strict=False)), saved[len(names) :]
         pairs = zip(_result_names(recurrence), given, strict=True)
         gradients = {name: gradient for name, gradient in pairs if gradient is not None}
-        reached = wanted & frozenset().union(*(_sources(recurrence)[name] for name in gradients))
+        reached = wanted & frozenset().union(
+            *(_sources(recurrence, sweep)[name] for name in gradients)
+        )
         if torch.is_grad_enabled() or not context.eager(given) or any(map(_is_batched, given)):
             return None, *map(_differentiably(ctx.job, tensors, gradients, reached).get, names)
         found = scan_program(recurrence, dtype, wanted).backward(
@@ -120,15 +122,19 @@ def _result_names(recurrence: Recurrence) -> list[str]:
     return [*(o.name for o in recurrence.outputs), *(u.leaf.attr.name for u in recurrence.updates)]
 
 
+def _sources(recurrence: Recurrence, sweep: Sweep) -> dict[str, frozenset[str]]:
+    """For each result, the leaves to which it may pass a gradient."""
+    return _reach(recurrence, sweep.lengths is not None or not sweep.steps)
+
+
 @functools.lru_cache(maxsize=256)
-def _sources(recurrence: Recurrence) -> dict[str, frozenset[str]]:
-    """For each result, the leaves to which it may pass a gradient, over any number of steps."""
+def _reach(recurrence: Recurrence, has_empty_rows: bool) -> dict[str, frozenset[str]]:
     found: dict[OpNode, frozenset[str]] = {}
     for node in recurrence.nodes:
         operands = node.args[1::2] if node.op is Op.SURROGATE else node.args
         if node.op is Op.DETACH or (node.op.is_elementwise and not node.op.derivative):
             operands = ()
-        own = [node.attr.name] if node in recurrence.leaves.values() else []
+        own = [node.attr.name] if node.op in ARRAYS else []
         found[node] = frozenset(own).union(*(found[a] for a in operands))
     direct = {update.leaf.attr.name: found[update.new] for update in recurrence.updates}
 
@@ -136,5 +142,7 @@ def _sources(recurrence: Recurrence) -> dict[str, frozenset[str]]:
         more = names.union(*(direct.get(name, ()) for name in names))
         return names if more == names else closed(more)
 
-    states = {name: closed(frozenset([name])) for name in direct}
+    states = {
+        name: closed(frozenset([name]) if has_empty_rows else direct[name]) for name in direct
+    }
     return states | {name: closed(found[value]) for name, value in recurrence.outputs}

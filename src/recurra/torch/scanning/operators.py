@@ -1,5 +1,6 @@
 """What the recorder needs to know about each of PyTorch's operators, read once from its schema."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +39,9 @@ def _describe(overload: Any) -> Operator:
     places = [(a.name if a.kwarg_only else k, a) for k, a in enumerate(schema.arguments)]
     written = tuple(place for place, a in places if a.alias_info and a.alias_info.is_write)
     is_view = overload.is_view or base in _UNDECLARED_VIEWS or base in _RESHAPING_IN_PLACE
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
     composite = torch._C._dispatch_has_kernel(overload.name()) and (
-        overload.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(DispatchKey.CPU)
     )
     # Attention is tagged for its dropout, which its CPU kernel does not have.
     is_random = torch.Tag.nondeterministic_seeded in overload.tags and "attention" not in base

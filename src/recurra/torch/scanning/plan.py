@@ -99,8 +99,9 @@ def _places(recording: Recording, free: FreeAxis) -> Iterator[_Place]:
     for kind, tensors in (CARRY, recording.carry), (X, recording.x), (Y, recording.y):
         for k, tensor in enumerate(tensors):
             if kind == Y:
-                node: OpNode | None = recurrence.outputs[k].value
-                at = free.axis_of_root(len(recurrence.updates) + k)
+                number = [name for name, _ in recurrence.outputs].index(f"{Y}{k}")
+                node: OpNode | None = recurrence.outputs[number].value
+                at = free.axis_of_root(len(recurrence.updates) + number)
             else:
                 node = recurrence.leaves.get(f"{kind}{k}")
                 at = node and free.axis_of(node)
@@ -125,7 +126,12 @@ def _rows(recording: Recording, recurrence: Recurrence, batch: int | None) -> Fr
             )
             fits = CARRY in leading or (X in leading and in_every_x)
         else:
-            needed = [place for place in places if place.kind != X or place.axis is not None]
+            # An x may lack the rows, unless its first axis looks just like them.
+            shared = (
+                f"{X}{k}" not in recurrence.leaves or x.shape[:1] != (batch,)
+                for k, x in enumerate(recording.x)
+            )
+            needed = [p for p in places if p.kind != X or not (next(shared) and p.axis is None)]
             fits = free.length == batch and all(place.is_whole for place in needed)
         score = len(leading), sum(place.axis is not None for place in places)
         if fits and score > most:

@@ -6,7 +6,7 @@ Tensors are tracked by their storage, so views need no record: each use gives it
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,11 +32,13 @@ from recurra.torch.scanning.recording import (
 )
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+READS_A_VALUE = "reads a tensor's value into Python (by `if`, `item()` or the like)"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = _TORCH, os.path.dirname(recurra.base.__path__[0]) + os.sep
 _DISTRIBUTIONS = _TORCH + "distributions"
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_EMPTY = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_BLANK = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_BLANK |= {"zeros", "zeros_like", "new_zeros"}
 _FIXED_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
 
 
@@ -51,11 +53,12 @@ def users_site() -> Site | None:
 class Recorder(TorchDispatchMode):
     """It changes nothing that the step computes. At the first `refusal` it stops recording."""
 
+    records_a_step = True  # for `context`, which may not import this class
     inlines = False  # whether it records every operator, and leaves numbers as they are
 
     def __init__(self, training: bool, earlier: Iterable[int] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.training = training
+        self.training = self._sees_histories = training
         self.refusal: Unsupported | None = None
         self.events: list[Event] = []
         self.operands: list[Tensor] = []
@@ -66,6 +69,7 @@ class Recorder(TorchDispatchMode):
         self.seen: list[Tensor] = []  # kept alive, so that no address is used twice
         self.outside: list[Tensor] = []  # the arguments of operators that were not recorded
         self.written: set[int] = set()
+        self.blank: list[Tensor] = []  # made to be filled, and zero until then
         self.checking = False  # PyTorch is reading values only to check an argument
         # Tensors that are read under another number than their storage's, by their ids.
         self.renamed: dict[int, int] = {}
@@ -73,8 +77,11 @@ class Recorder(TorchDispatchMode):
         self.pending: list[Tensor] = []
         self._earlier = frozenset(earlier)  # the storages that the step before tracked
         self._made: dict[int, bool] = {}  # untracked storages of this step: is each still zero?
+        self._resolved: set[int] = (
+            set()
+        )  # copies of conjugates, which are made out of autograd's sight
         self._operands: dict[Any, Operand] = {}
-        self._owners: dict[int, Tensor] = {}  # see `_before_write`
+        self._owners: dict[int, Tensor] = {}  # the only alias of a storage that may be read
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,12 +90,25 @@ class Recorder(TorchDispatchMode):
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or Unsupported(reason, users_site())
 
+    @contextlib.contextmanager
+    def below_autograd(self) -> Iterator[None]:
+        """Records code in which no tensor gets a history, so that none counts as detached."""
+        before, self._sees_histories = self._sees_histories, False
+        try:
+            with self:
+                yield
+        finally:
+            self._sees_histories = before
+
     def settle(self) -> None:
         """Is called before the first use of what is `pending`."""
         self.pending.clear()
 
     def is_tracked(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and storage_of(tensor) in self.storages
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        return self.storages.get(storage_of(tensor))
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether an untracked tensor was made in this step."""
@@ -111,19 +131,15 @@ class Recorder(TorchDispatchMode):
             return self._operand(tensor, address)
         if self.renamed:
             number = self.renamed.get(id(tensor), number)
-        detached = self.training and tensor.grad_fn is None
+        detached = self._sees_histories and tensor.grad_fn is None and address not in self._resolved
         if address in self._owners and not detached and _root(tensor) is not self._owners[address]:
             self.refuse("reads a tensor that it has changed through a detached alias")
-        if tensor.is_conj() or tensor.is_neg():
-            self.refuse("uses a lazily conjugated tensor")
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return Tracked(number, *layout, tensor.dtype, detached)
+        return Tracked(number, *layout, tensor.dtype, detached, tensor.is_conj(), tensor.is_neg())
 
     def _operand(self, tensor: Tensor, address: int) -> Operand:
         if address in self._earlier:
             self.refuse("keeps a tensor from one step for the next, outside the carry")
-        if not tensor.is_cpu:
-            self.refuse(f"uses a tensor on the device {tensor.device}")
         key: Any = id(tensor)
         if type(node := tensor.grad_fn).__name__ == "TBackward0":  # each nn.Linear call makes one
             key = node.next_functions[0], tensor.stride()  # type: ignore[union-attr]
@@ -142,8 +158,11 @@ class Recorder(TorchDispatchMode):
         if self.refusal:
             return operator.run(*args, **kwargs)
         if operator.is_composite:
-            with self:
+            with self.below_autograd():
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if self.inlines and hasattr(func, "impl_aten"):  # one of the decompositions' primitives
+            with self:
+                return func.impl_aten(*args, **kwargs)
         if self.pending:
             self.settle()
         if operator.is_view:
@@ -193,17 +212,21 @@ class Recorder(TorchDispatchMode):
         results = _tensors([result])
         self.seen += results
         if not operator.written:
-            if operator.base in _EMPTY:
-                result.zero_()  # so that it is the same at every step
-            is_zero = operator.base == "zeros" or operator.base in _EMPTY
+            is_zero = self._note_blank(operator, result)
             self._made |= {storage_of(t): is_zero for t in results if t.layout is torch.strided}
         return result
+
+    def _note_blank(self, operator: Operator, result: Tensor) -> bool:
+        if is_blank := operator.base in _BLANK:
+            self.blank.append(result.zero_())  # so that it is the same at every step
+        return is_blank
 
     def _before_untracked_write(self, operator: Operator, tensor: Tensor) -> None:
         if (address := storage_of(tensor)) not in self._made:
             self.refuse(f"changes a tensor from outside it, with {operator.base}")
             return
         self._made[address] = False
+        self.written.add(address)
         for k, operand in enumerate(self.operands):
             if storage_of(operand) == address:
                 self.operands[k] = self._snapshot(operand)
@@ -219,6 +242,8 @@ class Recorder(TorchDispatchMode):
     def _before_write(self, operator: Operator, tensor: Tensor) -> None:
         """Makes sure that the storage which tracked values are about to enter is tracked."""
         address, root = storage_of(tensor), _root(tensor)
+        if tensor.is_conj() or tensor.is_neg():
+            self.refuse("writes to a conjugated view")
         self.written.add(address)
         if address not in self.storages:
             is_zero = self._made.get(address) and not root.requires_grad
@@ -231,11 +256,15 @@ class Recorder(TorchDispatchMode):
             id(other) in self.renamed and storage_of(other) == address for other in self.seen
         ):
             self.refuse("changes in place a tensor that an autograd.Function has passed through")
-        elif self.training and tensor.grad_fn is None and torch.is_grad_enabled():
-            # This may give the tensor a history, which other aliases of its storage do not share.
-            aliases = (t for t in self.seen if t.requires_grad and self.is_tracked(t))
-            if any(storage_of(other) == address for other in aliases):
-                self._owners[address] = root
+
+    def _has_other_history(self, tensor: Tensor) -> bool:
+        """Whether it is a detached alias, such as `.data`, of a tensor that gets gradients."""
+        if not self._sees_histories or tensor.grad_fn is not None:
+            return False
+        address = storage_of(tensor)
+        return any(
+            t.requires_grad and self.is_tracked(t) and storage_of(t) == address for t in self.seen
+        )
 
     def _tracked(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         written = _written(operator, args, kwargs)
@@ -253,7 +282,15 @@ class Recorder(TorchDispatchMode):
         results = written or (result if isinstance(result, tuple | list) else [result])
         made = tuple([self._result(operator, tensor) for tensor in results if tensor is not None])
         self._note(_tensors(results))
+        self._note_blank(operator, result)
+        if operator.base == "clone" and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved.add(storage_of(result))
         detached = self.training and not torch.is_grad_enabled()
+        if written and self._has_other_history(written[0]):
+            if detached or not any(t.requires_grad for t in _tensors(args)):
+                made, detached = tuple(m and m._replace(detached=False) for m in made), True
+            else:  # the alias gets a history of its own, and the graph can hold only one
+                self._owners[storage_of(written[0])] = _root(written[0])
         self.events.append(
             Call(operator.name, given, named, made, bool(written), detached, users_site())
         )
@@ -265,8 +302,6 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             self.refuse(f"calls {operator.base}")
             return None
-        if not tensor.is_cpu:
-            self.refuse(f"uses a tensor on the device {tensor.device}")
         if operator.written:
             return self.reference(tensor)  # type: ignore[no-any-return]
         if storage_of(tensor) in self.storages:
@@ -286,7 +321,7 @@ class Recorder(TorchDispatchMode):
             return value
         if isinstance(value, complex):
             self.numbers += value.real, value.imag
-            return Number(len(self.numbers) - 2), Number(len(self.numbers) - 1)
+            return Number(len(self.numbers) - 2, is_complex=True)
         self.numbers.append(value)
         return Number(len(self.numbers) - 1)
 
@@ -305,12 +340,12 @@ class Recorder(TorchDispatchMode):
         if value is True and frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
             self.events.append(Check(self.reference(tensor)))
         elif not self.checking:
-            self.refuse("reads a tensor's value into Python, as `if` and `item()` do,")
+            self.refuse(READS_A_VALUE)
         return value
 
     def _random(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         if spelled := draws.spelled_out(operator.name, args, kwargs, self.is_tracked):
-            with self:
+            with self.below_autograd():
                 return spelled()
         shapes_only = operator.base.endswith(("_", "_like"))
         parameters = _tensors([*args[shapes_only:], *kwargs.values()])
@@ -318,8 +353,12 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"calls {operator.base}")
         for tensor in _written(operator, args, kwargs):
             self._before_write(operator, tensor)
+            if self._has_other_history(tensor) or (
+                tensor.requires_grad and not torch.is_grad_enabled()
+            ):
+                self.refuse(f"calls {operator.base} behind autograd's back")
         result = operator.run(*args, **kwargs)
-        if not isinstance(result, Tensor) or not result.is_cpu:
+        if not isinstance(result, Tensor):
             self.refuse(f"calls {operator.base}")
         elif not self.refusal:
             self.draws.append(draws.Source(operator, args, kwargs, result.clone()))

@@ -32,6 +32,8 @@ class Tracked(NamedTuple):
     offset: int
     dtype: torch.dtype
     detached: bool = False
+    conjugated: bool = False  # PyTorch does these two lazily
+    negated: bool = False
 
 
 class Operand(NamedTuple):
@@ -44,6 +46,7 @@ class Operand(NamedTuple):
 
 class Number(NamedTuple):
     number: int
+    is_complex: bool = False  # the next number is its imaginary part
 
 
 class Call(NamedTuple):
@@ -78,7 +81,7 @@ class Custom(NamedTuple):
     renamed: tuple[int, ...]  # for each output, the storage under which it is read from here on
     inputs: tuple[Tracked | Operand, ...]
     cotangents: tuple[Tracked, ...]  # what its backward was given,
-    events: tuple[Call | Check, ...]  # what that did,
+    events: tuple["Event", ...]  # what that did,
     gradients: tuple[Tracked | Operand, ...]  # and what it returned for each input
     site: Site | None
 

@@ -14,18 +14,22 @@ from recurra.torch.scanning.watcher import Watcher
 
 
 class Trial:
-    """In training every floating-point copy requires a gradient, as it may at a later step."""
+    """In training every floating-point copy requires a gradient, as it may at a later step.
+
+    If the step cannot be recorded, `recording` is None. Unsupported is raised only if the results
+    are of no use either.
+    """
 
     def __init__(
         self, problem: Problem, arguments: Results, earlier: "Trial | None" = None
     ) -> None:
-        training = torch.is_grad_enabled()
+        self._training = training = torch.is_grad_enabled()
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
         self.recorder, self._pretended = recorder, set[Tensor]()
         with _saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
-            with Watcher(recorder), recorder:
+            with (watcher := Watcher(recorder)), recorder:
                 self.results = problem.call(carry, x)
         self.writes_arguments = any(storage_of(leaf) in recorder.written for leaf in (*carry, *x))
         self.recording: Recording | None = None
@@ -33,10 +37,14 @@ class Trial:
             self.recording = self._finished(*sources)
         except Unsupported as refusal:
             recorder.refusal = refusal
+        if watcher.picks:
+            results = self.recording and (self.recording.new_carry, self.recording.y)
+            if not (results and watcher.picks.are_harmless(recorder.events, results)):
+                raise recorder.refusal or Unsupported("changes a view that a tensor has indexed")
 
     def _copy(self, leaf: Tensor) -> Tensor:
         may_have_gradient = leaf.is_floating_point() or leaf.is_complex()
-        if self.recorder.training and may_have_gradient and not leaf.requires_grad:
+        if self._training and may_have_gradient and not leaf.requires_grad:
             leaf = leaf.clone() if leaf.is_inference() else leaf.detach()
             self._pretended.add(leaf.requires_grad_())
         return leaf.clone(memory_format=torch.contiguous_format)
@@ -53,8 +61,13 @@ class Trial:
         recorder.record_backwards()
         if recorder.refusal:
             raise recorder.refusal
+        # PyTorch lets a number on the CPU meet tensors on any device.
+        elsewhere = not all([tensor.is_cpu for tensor in recorder.seen])
+        devices = {t.device for t in recorder.seen if t.ndim or not t.is_cpu} if elsewhere else ()
+        if len(devices) > 1:
+            raise Unsupported(f"uses the devices {' and '.join(sorted(map(str, devices)))}")
         events, count = tuple(recorder.events), len(recorder.numbers)
-        return Recording(carry, x, events, new_carry, y, count, recorder.training)
+        return Recording(carry, x, events, new_carry, y, count, self._training)
 
     def plain_results(self) -> Results:
         """The results, with a history only where the loop's results would have one."""
@@ -85,6 +98,8 @@ class Trial:
             pairs = zip(own.events, other.events, strict=False)
             site = next((getattr(a, "site", None) for a, b in pairs if a != b), None)
             return Unsupported("does other operations at its second step than at its first", site)
+        if any(storage_of(t) not in own.written and t.any() for t in own.blank):
+            return Unsupported("fills a tensor by code that is none of PyTorch's operators")
         if not all(map(_same, own.numbers, other.numbers)):
             return Unsupported("uses a Python number that changes from step to step")
         values = [[*r.operands, *(p for d in r.draws for p in d.parameters)] for r in (own, other)]

@@ -198,6 +198,12 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return Value(result, all(v.is_bool for v in values), all(v.is_whole for v in values))
 
 
+def shortened(x: Value, bits: int) -> Value:
+    """Rounds the last `bits` of the significand away, by Veltkamp's splitting."""
+    wide = x + x * 2.0**bits
+    return wide - (wide - x)
+
+
 def straight_through(value: Value, source: Value) -> Value:
     """`value`, with the gradient of `source`."""
     if source.shaped == (still := source.detach()).shaped:

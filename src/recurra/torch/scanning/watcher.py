@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from recurra.torch.execution import context
-from recurra.torch.scanning.recorder import Recorder
+from recurra.torch.scanning.picks import Picks
+from recurra.torch.scanning.recorder import READS_A_VALUE, Recorder
 
-_READS = "tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage __repr__ __format__"
+_READS = "tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage apply_ map_"
+# What each does if its first argument is tracked.
 _ESCAPES: dict[Any, str] = {
     **{getattr(Tensor, name): f"calls {name}" for name in _READS.split()},
-    Tensor.__repr__: "prints a tensor",
-    Tensor.__format__: "prints a tensor",
-    Tensor.apply_: "calls apply_",
-    Tensor.__deepcopy__: "calls deepcopy",
+    **dict.fromkeys([Tensor.__float__, Tensor.__int__, Tensor.__index__], READS_A_VALUE),
+    **dict.fromkeys([Tensor.__repr__, Tensor.__format__], "prints a tensor"),
+    **dict.fromkeys([Tensor.__deepcopy__, Tensor.__reduce_ex__], "pickles or deep-copies a tensor"),
     Tensor.data.__set__: "assigns to a tensor's data",  # type: ignore[attr-defined]
 }
 _SIDE_EFFECTS: dict[Any, str] = {
@@ -26,13 +27,19 @@ _SIDE_EFFECTS: dict[Any, str] = {
     Tensor.backward: "calls backward",
     torch.autograd.backward: "calls backward",
 }
+# These read the tensors in a Python list as numbers.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_GET, _SET = Tensor.__getitem__, Tensor.__setitem__
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
-_WATCHED = frozenset({*_ESCAPES, *_SIDE_EFFECTS, _GRAD_FN, torch.nn.functional.one_hot})
+_ONE_HOT = torch.nn.functional.one_hot
+_WATCHED = {*_ESCAPES, *_SIDE_EFFECTS, *_CONSTRUCTORS, *_SPLITS, _GET, _SET, _GRAD_FN, _ONE_HOT}
+_BASIC = {int, slice, type(None), type(...)}
 
 
 class Watcher(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        self.recorder, self.picks = recorder, Picks(recorder)
 
     @context.never_traced
     def __torch_function__(
@@ -40,12 +47,17 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if func not in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if func is _GET or func is _SET:
+            return self._indexed(func, *args)
         recorder, kwargs = self.recorder, kwargs or {}
         if func in _SIDE_EFFECTS:
             recorder.refuse(_SIDE_EFFECTS[func])
         elif func in _ESCAPES:
-            if any(isinstance(a, Tensor) and recorder.is_tracked(a) for a in args):
-                recorder.refuse(_ESCAPES[func])
+            self._refuse_tracked(args[0], _ESCAPES[func])
+        elif func in _CONSTRUCTORS:
+            self._refuse_listed([*args, *kwargs.values()])
+        elif func in _SPLITS:
+            self._refuse_tracked([*args[1:], *kwargs.values()], READS_A_VALUE)
         elif func == _GRAD_FN:
             if sys._getframe(1).f_globals.get("__name__") == "torch.nn.modules.module":
                 recorder.refuse("runs a module that has a backward hook")
@@ -55,3 +67,21 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             recorder.checking = False
+
+    def _indexed(self, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+        parts = index if type(index) is tuple else (index,)
+        if not _BASIC.issuperset(map(type, parts)):
+            self._refuse_listed(parts)
+            return (self.picks.get if func is _GET else self.picks.set)(tensor, index, *value)
+        return func(tensor, index, *value)
+
+    def _refuse_listed(self, arguments: Sequence[Any]) -> None:
+        lists = [argument for argument in arguments if isinstance(argument, list | tuple)]
+        self._refuse_tracked(lists, "reads a list of tensors into a new one (use torch.stack)")
+
+    def _refuse_tracked(self, value: Any, reason: str) -> None:
+        if isinstance(value, list | tuple):
+            for each in value:
+                self._refuse_tracked(each, reason)
+        elif isinstance(value, Tensor) and self.recorder.is_tracked(value):
+            self.recorder.refuse(reason)

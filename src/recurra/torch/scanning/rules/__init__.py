@@ -8,12 +8,16 @@ from recurra.torch.scanning.rules import (
     movement,
     reductions,
 )
+from recurra.torch.scanning.rules.complex_numbers import Complex, as_complex, complex_rule_for
 from recurra.torch.scanning.rules.table import Context, functional_name, rule_for
 
 __all__ = [
+    "Complex",
     "Context",
     "activations",
     "arithmetic",
+    "as_complex",
+    "complex_rule_for",
     "functional_name",
     "layers",
     "linear_algebra",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from recurra.torch.scanning.rules.table import Context, rule
-from recurra.torch.scanning.values import Operand, Value, lifted, where
+from recurra.torch.scanning.values import Operand, Value, lifted, shortened, where
 
 for _name in [
     "neg",
@@ -51,7 +51,6 @@ rule("asin")(lambda x: 2 * (x / (1 + ((1 - x) * (1 + x)).sqrt())).apply("atan"))
 rule("acos")(lambda x: 2 * ((1 - x) / (1 + x)).sqrt().apply("atan"))
 rule("acosh")(lambda x: (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).apply("log1p"))
 rule("atanh")(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5)
-rule("erfc")(lambda x: 1 - x.apply("erf"))
 rule("floor")(lambda x: x.floor())
 rule("ceil")(lambda x: -(-x).floor())
 rule("trunc")(lambda x: x.trunc())
@@ -76,7 +75,7 @@ rule("empty_strided new_empty_strided empty_permuted")(lambda *_, **__: 0)
 rule("ones_like new_ones ones")(lambda *_, **__: 1)
 
 
-@rule("_to_copy prims.convert_element_type", context=True, grows=True)
+@rule("_to_copy", context=True, grows=True)
 def _cast(at: Context, x: Operand, *_: Any, **__: Any) -> Value:
     return lifted(x) if at.is_float or at.dtype is torch.bool else lifted(x).trunc()
 
@@ -126,19 +125,31 @@ def _round(x: Value, decimals: int = 0) -> Value:
     return (low + where(rest.eq(0.5), is_odd, rest > 0.5)) / 10.0**decimals
 
 
-@rule("div", context=True, grows=True)
-def _divide(at: Context, a: Value, b: Operand, rounding_mode: str | None = None) -> Value:
+def _divided(at: Context, a: Operand, b: Operand, mode: str) -> tuple[Value, Value]:
+    """The whole quotient and the rest. `mode` is "floor" or "trunc"."""
     a, b = lifted(a), lifted(b)
+    at.require((abs(b) > 0) & (abs(b) < 1e30))
+    quotient = (a / b).floor() if mode == "floor" else (a / b).trunc()
     if not at.is_float:
-        at.require(~b.eq(0))
-    if rounding_mode is None:
-        return a / b
-    return (a / b).floor() if rounding_mode == "floor" else (a / b).trunc()
+        return quotient, a - quotient * b
+    # The division may have rounded up to a whole number, as 1 / 0.1 does. The rest shows that, if
+    # it is exact, and so `b` is multiplied in two halves.
+    high = shortened(b.detach(), 27 if at.dtype is torch.float64 else 12)
+    rest = a - quotient * high - quotient * (b - high)
+    sign = where(b < 0, -1, 1)
+    excess = (rest * sign < 0) if mode == "floor" else (rest * where(a < 0, -1, 1) < 0)
+    excess = excess if mode == "floor" else excess * where(a < 0, -sign, sign)
+    return quotient - excess, rest + excess * b
 
 
-rule("floor_divide", True, True)(lambda at, a, b: _divide(at, a, b, "floor"))
-rule("remainder", True, True)(lambda at, a, b: a - _divide(at, a, b, "floor") * b)
-rule("fmod", True, True)(lambda at, a, b: a - _divide(at, a, b, "trunc") * b)
+@rule("div", context=True, grows=True)
+def _divide(at: Context, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    return lifted(a) / b if rounding_mode is None else _divided(at, a, b, rounding_mode)[0]
+
+
+rule("floor_divide", True, True)(lambda at, a, b: _divided(at, a, b, "floor")[0])
+rule("remainder", True, True)(lambda at, a, b: _divided(at, a, b, "floor")[1])
+rule("fmod", True, True)(lambda at, a, b: _divided(at, a, b, "trunc")[1])
 
 
 @rule("pow", context=True, grows=True)
@@ -180,7 +191,7 @@ def _asinh(x: Value) -> Value:
 
 
 @rule("atan2")
-def _atan2(y: Value, x: Value) -> Value:
+def atan2(y: Value, x: Value) -> Value:
     """The smaller is divided by the larger."""
     is_steep, half_turn = abs(y) > abs(x), where(y < 0, -math.pi, math.pi)
     small, large = where(is_steep, x, y), where(is_steep, y, x)
@@ -193,10 +204,21 @@ rule("signbit")(lambda x: (x < 0) | (1 / x.detach() < 0))
 
 
 @rule("logaddexp")
-def _logaddexp(a: Value, b: Value) -> Value:
+def logaddexp(a: Value, b: Value) -> Value:
     top = a.apply("max", b)
     gap = where(a.eq(b) & abs(a).eq(math.inf), 0, a - b)
     return top + (-abs(gap)).exp().apply("log1p")
+
+
+@rule("lgamma", context=True)
+def _log_gamma(at: Context, x: Value) -> Value:
+    """Stirling's series, after ten steps of the recurrence have made the argument large."""
+    at.require((x > 0) & (x < math.inf))
+    z, series = x + 10, lifted(0)
+    for coefficient in 1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12:
+        series = series / (z * z) + coefficient
+    shifts = functools.reduce(operator.mul, ((x + k) / z for k in range(10)))
+    return (x - 0.5) * z.log() - z + 0.5 * math.log(2 * math.pi) + series / z - shifts.log()
 
 
 @rule("xlogy")

@@ -8,8 +8,8 @@ from recurra.graph.axes import functions
 from recurra.graph.axes.index_maps import row_major
 from recurra.torch.scanning.rules.activations import safe_softmax
 from recurra.torch.scanning.rules.movement import gather, padded
-from recurra.torch.scanning.rules.reductions import unrolled
-from recurra.torch.scanning.rules.table import rule
+from recurra.torch.scanning.rules.reductions import first_max, unrolled
+from recurra.torch.scanning.rules.table import Context, rule
 from recurra.torch.scanning.values import Axes, Operand, Value, concat, lifted, where
 
 rule("mm bmm mv dot vdot", grows=True)(lambda a, b: a @ b)
@@ -84,6 +84,37 @@ def _convolution(x: Value, weight: Value, bias: Value | None, *options: Any) -> 
     labels = [*"bgi", *at, *within], [*"goi", *within], [*"bgo", *at]
     y = Value(functions.contract(x.shaped, labels[0], weight.shaped, *labels[1:]))
     return _scaled(y.reshape((batch, outputs, *y.shape[3:])), None, bias, len(kernel))
+
+
+@rule("max_pool2d_with_indices", context=True)
+def _max_pool(at: Context, x: Value, kernel: Any, *options: Any) -> Value:
+    stride, padding, dilation, ceil_mode = (*options, *((), [0], [1], False)[len(options) :])
+    if ceil_mode:
+        raise NotImplementedError("with ceil_mode")
+    windows = _windows(x, (kernel * 2)[:2], stride or kernel, padding, dilation, -math.inf)
+    return first_max(at, windows.reshape((*windows.shape[:-2], windows.count([-2, -1]))), -1)[0]
+
+
+@rule("avg_pool2d")
+def _mean_pool(
+    x: Value, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any
+) -> Value:
+    if options != (False, True, None)[: len(options)]:
+        raise NotImplementedError("with such options")
+    return _windows(x, (kernel * 2)[:2], stride or kernel, padding, [1], 0).mean([-2, -1])
+
+
+@rule("_trilinear")
+def _trilinear(a: Value, b: Value, c: Value, *axes: Any) -> Value:
+    """`nn.Bilinear`. Each operand gets the new axes of its list; the fourth list is summed."""
+    spread = []
+    for value, new in zip((a, b, c), axes, strict=False):
+        for axis in sorted(new):
+            value = value.unsqueeze(axis)
+        spread.append(value)
+    early = [axis for axis in axes[3] if axis in axes[2]]
+    inner = spread[0] * spread[1]
+    return ((inner.sum(early) if early else inner) * spread[2]).sum(axes[3])
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

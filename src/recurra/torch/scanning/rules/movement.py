@@ -19,16 +19,14 @@ rule("triu")(lambda x, diagonal=0: where(x.positions(-1) - x.positions(-2) >= di
 rule("trace")(lambda x: where(x.positions(0).eq(x.positions(1)), x, 0).sum())
 
 
-@rule("arange prims.iota", context=True)
-def _arange(
-    at: Context, *bounds: Operand, start: Operand = 0, step: Operand = 1, **_: Any
-) -> Value:
-    start, step = bounds[0] if len(bounds) > 1 else start, bounds[2] if len(bounds) > 2 else step
+@rule("arange", context=True)
+def _arange(at: Context, *bounds: Operand, **_: Any) -> Value:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     result = Value(Shaped.positions(at.shape[0])) * step + start
     return Value(result.shaped, is_whole=not at.is_float, counts=(start, step) == (0, 1))
 
 
-@rule("flip prims.rev")
+@rule("flip")
 def _flip(x: Value, dims: Sequence[int]) -> Value:
     for dim in dims if x.ndim else ():
         x = x.slice(dim, x.shape[dim] - 1, -1, -1)

@@ -6,9 +6,9 @@ import operator
 from typing import Any
 
 from recurra.graph.axes import functions
-from recurra.torch.scanning.rules.arithmetic import power
+from recurra.torch.scanning.rules.arithmetic import logaddexp, power
 from recurra.torch.scanning.rules.table import Context, rule
-from recurra.torch.scanning.values import Axes, Value, concat, where
+from recurra.torch.scanning.values import Axes, Operand, Value, concat, lifted, where
 
 MOST_UNROLLED = 64  # elements of an axis that a rule may take one by one
 
@@ -47,7 +47,7 @@ def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
 
 
 @rule("max.dim", context=True)
-def _max(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+def first_max(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
     """Unlike `amax`, it passes the whole gradient to the first of equal elements."""
     x = x if x.ndim else x.reshape([1])
     index = x.argmax(dim)
@@ -56,7 +56,7 @@ def _max(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value,
 
 @rule("min.dim", context=True)
 def _min(at: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    value, index = _max(at, -x, dim)
+    value, index = first_max(at, -x, dim)
     return -value, index
 
 
@@ -66,14 +66,14 @@ def _variance(x: Value, dim: Axes = None, correction: Any = None, keepdim: bool 
     return (centred * centred).sum(dim) / max(count, 0)
 
 
-def _root(x: Value, degree: float = 2) -> Value:
+def root(x: Value, degree: float = 2) -> Value:
     """A norm from its sum of powers. Its gradient at 0 is 0."""
     return where(x.eq(0), 0, power(where(x.eq(0), 1, x), 1 / degree))
 
 
-rule("std")(lambda *args, **options: _root(_variance(*args, **options)))
+rule("std")(lambda *args, **options: root(_variance(*args, **options)))
 rule("var_mean")(lambda x, dim=None, **options: (_variance(x, dim, **options), x.mean(dim)))
-rule("std_mean")(lambda x, dim=None, **options: (_root(_variance(x, dim, **options)), x.mean(dim)))
+rule("std_mean")(lambda x, dim=None, **options: (root(_variance(x, dim, **options)), x.mean(dim)))
 
 
 @rule("linalg_vector_norm norm")
@@ -86,7 +86,7 @@ def _norm(
     if math.isinf(ord):
         return abs(x).max(dim) if ord > 0 else -(-abs(x)).max(dim)
     return (
-        abs(x).sum(dim) if ord == 1 else _root(power(x if ord == 2 else abs(x), ord).sum(dim), ord)
+        abs(x).sum(dim) if ord == 1 else root(power(x if ord == 2 else abs(x), ord).sum(dim), ord)
     )
 
 
@@ -115,6 +115,22 @@ def _running(x: Value, dim: int, combine: Any) -> Value:
 
 rule("cumsum", grows=True)(lambda x, dim, dtype=None: _running(x, dim, operator.add))
 rule("cumprod", grows=True)(lambda x, dim, dtype=None: _running(x, dim, operator.mul))
+
+
+rule("logcumsumexp _logcumsumexp")(lambda x, dim: _running(x, dim, logaddexp))
+
+
+@rule("searchsorted")
+def _search(
+    edges: Value, x: Operand, right: bool = False, side: Any = None, **options: Any
+) -> Value:
+    if options.get("sorter") is not None:
+        raise NotImplementedError("with a sorter")
+    x, edges = lifted(x).unsqueeze(-1), edges.unsqueeze(-2) if edges.ndim > 1 else edges
+    return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
+
+
+rule("bucketize")(lambda x, edges, **options: _search(edges, x, **options))
 
 
 @rule("sort")

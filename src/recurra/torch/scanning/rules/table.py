@@ -24,7 +24,7 @@ class Context(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return bool(self.dtype and self.dtype.is_floating_point)
+        return bool(self.dtype and (self.dtype.is_floating_point or self.dtype.is_complex))
 
 
 class Rule(NamedTuple):
@@ -54,8 +54,6 @@ def functional_name(name: str) -> str:
 
 
 def rule_for(operator: str) -> Rule | None:
-    name, _, overload = operator.removeprefix("prims.").rpartition(".")
+    name, _, overload = operator.rpartition(".")
     name = functional_name(name)
-    if operator.startswith("prims."):
-        return RULES.get(f"prims.{name}")
     return RULES.get(f"{name}.{overload}") or RULES.get(name)

@@ -1,0 +1,62 @@
+"""PyTorch's own samples of its operators, each as a step: `scan` agrees, or says that it cannot."""
+
+import itertools
+
+import pytest
+import torch
+
+from recurra import CannotRun
+from scan_oracle import check, mapped, tensors_of
+
+pytestmark = pytest.mark.slow
+SAMPLES = 12  # of each operator and dtype
+# Their results are not determined: uninitialised memory, the order of ties, a storage's other bytes.
+UNDETERMINED = ("empty", "new_empty", "as_strided", "resize", "argsort", "msort")
+
+
+def disagreements(info, dtype):
+    """How many samples compiled, and the errors of those that came out wrong."""
+    compiled, errors = 0, []
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    differentiable &= dtype.is_floating_point or dtype.is_complex
+    samples = list(itertools.islice(info.sample_inputs("cpu", dtype, differentiable), 200))
+    for sample in samples[:: max(len(samples) // SAMPLES, 1)]:
+        arguments = sample.input, sample.args, sample.kwargs
+        given = tensors_of(arguments)
+        if not given or not all(t.layout is torch.strided and 0 < t.numel() < 9999 for t in given):
+            continue
+
+        def step(carry, x, arguments=arguments):
+            own = iter(x)
+            first, args, kwargs = mapped(
+                lambda a: next(own) if torch.is_tensor(a) else a, arguments
+            )
+            return carry, tensors_of(info.op(first, *args, **kwargs))
+
+        xs = [torch.stack([t.detach()] * 2).requires_grad_(t.requires_grad) for t in given]
+        try:
+            check(step, torch.zeros(()), xs, tolerance=1e-7)
+            compiled += 1
+        except CannotRun:
+            pass
+        except Exception as error:
+            errors.append(f"{info.name} {dtype} {sample.summary()}: {error!r}"[:500])
+    return compiled, errors
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("dtype", "least"), [(torch.float64, 1), (torch.int64, 1), (torch.bool, 1), (torch.cdouble, 1)]
+)
+def test_no_operator_is_wrong(dtype, least, float64, scan_on_numpy):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    infos = [
+        i for i in op_db if i.supports_dtype(dtype, "cpu") and not i.name.startswith(UNDETERMINED)
+    ]
+    found = [disagreements(info, dtype) for info in infos]
+    print("NOT", [i.name for i, (n, _) in zip(infos, found) if not n])
+    print("\n".join(e for _, errors in found for e in errors[:2]))
+    print(sum(bool(n) for n, _ in found), len(found))
+    assert not [error for _, errors in found for error in errors[:1]]
+    assert sum(bool(count) for count, _ in found) >= least
