@@ -140,6 +140,14 @@ def keeping_statistics():
     return lambda h, x: (norm(h + x), norm.running_mean.clone())
 
 
+def seeding():
+    def step(h, x):
+        torch.manual_seed(5)
+        return h * torch.rand(3) + x, h
+
+    return step
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -149,6 +157,7 @@ def keeping_statistics():
         hiding_a_state,
         adding_to_a_buffer,
         keeping_statistics,
+        seeding,
     ],
 )
 def test_a_side_effect_happens_once_a_step(make):

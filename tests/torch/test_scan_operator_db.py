@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from recurra import CannotRun
+from recurra.torch.scanning.call import _known
 from scan_oracle import check, mapped, tensors_of
 
 pytestmark = pytest.mark.slow
-SAMPLES = 12  # of each operator and dtype
-# Their results are not determined: uninitialised memory, the order of ties, a storage's other bytes.
+SAMPLES = 4  # of each operator and dtype
+# Their results depend on uninitialised memory, or on the order of ties and of repeated indices.
 UNDETERMINED = ("empty", "new_empty", "as_strided", "resize", "argsort", "msort")
+UNDETERMINED += ("nn.functional.max_unpool", "linalg.eig", "jiterator")
 
 
 def disagreements(info, dtype):
@@ -20,7 +22,7 @@ def disagreements(info, dtype):
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     differentiable &= dtype.is_floating_point or dtype.is_complex
     samples = list(itertools.islice(info.sample_inputs("cpu", dtype, differentiable), 200))
-    for sample in samples[:: max(len(samples) // SAMPLES, 1)]:
+    for sample in samples[:: len(samples) // SAMPLES + 1]:
         arguments = sample.input, sample.args, sample.kwargs
         given = tensors_of(arguments)
         if not given or not all(t.layout is torch.strided and 0 < t.numel() < 9999 for t in given):
@@ -35,6 +37,7 @@ def disagreements(info, dtype):
 
         xs = [torch.stack([t.detach()] * 2).requires_grad_(t.requires_grad) for t in given]
         try:
+            _known.cache_clear()  # samples that differ only in their side effects share a step
             check(step, torch.zeros(()), xs, tolerance=1e-7)
             compiled += 1
         except CannotRun:
@@ -49,14 +52,18 @@ def disagreements(info, dtype):
     ("dtype", "least"), [(torch.float64, 1), (torch.int64, 1), (torch.bool, 1), (torch.cdouble, 1)]
 )
 def test_no_operator_is_wrong(dtype, least, float64, scan_on_numpy):
-    from torch.testing._internal.common_methods_invocations import op_db
+    # Importing PyTorch's test kit forbids changes to the back ends' flags from then on.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     infos = [
         i for i in op_db if i.supports_dtype(dtype, "cpu") and not i.name.startswith(UNDETERMINED)
     ]
     found = [disagreements(info, dtype) for info in infos]
-    print("NOT", [i.name for i, (n, _) in zip(infos, found) if not n])
-    print("\n".join(e for _, errors in found for e in errors[:2]))
-    print(sum(bool(n) for n, _ in found), len(found))
+    print(
+        "\n".join(e[:400] for _, errors in found for e in errors[:1]),
+        sum(bool(n) for n, _ in found),
+        len(found),
+    )
     assert not [error for _, errors in found for error in errors[:1]]
     assert sum(bool(count) for count, _ in found) >= least

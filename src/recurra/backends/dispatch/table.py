@@ -38,7 +38,8 @@ def _kernel_obstacle(request: Request) -> str | None:
         return None
     if tensors.dtype.startswith("complex"):
         return "there are no kernels for complex numbers"
-    return None if tensors.watcher in (None, "trace", "graph", "scan") else WATCHERS[tensors.watcher]
+    watcher = tensors.watcher
+    return None if watcher in (None, "trace", "graph", "scan") else WATCHERS[watcher]
 
 
 def _host_obstacle(request: Request) -> str | None:

@@ -29,7 +29,7 @@ class _Found(NamedTuple):
     inputs: list[Any]  # a reference for each edge of the node, if one was found
 
 
-class FunctionRecorder(Recorder):
+class FunctionRecorder(Recorder):  # type: ignore[no-untyped-call]
     def __init__(self, training: bool, earlier: Iterable[int] = ()) -> None:
         super().__init__(training, earlier)
         self._found: list[_Found] = []

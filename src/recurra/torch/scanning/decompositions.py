@@ -18,7 +18,7 @@ class Decomposition(NamedTuple):
     results: list[Tracked]
 
 
-class _Inliner(Recorder):
+class _Inliner(Recorder):  # type: ignore[no-untyped-call]
     inlines = True
 
 

@@ -82,7 +82,7 @@ def spelled_out(
     if name == "bernoulli.default":
         return lambda: _bernoulli(args[0], args[0], generator)
     if name == "bernoulli_.Tensor":
-        return lambda: args[0].copy_(_bernoulli(*args, generator))
+        return lambda: args[0].copy_(_bernoulli(args[0], args[1], generator))
     if name == "multinomial.default" and args[1] == 1:
         return lambda: _multinomial(args[0], generator)
     if name in ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor"):
@@ -119,4 +119,5 @@ def _normal(generator: Any, mean: Any, std: Any = 1.0) -> Tensor:
     if isinstance(std, Tensor):
         _require(std >= 0, "normal needs std >= 0")
     like = torch.add(mean, std) if isinstance(mean, Tensor) else std
-    return like.new_empty(like.shape).normal_(generator=generator) * std + mean
+    drawn: Tensor = like.new_empty(like.shape).normal_(generator=generator) * std + mean
+    return drawn

@@ -104,7 +104,7 @@ def _places(recording: Recording, free: FreeAxis) -> Iterator[_Place]:
                 at = free.axis_of_root(len(recurrence.updates) + number)
             else:
                 node = recurrence.leaves.get(f"{kind}{k}")
-                at = node and free.axis_of(node)
+                at = free.axis_of(node) if node else None
             if node is None or at is None:
                 yield _Place(kind, None)
                 continue

@@ -35,7 +35,7 @@ storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 READS_A_VALUE = "reads a tensor's value into Python (by `if`, `item()` or the like)"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = _TORCH, os.path.dirname(recurra.base.__path__[0]) + os.sep
-_DISTRIBUTIONS = _TORCH + "distributions"
+_CHECKERS = _TORCH + "distributions", os.path.join(_TORCH, "nn", "functional.py")
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _BLANK = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _BLANK |= {"zeros", "zeros_like", "new_zeros"}
@@ -337,8 +337,8 @@ class Recorder(TorchDispatchMode):
         frame = sys._getframe(2)
         while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES[1]):
             frame = frame.f_back
-        if value is True and frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
-            self.events.append(Check(self.reference(tensor)))
+        if isinstance(value, bool) and frame.f_code.co_filename.startswith(_CHECKERS):
+            self.events.append(Check(self.reference(tensor), value))
         elif not self.checking:
             self.refuse(READS_A_VALUE)
         return value

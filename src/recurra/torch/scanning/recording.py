@@ -29,7 +29,7 @@ class Tracked(NamedTuple):
     storage: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
+    offset: Any  # an int
     dtype: torch.dtype
     detached: bool = False
     conjugated: bool = False  # PyTorch does these two lazily
@@ -69,9 +69,10 @@ class Draw(NamedTuple):
 
 
 class Check(NamedTuple):
-    """PyTorch read this boolean to check an argument, and found it true."""
+    """PyTorch read this boolean to check an argument, and the check passed."""
 
     condition: Tracked
+    outcome: bool
 
 
 class Custom(NamedTuple):

@@ -150,7 +150,8 @@ class Translation:
                     put = self._memory.write if event.writes else self._memory.store
                     put(event.result, _joined(parts))
                 elif isinstance(event, Check):
-                    self.require(self._read(event.condition))
+                    condition = self._read(event.condition)
+                    self.require(condition if event.outcome else ~condition)
                 else:
                     self._custom(event)
             except Unsupported as refusal:
@@ -197,6 +198,8 @@ class Translation:
             raise Unsupported(f"calls {name} {detail}") from error
         if name in ("_is_all_true", "all") and values.size == 1:
             self._conjunctions[values.reshape(()).shaped] = args[0]  # so a check mixes no rows
+        elif name == "any" and values.size == 1:
+            self._conjunctions[(~values.reshape(())).shaped] = ~args[0].truth()
         if rule.may_overflow and dtype in INTEGERS:
             self._guard_range(lifted(values), dtype)
             for given, value in zip(call.args, args[rule.takes_context :], strict=True):

@@ -12,7 +12,7 @@ TENSOR = "tensor"
 
 
 class Branch(NamedTuple):
-    kind: type
+    kind: Any  # a type
     keys: tuple[Any, ...]
     children: tuple[Any, ...]
 

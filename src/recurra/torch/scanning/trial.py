@@ -20,12 +20,15 @@ class Trial:
     are of no use either.
     """
 
+    recorder: FunctionRecorder
+
     def __init__(
         self, problem: Problem, arguments: Results, earlier: "Trial | None" = None
     ) -> None:
         self._training = training = torch.is_grad_enabled()
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
         self.recorder, self._pretended = recorder, set[Tensor]()
+        self._random_state = torch.get_rng_state() if earlier and earlier.recorder.draws else None
         with _saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
@@ -62,7 +65,7 @@ class Trial:
         if recorder.refusal:
             raise recorder.refusal
         # PyTorch lets a number on the CPU meet tensors on any device.
-        elsewhere = not all([tensor.is_cpu for tensor in recorder.seen])
+        elsewhere = not all(tensor.is_cpu for tensor in recorder.seen)
         devices = {t.device for t in recorder.seen if t.ndim or not t.is_cpu} if elsewhere else ()
         if len(devices) > 1:
             raise Unsupported(f"uses the devices {' and '.join(sorted(map(str, devices)))}")
@@ -100,6 +103,9 @@ class Trial:
             return Unsupported("does other operations at its second step than at its first", site)
         if any(storage_of(t) not in own.written and t.any() for t in own.blank):
             return Unsupported("fills a tensor by code that is none of PyTorch's operators")
+        is_global = any(d.drawn.is_cpu and not d.kwargs.get("generator") for d in own.draws)
+        if is_global and _same(self._random_state, torch.get_rng_state()):
+            return Unsupported("sets the state of PyTorch's random numbers")
         if not all(map(_same, own.numbers, other.numbers)):
             return Unsupported("uses a Python number that changes from step to step")
         values = [[*r.operands, *(p for d in r.draws for p in d.parameters)] for r in (own, other)]
@@ -107,7 +113,7 @@ class Trial:
             return Unsupported("closes over a tensor that changes from step to step")
         return None
 
-    def _parameters(self) -> list[tuple[int, int]]:
+    def _parameters(self) -> list[tuple[int, Any]]:
         """Where the tensors lie that the step found in place, and that get gradients."""
         recorder = self.recorder
         found = [t for t in (*recorder.outside, *recorder.operands) if t.requires_grad]

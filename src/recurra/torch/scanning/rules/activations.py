@@ -11,12 +11,8 @@ rule("relu")(lambda x: where(x <= 0, 0, x))
 rule("threshold")(lambda x, threshold, value: where(x <= threshold, value, x))
 rule("leaky_relu _prelu_kernel")(lambda x, slope=0.01: where(x > 0, x, x * slope))
 rule("silu")(lambda x: x * x.apply("sigmoid"))
-rule("mish")(lambda x: x * _softplus(x).apply("tanh"))
-rule("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
-rule("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
 rule("hardshrink")(lambda x, width=0.5: where(abs(x) <= width, 0, x))
 rule("softshrink")(lambda x, width=0.5: where(abs(x) <= width, 0, x - where(x < 0, -width, width)))
-rule("celu")(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))
 rule("log_sigmoid_forward")(lambda x: (x.apply("min", 0) - (-abs(x)).exp().apply("log1p"), None))
 rule("tanh_backward")(lambda gradient, y: gradient * (1 - y * y))
 rule("sigmoid_backward")(lambda gradient, y: gradient * (1 - y) * y)
@@ -77,3 +73,9 @@ def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
 def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
     shifted = x - x.max(dim).detach()
     return shifted - shifted.exp().sum(dim).log()
+
+
+rule("mish")(lambda x: x * _softplus(x).apply("tanh"))
+rule("hardsigmoid")(lambda x: _hardtanh(x + 3, 0, 6) / 6)
+rule("hardswish")(lambda x: x * _hardtanh(x + 3, 0, 6) / 6)
+rule("celu")(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))

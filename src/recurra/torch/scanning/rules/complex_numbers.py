@@ -71,7 +71,7 @@ def _size(z: Complex) -> Value:
 def _power(z: Any, exponent: Any) -> Complex:
     if not isinstance(exponent, int | float) or exponent not in range(1, 9):
         raise NotImplementedError("on complex numbers")
-    return functools.reduce(_product, [z] * int(exponent))
+    return functools.reduce(_product, [as_complex(z)] * int(exponent))
 
 
 def _add_product(x: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Complex:

@@ -77,7 +77,7 @@ def _log_determinant(at: Context, a: Value) -> tuple[Value, Value]:
 @rule("linalg_cholesky_ex", context=True)
 def _cholesky(at: Context, a: Value, upper: bool = False, check_errors: bool = False) -> Any:
     """As in PyTorch, one triangle gives the value, and the gradient is symmetric."""
-    rows, columns = a.positions(-2), []
+    rows, columns = a.positions(-2), list[Value]()
     a = a.mT if upper else a
     if at.training:
         even = (a + a.mT) * 0.5
@@ -108,13 +108,23 @@ def _substituted(
     return concat([found[k].expand(shape) for k in sorted(found)], -2)
 
 
-@rule("cholesky_solve")
-def _cholesky_solve(b: Value, factor: Value, upper: bool = False) -> Value:
+@rule("cholesky_solve", context=True)
+def _cholesky_solve(at: Context, b: Value, factor: Value, upper: bool = False) -> Value:
     lower = factor.mT if upper else factor
-    return _substituted(lower.mT, _substituted(lower, b, False), True)
+    x = _substituted(lower.mT, _substituted(lower, b, False), True)
+    if not at.training:
+        return x
+    # PyTorch gives the other triangle a gradient too, as if it were read. This zero carries it.
+    is_read = lower.positions(-1) <= lower.positions(-2)
+    unread, lower = where(is_read, 0, lower - lower.detach()), where(is_read, lower, 0)
+    change = unread @ (lower.mT @ x) + lower @ (unread.mT @ x)
+    return x - _substituted(lower.mT, _substituted(lower, change, False), True)
 
 
-rule("cholesky_inverse")(
-    lambda factor, upper=False: _cholesky_solve(_identity(factor), factor, upper)
-)
+@rule("cholesky_inverse", context=True)
+def _cholesky_inverse(at: Context, factor: Value, upper: bool = False) -> Value:
+    return _cholesky_solve(at, _identity(factor), factor, upper)
+
+
+rule("cholesky", context=True)(lambda at, a, upper=False: _cholesky(at, a, upper)[0])
 rule("_linalg_check_errors")(lambda *_, **__: None)  # the guards above have done that

@@ -113,7 +113,7 @@ def _scatter(
     return x
 
 
-rule("scatter_add", True, True)(lambda *args: _scatter(*args, "add"))
+rule("scatter_add", True, True)(lambda at, x, dim, i, v: _scatter(at, x, dim, i, v, "add"))
 
 
 class _Indices:

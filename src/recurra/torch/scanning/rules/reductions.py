@@ -19,7 +19,6 @@ rule("aminmax")(lambda x, dim=None, keepdim=False: (-(-x).max(dim), x.max(dim)))
 rule("any _is_any_true")(lambda x, dim=None, keepdim=False: x.truth().max(dim))
 rule("all _is_all_true")(lambda x, dim=None, keepdim=False: ~(~x.truth()).max(dim))
 rule("count_nonzero")(lambda x, dim=None: x.truth().sum(dim))
-rule("argmin")(lambda x, dim=None, keepdim=False: _argmax(-x, dim))
 rule("_assert_async", context=True)(lambda at, condition, *_: at.require(condition))
 
 
@@ -44,6 +43,9 @@ def _logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
 @rule("argmax")
 def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     return x.reshape([x.size]).argmax(0) if dim is None or not x.ndim else x.argmax(dim)
+
+
+rule("argmin")(lambda x, dim=None, keepdim=False: _argmax(-x, dim))
 
 
 @rule("max.dim", context=True)
@@ -99,7 +101,7 @@ def _product(x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any
     while (length := x.shape[dim]) > 1:
         odd += [x.at(dim, length - 1)] * (length % 2)
         x = x.slice(dim, 0, length // 2) * x.slice(dim, length // 2, length // 2 * 2)
-    return math.prod(odd, start=x)  # type: ignore[no-any-return, call-overload]
+    return math.prod(odd, start=x)
 
 
 def _running(x: Value, dim: int, combine: Any) -> Value:
@@ -138,6 +140,14 @@ def _sort(
     x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Value, Value]:
     return _ranked(x, dim, descending, x.shape[dim])
+
+
+@rule("median.dim")
+def _median(x: Value, dim: int, keepdim: bool = False) -> Value:
+    """A NaN, which sorts last, wins."""
+    ordered, length = _sort(x, dim)[0], x.shape[dim]
+    last = ordered.at(dim, length - 1)
+    return where(last.eq(last), ordered.at(dim, (length - 1) // 2), last)
 
 
 @rule("topk", context=True)
