@@ -146,7 +146,7 @@ class Problem:
         if self.dim:
             ys = [y.movedim(0, max(-y.ndim, min(self.dim, y.ndim - 1))) for y in ys]
         return (
-            trees.rebuild(self.carry_structure, iter(carry)),
+            trees.rebuild(self.carry_structure, iter([leaf.contiguous() for leaf in carry])),
             trees.rebuild(self.y_structure, iter([y.contiguous() for y in ys])),
         )
 

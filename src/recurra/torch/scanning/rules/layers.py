@@ -87,8 +87,15 @@ def _convolution(x: Value, weight: Value, bias: Value | None, *options: Any) -> 
 
 
 @rule("max_pool2d_with_indices", context=True)
-def _max_pool(at: Context, x: Value, kernel: Any, *options: Any) -> Value:
-    stride, padding, dilation, ceil_mode = [*options, *[(), [0], [1], False][len(options) :]]
+def _max_pool(
+    at: Context,
+    x: Value,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Value:
     if ceil_mode:
         raise NotImplementedError("with ceil_mode")
     windows = _windows(x, (kernel * 2)[:2], stride or kernel, padding, dilation, -math.inf)
