@@ -8,10 +8,11 @@ from torch import Tensor
 
 from recurra.backends.scan_interface import Sweep
 from recurra.graph.operations import Op
-from recurra.torch.scanning.draws import drawn_ahead
+from recurra.torch.scanning.draws import Source, drawn_ahead
 from recurra.torch.scanning.function import run_recurrence
 from recurra.torch.scanning.plan import Plan, Port
 from recurra.torch.scanning.problem import Problem, Results
+from recurra.torch.scanning.rehearsal import Performance
 from recurra.torch.scanning.translation import (
     CARRY,
     DRAW,
@@ -24,13 +25,14 @@ from recurra.torch.scanning.translation import (
     Y,
     dense_order,
 )
-from recurra.torch.scanning.trial import Trial
 
 
-def run_plan(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> Results:
-    """Runs all steps, those of the `trials` too. It may raise GuardFailed."""
+def run_plan(
+    plan: Plan, problem: Problem, step: Performance, drawn: Sequence[Sequence[Source]] = ()
+) -> Results:
+    """Runs all steps. The first ones may have `drawn` their numbers. It may raise GuardFailed."""
     dtype, rows, tensors = getattr(torch, plan.dtype), plan.rows, {}
-    for name, tensor in _given(plan, problem, trials).items():
+    for name, tensor in _given(plan, problem, step, drawn).items():
         parts = {name: tensor}
         if tensor.is_complex():
             parts = {name: tensor.real, name + IMAGINARY: tensor.imag}
@@ -49,30 +51,31 @@ def run_plan(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> Results:
             tensor = torch.complex(tensor, _as_result(found[name], plan.ports[name], like.shape))
         return tensor if tensor.dtype is like.dtype else tensor.to(like.dtype)
 
-    carry, y = trials[0].results
+    carry, y = step.results
     return (
         [result(f"{CARRY}{k}", like) for k, like in enumerate(carry)],
         [result(f"{Y}{k}", like) for k, like in enumerate(y)],
     )
 
 
-def _given(plan: Plan, problem: Problem, trials: Sequence[Trial]) -> dict[str, Tensor]:
-    recorder = trials[0].recorder
+def _given(
+    plan: Plan, problem: Problem, step: Performance, drawn: Sequence[Sequence[Source]]
+) -> dict[str, Tensor]:
     given = {f"{CARRY}{k}": tensor for k, tensor in enumerate(problem.init)}
     given |= {f"{X}{k}": tensor for k, tensor in enumerate(problem.xs)}
     for number, operand in plan.operands.items():
-        tensor, order = recorder.operands[number], dense_order(operand)
+        tensor, order = step.operands[number], dense_order(operand)
         if 0 in operand.strides:
             tensor = tensor[tuple(slice(None if stride else 1) for stride in operand.strides)]
         given[f"{OPERAND}{number}"] = tensor if order == sorted(order) else tensor.permute(order)
-    if recorder.numbers:
-        given[NUMBERS] = torch.from_numpy(np.array(recorder.numbers, np.float64))
+    if step.numbers:
+        given[NUMBERS] = torch.from_numpy(np.array(step.numbers, np.float64))
     if problem.reset is not None:
         given |= {f"{INIT}{k}": tensor for k, tensor in enumerate(problem.init)}
         given[RESET] = problem.reset
-    if recorder.draws:
+    if step.draws:
         with torch.no_grad():
-            blocks = drawn_ahead([trial.recorder.draws for trial in trials], problem.longest)
+            blocks = drawn_ahead(step.draws, drawn, problem.longest)
         for k, block in enumerate(blocks):
             block = block.flip(0) if problem.reverse else block
             if padding := problem.steps - problem.longest:

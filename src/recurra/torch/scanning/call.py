@@ -1,4 +1,4 @@
-"""`scan`: records the first step at every call, and runs the program that the recording names."""
+"""`scan`: records or rehearses the first step at every call, and runs the program for it."""
 
 import functools
 import logging
@@ -18,7 +18,8 @@ from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
 from recurra.torch.scanning.recording import Recording, Unsupported
-from recurra.torch.scanning.trial import Trial
+from recurra.torch.scanning.rehearsal import Performance, book_for
+from recurra.torch.scanning.trial import Trial, saving_plainly
 
 logger = logging.getLogger("recurra")
 
@@ -112,7 +113,15 @@ def _known(recording: Recording, batch: int | None, has_lengths: bool, has_reset
 
 def _compiled(problem: Problem, loop: Loop) -> Results:
     """If it raises Unsupported, `loop` is ready to go on from the steps that have been run."""
-    trials = [_trial(problem, loop)]
+    book = book_for(problem)
+    with saving_plainly():
+        rehearsed = book.rehearse(problem)
+    if rehearsed:
+        performance, plan = rehearsed
+        problem.check(performance.results)
+        loop.rows = plan.row_axes
+        return _guarded(plan, problem, performance)
+    trials = [_trial(problem, loop, notes=book.is_worth_writing)]
     first = trials[0]
     try:
         problem.check(first.results)
@@ -130,20 +139,28 @@ def _compiled(problem: Problem, loop: Loop) -> Results:
             if difference := trials[1].difference(first):
                 raise difference
             known.numbers = first.recorder.numbers
-        try:
-            return run_plan(plan, problem, trials)
-        except GuardFailed:
-            reason = "meets an index, an integer or an argument that is out of range"
-            raise Unsupported(reason) from None
+        if first.scribe and known.numbers == first.recorder.numbers:
+            first.scribe.write(book, first.results, plan)
+        return _guarded(plan, problem, first.performance, [t.recorder.draws for t in trials])
     except Unsupported:
         for trial in trials[len(loop.ys) :]:
             loop.advance(trial.plain_results())
         raise
 
 
-def _trial(problem: Problem, loop: Loop, earlier: Trial | None = None) -> Trial:
+def _guarded(plan: Plan, problem: Problem, step: Performance, drawn: Any = ()) -> Results:
     try:
-        return Trial(problem, loop.arguments(), earlier)
+        return run_plan(plan, problem, step, drawn)
+    except GuardFailed:
+        reason = "meets an index, an integer or an argument that is out of range"
+        raise Unsupported(reason) from None
+
+
+def _trial(
+    problem: Problem, loop: Loop, earlier: Trial | None = None, notes: bool = False
+) -> Trial:
+    try:
+        return Trial(problem, loop.arguments(), earlier, notes)
     except RuntimeError as error:
         # The copies require gradients, which some operations refuse. If the fault is the step's
         # own, the loop raises it again.

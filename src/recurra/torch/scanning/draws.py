@@ -44,9 +44,11 @@ class Source(NamedTuple):
         return True
 
 
-def drawn_ahead(recorded: Sequence[Sequence[Source]], count: int) -> list[Tensor]:
+def drawn_ahead(
+    sources: Sequence[Source], recorded: Sequence[Sequence[Source]], count: int
+) -> list[Tensor]:
     """Each source's numbers for `count` steps, beginning with those of the recorded steps."""
-    sources, done = recorded[0], len(recorded)
+    done = len(recorded)
     blocks = [source.drawn.new_empty((count, *source.drawn.shape)) for source in sources]
     for t, step in enumerate(recorded):
         for block, source in zip(blocks, step, strict=True):

@@ -67,6 +67,7 @@ class Recorder(TorchDispatchMode):
         self.storages: dict[int, int] = {}  # the number of each tracked one, by its address
         self.count = 0  # of storage numbers
         self.seen: list[Tensor] = []  # kept alive, so that no address is used twice
+        self.asides: list[Any] = []  # (operator, args, kwargs, result) of each that is not recorded
         self.outside: list[Tensor] = []  # the arguments of operators that were not recorded
         self.written: set[int] = set()
         self.blank: list[Tensor] = []  # made to be filled, and zero until then
@@ -194,6 +195,8 @@ class Recorder(TorchDispatchMode):
         result = operator.run(*args, **kwargs)
         if operator.base == "lift_fresh":
             self._made[storage_of(result)] = False
+        if not self.is_tracked(source):
+            self.asides.append((operator, args, kwargs, result))
         results = [result] if isinstance(result, Tensor) else result
         if id(source) in self.renamed:
             self.renamed |= {id(view): self.renamed[id(source)] for view in results}
@@ -209,6 +212,7 @@ class Recorder(TorchDispatchMode):
         for tensor in _written(operator, args, kwargs):
             self._before_untracked_write(operator, tensor)
         result = operator.run(*args, **kwargs)
+        self.asides.append((operator, args, kwargs, result))
         results = _tensors([result])
         self.seen += results
         if not operator.written:

@@ -10,6 +10,7 @@ from recurra.torch.scanning.custom_functions import FunctionRecorder
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.recorder import storage_of
 from recurra.torch.scanning.recording import Recording, Unsupported
+from recurra.torch.scanning.rehearsal import Performance, Scribe
 from recurra.torch.scanning.watcher import Watcher
 
 
@@ -17,22 +18,27 @@ class Trial:
     """In training every floating-point copy requires a gradient, as it may at a later step.
 
     If the step cannot be recorded, `recording` is None. Unsupported is raised only if the results
-    are of no use either.
+    are of no use either. With `notes`, a scribe writes the script for later rehearsals.
     """
 
     recorder: FunctionRecorder
 
     def __init__(
-        self, problem: Problem, arguments: Results, earlier: "Trial | None" = None
+        self,
+        problem: Problem,
+        arguments: Results,
+        earlier: "Trial | None" = None,
+        notes: bool = False,
     ) -> None:
         self._training = training = torch.is_grad_enabled()
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
         self.recorder, self._pretended = recorder, set[Tensor]()
         self._random_state = torch.get_rng_state() if earlier and earlier.recorder.draws else None
-        with _saving_plainly():
+        with saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
-            with (watcher := Watcher(recorder)), recorder:
+            self.scribe = Scribe(recorder, (carry, x)) if notes else None
+            with (watcher := Watcher(recorder)), self.scribe or contextlib.nullcontext(), recorder:
                 self.results = problem.call(carry, x)
         self.writes_arguments = any(storage_of(leaf) in recorder.written for leaf in (*carry, *x))
         self.recording: Recording | None = None
@@ -44,6 +50,11 @@ class Trial:
             results = self.recording and (self.recording.new_carry, self.recording.y)
             if not (results and watcher.picks.are_harmless(recorder.events, results)):
                 raise recorder.refusal or Unsupported("changes a view that a tensor has indexed")
+
+    @property
+    def performance(self) -> Performance:
+        recorder = self.recorder
+        return Performance(self.results, recorder.operands, recorder.numbers, recorder.draws)
 
     def _copy(self, leaf: Tensor) -> Tensor:
         may_have_gradient = leaf.is_floating_point() or leaf.is_complex()
@@ -126,7 +137,7 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b or (a != a and b != b)) or isinstance(a, torch.Generator)
 
 
-def _saving_plainly() -> Any:
+def saving_plainly() -> Any:
     """Hides a trial from saved-tensor hooks: a checkpoint must see the same tensors each time."""
     if torch._C._autograd._top_saved_tensors_default_hooks(False):
         return torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged)

@@ -59,7 +59,8 @@ class Watcher(TorchFunctionMode):
         elif func in _SPLITS:
             self._refuse_tracked([*args[1:], *kwargs.values()], READS_A_VALUE)
         elif func == _GRAD_FN:
-            if sys._getframe(1).f_globals.get("__name__") == "torch.nn.modules.module":
+            callers = (sys._getframe(k).f_globals.get("__name__") for k in (1, 2))  # or a Scribe
+            if "torch.nn.modules.module" in callers:
                 recorder.refuse("runs a module that has a backward hook")
         else:  # given the number of classes, one_hot reads values only to check them
             recorder.checking = kwargs.get("num_classes", (*args, -1, -1)[1]) > 0
