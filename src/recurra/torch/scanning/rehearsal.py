@@ -337,7 +337,8 @@ def book_for(problem: Problem) -> Book:
     shapes += [(leaf.shape[1:], leaf.dtype) for leaf in problem.xs]
     options = len(problem.init), problem.batch, problem.lengths is None, problem.reset is None
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    return _book(getattr(step, "__code__", type(step)), *options, *modes, *shapes)
+    code: Any = getattr(step, "__code__", type(step))
+    return _book(code, *options, *modes, *shapes)
 
 
 @functools.lru_cache(maxsize=256)
