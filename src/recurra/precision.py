@@ -17,7 +17,7 @@ from recurra.net.net import Net
 from recurra.net.seqdata import SeqData
 from recurra.stack import weight_dtypes
 from recurra.stack.schedule import Array
-from recurra.stack.spec import WEIGHT_DTYPES
+from recurra.stack.spec import WEIGHT_DTYPES, has_axes
 
 __all__ = ["Comparison", "Result", "compare"]
 _HEADS = ["weights", "largest error", "relative error", "least cosine", "size", "time", "speed-up"]
@@ -95,6 +95,8 @@ def _check(net: Net, weight_dtypes: Sequence[str], seconds: float) -> None:
             f"the net's weights are rounded to {net.spec.weight_dtype} already; "
             "compare needs the float32 net"
         )
+    if has_axes(net.spec):
+        raise ValueError("reduced-precision weights are not implemented for a cell with axes")
     if net.spec.compute_dtype != "float32":
         raise ValueError(
             "reduced-precision weights need float32 arithmetic: give the net dtype='float32'"

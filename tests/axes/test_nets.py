@@ -20,7 +20,9 @@ from axes_cells import (
     several,
 )
 from gradients import assert_all_close, assert_matches_finite_differences, random_problem
+from random_cells import RandomCell, random_cell_problem
 from recurra import CannotRun, SeqData, Spec, State, cells
+from recurra.stack.spec import has_axes
 
 slow = pytest.mark.slow
 BACKENDS = ["reference", pytest.param("cpu", marks=slow)]
@@ -104,6 +106,29 @@ def test_every_option_does_what_it_does_for_vectors(options, recompute, backend)
         for p, b in ((axes, backend), (vectors, "reference"))
     )
     assert_all_close(*(flat(*net(**call)) for net in nets))
+
+
+class RandomWithAxes(RandomCell):
+    def step(self, p, x, *states, **inputs):
+        p.array("unused", (1, 1, 1))
+        return super().step(p, x, *states, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    [
+        *(("reference", seed) for seed in range(6)),
+        *(pytest.param("cpu", seed, marks=slow) for seed in range(6, 30)),
+    ],
+)
+def test_a_random_cell_of_vectors_is_the_same_along_axes(backend, seed):
+    vectors = random_cell_problem(seed)
+    spec = replace(vectors.spec, cell=RandomWithAxes(**vars(vectors.spec.cell)))
+    unused = {name: np.zeros((1, 1, 1)) for name in spec.parameters if name.startswith("unused")}
+    axes = replace(vectors, spec=spec).changed(unused)
+    assert has_axes(spec)
+    assert_all_close(flat(*axes.forward(backend)), flat(*vectors.forward("reference")))
+    assert_all_close(axes.gradients(backend), vectors.gradients("reference") | unused)
 
 
 @slow
@@ -281,6 +306,8 @@ def test_options_that_are_not_implemented_are_refused():
         recurra.Net(spec, weights, backend="cuda")
     net = recurra.Net(spec, weights)
     assert net.explain(x).backend == "cpu"
+    with pytest.raises(ValueError, match="not implemented for a cell with axes"):
+        recurra.precision.compare(net, x)
     for ask in lambda: net.workspace_size(2, 1), lambda: net(x, workspace=np.empty(9, np.uint8)):
         with pytest.raises(CannotRun, match="workspace is not implemented"):
             ask()

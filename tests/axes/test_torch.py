@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 import recurra
 import recurra.torch
 from axes_cells import CELLS, Decoder, Filter, Mamba2, problem_for, run_plainly, several
+from emulated_gpu import emulated_gpu
 from gradients import assert_all_close
 from recurra import Fixed, Spec
 from recurra.torch import Recurrent
@@ -177,6 +178,25 @@ def test_another_device_runs_plain_operations_and_says_why():
     ):
         y, (memory, _) = layer(torch.empty(5, 3, 2, device="meta"))
     assert y.shape == (5, 3, 4) and memory.shape == (1, 3, 2, 3, 4)
+
+
+def test_the_cuda_back_end_declines_with_its_reason():
+    trial = Trial(Filter(), "auto")
+    with emulated_gpu():
+        with pytest.warns(RuntimeWarning, match="CUDA kernels do not take a cell with axes"):
+            results = trial.layer(**trial.arguments())
+        with pytest.raises(recurra.CannotRun, match="do not take a cell with axes"):
+            Trial(Filter(), "cuda").layer(**trial.arguments())
+    trial.check(*results)
+
+
+@pytest.mark.parametrize("cell", [Decoder(), Mamba2()], ids=repr)
+def test_results_can_be_changed_and_detached_in_place(cell):
+    trial = Trial(cell)
+    y, state = trial.layer(**trial.arguments())
+    several(y)[-1].mul_(0).sum().backward()
+    assert not trial.tensors["x"].grad.any()
+    assert not any(each.detach_().requires_grad for each in state)
 
 
 def test_a_tensor_of_the_wrong_shape_is_named():

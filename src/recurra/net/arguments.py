@@ -99,12 +99,15 @@ class Signature:
             if not isinstance(inputs, Mapping) or inputs.keys() != self.inputs.keys():
                 given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
                 raise ValueError(f"inputs must be a dict of {list(self.inputs)}, got {given}")
-            for name in self.inputs:
-                label, value = f"inputs[{name!r}]", inputs[name]
-                if name not in self.fixed:
-                    value = axes.unwrapped(label, value, None)
-                array = self.checked_data(label, value, self._input_shape(axes, name))
-                binding.read(input_port(name), self._input_view(axes, name, array))
+            for name, shape in self.inputs.items():
+                label, value, is_fixed = f"inputs[{name!r}]", inputs[name], name in self.fixed
+                if len(shape) == 1 and not is_fixed:
+                    view = self.sequence(axes, label, value, shape[0])
+                else:
+                    value = value if is_fixed else axes.unwrapped(label, value, None)
+                    array = self.checked_data(label, value, self._input_shape(axes, name))
+                    view = self._input_view(axes, name, array)
+                binding.read(input_port(name), view)
         return binding
 
     def checked_data(self, name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:

@@ -1,6 +1,6 @@
 """Converts between the tensors of a cell with axes and the flat ones that a `LayerCall` holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,15 +52,22 @@ def flattened(
     return states or None, flat
 
 
-def restored(shapes: Shapes, y: Steps, *states: Any) -> tuple[Any, ...]:
-    """A call's results with their axes. `states` are the final ones, and perhaps their history."""
+def restored(shapes: Shapes, y: Steps, final: Any, history: Any = None) -> tuple[Any, ...]:
+    """A call's results with their axes."""
     outputs: Any = y
-    if len(shapes.outputs) > 1:
-        parts = torch.split(y.data if isinstance(y, PackedSequence) else y, [*shapes.outputs], -1)
-        outputs = tuple([_like(y, part) for part in parts])
-    if len(shapes.states) == 1:
-        return outputs, *[_shaped(each, shapes.states[0]) for each in states]
-    return outputs, *[tuple(map(_shaped, each, shapes.states)) for each in states]
+    if len(shapes.outputs) > 1:  # the views that `split` gives could not be changed in place
+        data, parts, start = y.data if isinstance(y, PackedSequence) else y, [], 0
+        for width in shapes.outputs:
+            parts.append(_like(y, data.narrow(-1, start, width)))
+            start += width
+        outputs = tuple(parts)
+    results = outputs, _each_state(_final, final, shapes.states)
+    return results if history is None else (*results, _each_state(_shaped, history, shapes.states))
+
+
+def _each_state(convert: Callable[[Any, Shape], Any], states: Any, shapes: Sequence[Shape]) -> Any:
+    """A single state is bare, and several are a tuple."""
+    return convert(states, shapes[0]) if len(shapes) == 1 else tuple(map(convert, states, shapes))
 
 
 def _rows(x: Any, batch_first: bool) -> tuple[int | None, ...]:
@@ -79,6 +86,11 @@ def _flat(name: str, value: Any, leading: Sequence[int | None], shape: Shape) ->
         lengths = ", ".join("batch" if n is None else str(n) for n in expected)
         raise ArgumentError(f"{name} has shape {tuple(value.shape)}; expected ({lengths})")
     return value.flatten(len(leading))
+
+
+def _final(state: Tensor, shape: Shape) -> Tensor:
+    """It is no view, so that truncated backpropagation may call `detach_` on it."""
+    return state if len(shape) == 1 else torch.unflatten(state, -1, shape).clone()
 
 
 def _shaped(value: Steps, shape: Shape) -> Steps:
