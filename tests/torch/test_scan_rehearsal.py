@@ -99,3 +99,15 @@ def test_a_script_keeps_none_of_the_callers_tensors():
     del own, init
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_few_steps_with_a_large_matrix_go_to_the_loop_and_say_so(caplog):
+    weight = normal(600, 600, scale=0.04)
+
+    def step(h, x):
+        return torch.tanh(h @ weight + x), h.sum(-1)
+
+    with caplog.at_level("INFO", "recurra"), mock.patch.object(call, "run_plan") as compiled:
+        check(step, normal(1, 600), normal(3, 1, 600), [weight], backend="auto")
+    assert not compiled.called
+    assert "the Python loop is faster, as the step has 360,000 weights" in caplog.text

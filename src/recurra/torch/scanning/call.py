@@ -14,6 +14,7 @@ from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
 from recurra.torch.scanning.binding import run_plan
+from recurra.torch.scanning.choice import LoopIsFaster, check_gain
 from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
@@ -73,7 +74,10 @@ def _run(problem: Problem, backend: str) -> Results:
         return loop.finish()
     try:
         _check_context(leaves)
-        return _compiled(problem, loop)
+        return _compiled(problem, loop, must=backend == "cpu")
+    except LoopIsFaster as choice:
+        logger.info("scan: the Python loop is faster, as %s", choice)
+        return loop.finish()
     except Unsupported as refusal:
         reason = str(refusal)
     if backend == "cpu":
@@ -111,7 +115,7 @@ def _known(recording: Recording, batch: int | None, has_lengths: bool, has_reset
     return _Known(plan)
 
 
-def _compiled(problem: Problem, loop: Loop) -> Results:
+def _compiled(problem: Problem, loop: Loop, must: bool) -> Results:
     """If it raises Unsupported, `loop` is ready to go on from the steps that have been run."""
     book = book_for(problem)
     with saving_plainly():
@@ -120,7 +124,7 @@ def _compiled(problem: Problem, loop: Loop) -> Results:
         performance, plan = rehearsed
         problem.check(performance.results)
         loop.rows = plan.row_axes
-        return _guarded(plan, problem, performance)
+        return _guarded(plan, problem, must, performance)
     trials = [_trial(problem, loop, notes=book.is_worth_writing)]
     first = trials[0]
     try:
@@ -141,14 +145,19 @@ def _compiled(problem: Problem, loop: Loop) -> Results:
             known.numbers = first.recorder.numbers
         if first.scribe and known.numbers == first.recorder.numbers:
             first.scribe.write(book, first.results, plan)
-        return _guarded(plan, problem, first.performance, [t.recorder.draws for t in trials])
+        drawn = [trial.recorder.draws for trial in trials]
+        return _guarded(plan, problem, must, first.performance, drawn)
     except Unsupported:
         for trial in trials[len(loop.ys) :]:
             loop.advance(trial.plain_results())
         raise
 
 
-def _guarded(plan: Plan, problem: Problem, step: Performance, drawn: Any = ()) -> Results:
+def _guarded(
+    plan: Plan, problem: Problem, must: bool, step: Performance, drawn: Any = ()
+) -> Results:
+    if not must:
+        check_gain(plan, problem.longest)
     try:
         return run_plan(plan, problem, step, drawn)
     except GuardFailed:
