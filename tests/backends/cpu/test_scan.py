@@ -29,7 +29,7 @@ SIZES = 200, 700, 12, 9000  # the most elements of a value: the third puts rows 
 def test_a_random_step_and_its_derivative(seed, monkeypatch):
     monkeypatch.setattr(launch, "_THREAD_CYCLES", 1)
     level = ("avx2", "avx512", "sse2", "neon", "avx2")[seed % 5]
-    program = functools.partial(CpuScan, hardware=LEVELS[level])
+    program = functools.partial(CpuScan, one_step=seed % 7 == 6, hardware=LEVELS[level])
     dtype = "float64" if seed % 3 == 0 else "float32"
     with Guard(random.Random(seed)).active():
         check(program, seed, dtype, SIZES[seed % 4], threads=Threads(1 + seed % 3))

@@ -54,7 +54,7 @@ class ScanKernel:
     ) -> None:
         self.plan, self._hardware, self._identity = plan, hardware, (identity, prepares_only)
         self._prepares_only = prepares_only
-        self._header = functools.lru_cache(maxsize=64)(self._new_header)
+        self._division = functools.lru_cache(maxsize=64)(self._divide)
         self._tiles, itemsize = math.prod(plan.tile_counts), plan.sections.planner.itemsize
         self._scratch_bytes = plan.scratch_size * itemsize // 4096 * 4096 + 8192
         self._packed_bytes = self._tiles * plan.packed_size * itemsize
@@ -73,7 +73,7 @@ class ScanKernel:
             abi.PassRecord.encode(**library.addresses, siblings=1), np.uint64
         )
 
-    def _new_header(self, slices: int, threads: Threads, packs: bool, releases_gil: bool) -> bytes:
+    def _header(self, slices: int, threads: Threads, packs: bool, releases_gil: bool) -> bytes:
         host = threads.host or OpenMP(0, 0)
         return abi.Call.encode(
             passes=self._pass[1].ctypes.data,
@@ -105,15 +105,42 @@ class ScanKernel:
         chunks: Array,
         rows: int,
         ports: Mapping[str, Array],
-        sums: Sequence[str],
+        sums: tuple[str, ...],
         threads: Threads,
         prepared: Array | None = None,
     ) -> None:
         """`sums` names the ports that are added to."""
-        plan = self.plan
         if not rows or not len(chunks):
             return
-        steps = int(chunks[-1, 0] + chunks[-1, 1])
+        start, steps, _ = chunks[-1].tolist()
+        packs = prepared is None and bool(self._packed_bytes)
+        slices, shared, pieces = self._division(
+            start + steps, len(chunks), rows, sums, threads, packs
+        )
+        partials = {}  # a copy for each slice, end to end, of the sums that slices would share
+        for name in shared:
+            first, *rest = ports[name].shape
+            partials[name] = memory.lease("the sums", (slices * first, *rest), ports[name].dtype)
+            partials[name].fill(0)
+        own_bytes = COUNTER_BYTES + slices * self._scratch_bytes
+        block = memory.scratch.borrow("the scratch memory", own_bytes + packs * self._packed_bytes)
+        packed = block[own_bytes:] if prepared is None else prepared
+        native, arrays = runtime(), [partials.get(name, ports[name]) for name in self.plan.ports]
+        native.ensure_threads(1 if threads.host else slices)
+        for header, job in pieces:
+            if partials:
+                apart = [ports[name].size * (name in partials) for name in self.plan.ports]
+                job = np.append(job[: len(kernel.Job.fields)], apart)
+            native.run(header, block[:own_bytes], packed, *_UNUSED, job, chunks, *arrays)
+        memory.scratch.give_back(block)
+        for name, copies in partials.items():
+            np.sum(copies.reshape(slices, *ports[name].shape), 0, out=ports[name])
+
+    def _divide(
+        self, steps: int, chunks: int, rows: int, sums: Sequence[str], threads: Threads, packs: bool
+    ) -> tuple[int, list[str], list[tuple[bytes, Array]]]:
+        """The slices; the sums that they would share; a header and a job for each native call."""
+        plan = self.plan
         cycles = (plan.step_cycles * steps + plan.entry_cycles) * rows * self._tiles
         most = int(min(threads.count, 1 + cycles // _THREAD_CYCLES))
         group_rows = plan.rows
@@ -122,33 +149,13 @@ class ScanKernel:
             group_rows = -(-rows // (-(-groups // multiple) * multiple))
         groups = -(-rows // group_rows)
         slices = min(most, groups * self._tiles)
-
-        partials = {}  # a copy for each slice, end to end, of the sums that slices would share
-        for name in sums if slices > 1 else ():
-            if name in plan.ports and self._is_shared(name, groups, slices):
-                first, *rest = ports[name].shape
-                shape = slices * first, *rest
-                partials[name] = memory.lease("the threads' sums", shape, ports[name].dtype)
-                partials[name].fill(0)
-        apart = [ports[name].size if name in partials else 0 for name in plan.ports]
-        job = np.array([groups, group_rows, 0, 0, *apart], np.int64)
-        own_bytes = COUNTER_BYTES + slices * self._scratch_bytes
-        block = memory.scratch.borrow(
-            "the scratch memory", own_bytes + (prepared is None) * self._packed_bytes
-        )
-        packed = block[own_bytes:] if prepared is None else prepared
-        native, arrays = runtime(), [partials.get(name, ports[name]) for name in plan.ports]
-        native.ensure_threads(1 if threads.host else slices)
-        piece = max(int(len(chunks) * slices * _PIECE_CYCLES / max(cycles, 1)), 1)
-        starts = range(0, len(chunks), piece)
-        for number, start in enumerate(reversed(starts) if self._descending else starts):
-            job[2:4] = start, min(start + piece, len(chunks))
-            packs = not number and prepared is None and bool(self._packed_bytes)
-            header = self._header(slices, threads, packs, cycles > _GIL_CYCLES)
-            native.run(header, block[:own_bytes], packed, *_UNUSED, job, chunks, *arrays)
-        memory.scratch.give_back(block)
-        for name, copies in partials.items():
-            np.sum(copies.reshape(slices, *ports[name].shape), 0, out=ports[name])
+        shared = [n for n in sums if n in plan.ports and self._is_shared(n, groups, slices)]
+        length, pieces = max(int(chunks * slices * _PIECE_CYCLES / max(cycles, 1)), 1), []
+        for number, start in enumerate(range(0, chunks, length)[:: -1 if self._descending else 1]):
+            job = groups, group_rows, start, min(start + length, chunks), *[0] * len(plan.ports)
+            header = self._header(slices, threads, packs and not number, cycles > _GIL_CYCLES)
+            pieces.append((header, np.array(job, np.int64)))
+        return slices, shared, pieces
 
     def _is_shared(self, port: str, groups: int, slices: int) -> bool:
         """Whether two slices would add to one element of a port."""

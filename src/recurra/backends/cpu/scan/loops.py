@@ -340,7 +340,7 @@ class _Attempt:
             return tuple(zip(heights, [panel, *wide], strict=True))
         work = sum(map(_work, nest.terms))
         if work > 1.5:
-            return ((1, 1 if work > 40 else 2 if work > 8 else 4),)
+            return ((1, 1 if work > 120 else 2 if work > 8 else 4),)
         only_sums = self.vector not in self.reduced and all(self.each_reduced)
         return ((1, max(8 // len(nest.statements), 4) if only_sums and vectors != 9 else 4),)
 

@@ -61,11 +61,7 @@ def allocated(sections: Sections, tile_counts: tuple[int, ...], hardware: Hardwa
         records = max(min(records, 2 * _PRODUCT_RECORDS), _PRODUCT_RECORDS)
     saved = sum(s.to.buffer.size for loops in sections.checkpoint for s in loops.nest.statements)
     many = saved * math.prod(tile_counts) > _LARGE_STATE or planner.row_lanes
-    records = (
-        rows
-        if planner.one_step and not saved
-        else max(records, rows * (_LARGE_STATE_STEPS if many else 2))
-    )
+    records = rows if planner.one_step else max(records, rows * (_LARGE_STATE_STEPS if many else 2))
 
     starts, ends, line = {}, dict.fromkeys(Space, 0), LINE // planner.itemsize
     sizes = {}

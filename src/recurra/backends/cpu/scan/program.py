@@ -41,6 +41,10 @@ class CpuScan:
         }
         self._wanted = [n for n in self._leaves if n in (wanted or ()) and n not in self._states]
         self._constants = {name: np.array(v, dtype) for name, v in self.plan.constants.items()}
+        kernels = self.plan.kernels
+        self._chunk_steps = functools.lru_cache(64)(
+            lambda rows: min(k.steps(rows) for k in kernels)
+        )
         identity = recurrence.digest, options._replace(wanted=None), wanted is None or self._wanted
         kernel = functools.partial(ScanKernel, hardware=hardware, identity=identity)
         self._forward = kernel(self.plan.forward)
@@ -68,12 +72,16 @@ class CpuScan:
         ports |= {name: view.in_time(array) for name, array in outputs.items()}
         for name, copies in self._states.items():
             ports[name] = self._carried(sweep, name, view.sorted(arrays[name], 0), copies)
-        tape = tape or [memory.lease("the tape", s, self._dtype) for s in self.tape_shapes(sweep)]
-        ports |= dict(zip(self.plan.tape_widths, tape, strict=True))
+        shapes = self.tape_shapes(sweep) if self.plan.tape_widths else []
+        tape = tape or [memory.lease("the tape", shape, self._dtype) for shape in shapes]
+        for name, array in zip(self.plan.tape_widths, tape, strict=True):
+            ports[name] = array
+            if view.is_ragged:  # a hook on saved tensors may read every element
+                array.fill(0)
         if guarded := plan.FAULTS in self.plan.forward.ports:
             ports[plan.FAULTS] = np.zeros(1, self._dtype)
         self._forward.run(
-            chunks, sweep.rows, ports, [plan.FAULTS] * guarded, threads or in_effect(), prepared
+            chunks, sweep.rows, ports, (plan.FAULTS,) * guarded, threads or in_effect(), prepared
         )
         if guarded and ports[plan.FAULTS][0]:
             raise GuardFailed
@@ -115,7 +123,7 @@ class CpuScan:
             clear = view.is_ragged or name not in self.plan.overwritten
             results[name] = array = self._new(sweep, node.op, node.width, clear)
             ports[gradient_port(name)] = view.in_time(array) if node.op is Op.INPUT else array
-        sums = [gradient_port(name) for name in self._wanted if name not in self.plan.overwritten]
+        sums = tuple(gradient_port(n) for n in self._wanted if n not in self.plan.overwritten)
         self._backward.run(self._chunks(sweep), sweep.rows, ports, sums, threads or in_effect())
         for name, copies in self._states.items():
             array = ports[gradient_port(name)]
@@ -128,7 +136,7 @@ class CpuScan:
 
     def _chunks(self, sweep: Sweep) -> Array:
         """They do not depend on the threads, so that any run can use any other's checkpoints."""
-        return chunks_of(sweep, min(kernel.steps(sweep.rows) for kernel in self.plan.kernels))
+        return chunks_of(sweep, self._chunk_steps(sweep.rows))
 
     def _read(
         self, view: _RunOrder, arrays: Mapping[str, Array], kernel: ScanKernel
@@ -156,6 +164,8 @@ class CpuScan:
     def _carried(self, sweep: Sweep, name: str, start: Array | None, filled: int) -> Array:
         """A state's port, with `start` in the first `filled` of its copies, and zeros elsewhere."""
         width, copies = self._leaves[name].width, self._states[name]
+        if copies == 1 and start is not None and start.nbytes < memory.WORTH_LEASING:
+            return start.copy()
         port = self._new(sweep, Op.STATE, width * copies, start is None or filled < copies)
         for k in range(filled if start is not None else 0):
             port[:, k * width : (k + 1) * width] = start
