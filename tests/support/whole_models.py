@@ -147,7 +147,7 @@ def keras_loop(steps=9, batch=2, hidden=6):
     now = body.Squeeze(body.Gather(sequence, body.Unsqueeze(time, [0])), [0])
     new = body.Tanh(body.Add(body.MatMul(now, w), body.MatMul(h, u)))
     later = body.Add(time, zero + 1)
-    going = body.And(body.Less(later, zero + steps), body.Less(count, 1000))
+    going = body.And(body.Less(later, zero + steps), body.Less(count, 2**31 - 1))
     graph = body.graph(going, later, new, body.Identity(sequence), body.Identity(new))
     first = np.zeros((batch, hidden))
     time, h, _, y = g.Loop(2**63 - 1, True, zero, first, x, body=graph, outputs=4)

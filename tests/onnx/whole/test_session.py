@@ -1,6 +1,8 @@
 """A session that compiles its model whole: when it does, what it accepts, and its streams."""
 
+import gc
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -111,6 +113,14 @@ def test_many_threads():
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(agrees, range(8)))
+
+
+def test_a_session_that_dies_in_a_cycle_frees_its_code():
+    session = alone(MODEL, FEED)
+    session.itself, program = session, weakref.ref(session._whole.latest.__self__)
+    del session
+    gc.collect()
+    assert program() is None
 
 
 def open_model():

@@ -19,7 +19,7 @@ from recurra.loading.onnx.whole import addresses
 from recurra.loading.onnx.whole.model import WholeModel
 from recurra.loading.onnx.whole.table import OPERATORS
 from recurra.loading.onnx.whole.tensor import NotCompilable
-from recurra.loading.onnx.whole.translate import translated
+from recurra.loading.onnx.whole.translate import TensorType, translated
 from whole_models import (
     Graph,
     assert_same,
@@ -33,6 +33,7 @@ from whole_models import (
 # What a node test may be refused for.
 REFUSALS = (
     "training mode",
+    "only its plain nearest and linear modes",
     "it is empty, or a sequence",
     "its reduction is",
     "its output 2",
@@ -42,8 +43,10 @@ REFUSALS = (
     "of opset 8",
     "axes don't match",
 )
-# Its expected values are those of ONNX's reference, which counts padding that ceil_mode adds.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+FIRST_CONSTANT = {"Range": 0, "OneHot": 1, "Resize": 1}  # of inputs that decide shapes, in floats
+DISPUTED = (  # by ONNX Runtime, which a session has to follow
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
 
 
 def node_tests():
@@ -75,16 +78,18 @@ def test_onnx_node_tests(how):
     passed = set()
     for case, feed, expected in node_tests():
         model, op_type = case.model.SerializeToString(), case.model.graph.node[0].op_type
+        fixed = list(feed)[0 if how == "folded" else FIRST_CONSTANT.get(op_type, len(feed)) :]
+        inputs = {k: a if k in fixed else TensorType(a.shape, a.dtype) for k, a in feed.items()}
         try:
-            if how == "folded" or op_type == "Range":
-                result = translated(WholeModel(OnnxModel(model)), feed, 1 << 30)
+            if fixed:
+                result = translated(WholeModel(OnnxModel(model)), inputs, 1 << 30)
             else:
                 result = translation(model, feed)
         except NotCompilable as error:
             assert any(part in str(error) for part in REFUSALS), case.name
             continue
         got = (compiled if how == "compiled" else on_reference)(result, feed)
-        if case.name == DISPUTED:
+        if case.name in DISPUTED:
             expected = on_stock(model, feed)
         for one, other in zip(got, expected, strict=True):
             assert (one.shape, one.dtype) == (other.shape, other.dtype), case.name

@@ -16,7 +16,7 @@ from recurra.base.system.portable import address_of
 from recurra.base.threads import stack_size
 from recurra.jit.library import JitLibrary
 
-_FASTCALL = 0x80  # METH_FASTCALL
+_NAME, _FASTCALL = b"run", 0x80  # METH_FASTCALL
 _STACK_BYTES = 1 << 20  # of a worker
 
 
@@ -37,8 +37,9 @@ def python_function(address: int, own: object) -> Callable[..., Any]:
     """Generated code as a function. It gets `own`, the arguments' addresses and their number."""
     pointer, item = ctypes.c_void_p, ctypes.py_object
     new_function = _python("PyCFunction_NewEx", item, pointer, item, item)
-    method = _MethodDefinition(b"run", address, _FASTCALL)  # kept alive as the function's module
-    return cast(Callable[..., Any], new_function(ctypes.byref(method), own, method))
+    # The function holds this as its module. The collector could empty a Structure ahead of it.
+    method = bytes(_MethodDefinition(_NAME, address, _FASTCALL))
+    return cast(Callable[..., Any], new_function(method, own, method))
 
 
 class Runtime:

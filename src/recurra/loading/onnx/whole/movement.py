@@ -255,6 +255,25 @@ def scatter_elements(
     return _scattered(x, tuple(where), updates, reduction)
 
 
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    times, ends = np.arange(x.shape[time_axis])[:, None], lengths.known("lengths")
+    sources = np.where(times < ends, ends - 1 - times, times).transpose(time_axis, batch_axis)
+    index = sources.reshape(*sources.shape, *(1,) * (x.rank - 2))
+    return x.moved(lambda a: np.take_along_axis(a, index, time_axis))
+
+
+@operator("OneHot")
+def one_hot(index: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    check_size(counts := integers(depth, "depth"))
+    index = unsqueeze(index.cast(INTEGER), [axis])
+    classes = index.like(np.arange(counts[0]).reshape(-1, *(1,) * len(index.shape[axis:][1:])))
+    hot = index.apply("equal", classes).apply("max", index.apply("equal", classes - counts[0]))
+    return hot.where(values[1], values[0])
+
+
 @operator("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     (diagonal,) = integers(k or [0], "diagonal")

@@ -267,6 +267,8 @@ def pointwise(op: Op, *operands: Tensor | float) -> Tensor:
         return trace.constant(np.zeros(shape, dtype))
     if all(tensor.constant is not None for tensor in tensors):
         return trace.constant(op.meaning(*(tensor.constant for tensor in tensors)), dtype)
+    if op in _COMPARISONS:  # a limit such as 2 ** 31 - 1 may be rounded, as it is never reached
+        tensors = [one if one.constant is None else one.cast(FLOAT) for one in tensors]
     trace.work += ELEMENT_WORK * math.prod(shape)
     result = trace.computed(shaped.pointwise(op, *(tensor.value for tensor in tensors)), dtype)
     return result.checked() if op in _GROWING else result

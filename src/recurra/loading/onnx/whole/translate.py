@@ -24,6 +24,7 @@ from recurra.loading.onnx.whole import (  # noqa: F401  # each fills its part of
     products,
     recurrent,
     reductions,
+    resize,
 )
 from recurra.loading.onnx.whole.model import WholeModel
 from recurra.loading.onnx.whole.table import OPERATORS, NodeCall
