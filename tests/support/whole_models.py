@@ -138,7 +138,11 @@ def frame_by_frame(run, feeds, states, names):
 def keras_loop(steps=9, batch=2, hidden=6):
     """A recurrent layer as tf2onnx writes it: two counters, and the sequence passed through."""
     g, body = Graph(), Graph(1, "body_")
-    x, w, u = g.input("x", steps, batch, 5), g.weight(5, hidden), g.weight(hidden, hidden)
+    x, w, u = (
+        g.input("x", steps, batch, 5),
+        g.weight(5, hidden),
+        g.weight(hidden, hidden, scale=hidden**-0.5),
+    )
     zero = np.array(0, np.int32)
     count = body.input("count", array=np.array(0))
     body.input("going", array=np.array(True))
