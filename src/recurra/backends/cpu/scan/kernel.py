@@ -20,6 +20,7 @@ from recurra.jit.record import Integer, Record
 ENTRIES = ("time_loop", "pack")
 FIRST_PORT = len(abi.Fixed) + 2  # the slots of a Job and of its chunks come first
 _CHUNKS_BETWEEN_FLUSHES = 16  # of the sums in scratch, which would lose precision
+_STEPS_AHEAD, _MOST_LINES_AHEAD = 4, 16  # of prefetching
 Number = IrValue | int
 
 
@@ -121,9 +122,6 @@ class TileCode:
                     (start + offset).prefetch(2)
 
 
-_STEPS_AHEAD, _MOST_LINES_AHEAD = 4, 16
-
-
 def generate(plan: KernelPlan, prepares_only: bool = False) -> Module:
     """The two functions of a pass, as the runtime's driver calls them. A slice is its one row."""
     module, tiles = Module(), math.prod(plan.tile_counts)
@@ -136,10 +134,8 @@ def generate(plan: KernelPlan, prepares_only: bool = False) -> Module:
         copies = Pointer(call.slot(FIRST_PORT - 2).data, I64) + len(Job.fields)
 
         def port(name: str) -> tuple[IrValue, Number, Number]:
-            slot, shift = (
-                call.slot(FIRST_PORT + (k := names.index(name))),
-                itemsize.bit_length() - 1,
-            )
+            k, shift = names.index(name), itemsize.bit_length() - 1
+            slot = call.slot(FIRST_PORT + k)
             return (
                 slot.data + copies[k] * slice_ * itemsize,
                 slot.step_stride.signed_shift(shift),
@@ -155,11 +151,8 @@ def generate(plan: KernelPlan, prepares_only: bool = False) -> Module:
     def time_loop(address: IrValue, _: IrValue, rows: IrValue, __: IrValue) -> None:
         call, group = abi.Call(address), abi.RowGroup(rows)
         job, chunks = Job(call.slot(FIRST_PORT - 2).data), call.slot(FIRST_PORT - 1).data
-        items, slice_, count = (
-            job.groups * tiles,
-            group.accumulator,
-            job.end_chunk - job.first_chunk,
-        )
+        items, slice_ = job.groups * tiles, group.accumulator
+        count = job.end_chunk - job.first_chunk
         with loop(slice_ * items // call.slices, (slice_ + 1) * items // call.slices) as item:
             code = tile_code(call, item % tiles, group.packed, group.scratch, slice_)
             first_row = item // tiles * job.group_rows

@@ -8,7 +8,6 @@ their checkpoint into the cache, and then goes back through them.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,9 +16,10 @@ from recurra.backends.cpu.hardware import Hardware
 from recurra.backends.cpu.scan.buffers import Access, Buffer, Space, strides_in_order
 from recurra.backends.cpu.scan.fusion import Write
 from recurra.backends.cpu.scan.halves import Halves
-from recurra.backends.cpu.scan.loops import LoopPlanner
+from recurra.backends.cpu.scan.loop_planner import LoopPlanner
 from recurra.backends.cpu.scan.memory import KernelPlan, allocated
 from recurra.backends.cpu.scan.sections import Sections, scratch
+from recurra.backends.cpu.scan.taping import to_replay, to_tape
 from recurra.backends.cpu.scan.tiling import Tiling, tilings
 from recurra.base.caching import cached_property
 from recurra.graph.axes import views
@@ -32,7 +32,6 @@ from recurra.graph.operations import Cost, Op
 
 # Ports of the kernels' own. No name of a leaf starts with "#".
 FAULTS, CHECKPOINTS, TAPE = "#faults", "#checkpoints", "#tape"
-_WORTH_TAPING = 8  # terms in a sum
 _MOST_WIDTH_ACROSS_ROWS, _MOST_PARAMETERS_ACROSS_ROWS = 256, 1024
 _TYPICAL_STEPS = 64
 
@@ -100,20 +99,18 @@ class _Planner:
             for node in tiling.tile.nodes
             if node.op is Op.POSITION
         }
-        tile = (
-            tiling.tile.mapped(views.rewritten(tiling.tile.roots, positions))
-            if positions
-            else tiling.tile
-        )
+        tile = tiling.tile
+        if positions:
+            tile = tile.mapped(views.rewritten(tile.roots, positions))
         self.step, self.leaves = tile.plain, tile.leaves
         self.derived = None if options.wanted is None else derive(tile, options.wanted)
         self.tape: dict[OpNode, Buffer] = {}
         self.checkpoints: dict[OpNode, Buffer] = {}
         if self.derived:
             roots = [value for _, value in (*self.derived.updates, *self.derived.terms)]
-            taped = [] if row_lanes else _to_tape(self.step, roots)
+            taped = [] if row_lanes else to_tape(self.step, roots)
             self.tape = self._records(TAPE, taped)
-            self.checkpoints = self._records(CHECKPOINTS, _to_replay(self.step, roots, taped))
+            self.checkpoints = self._records(CHECKPOINTS, to_replay(self.step, roots, taped))
 
     def result(self) -> ScanPlan:
         forward, count = self.forward, self.tiling.count
@@ -186,9 +183,8 @@ class _Planner:
         writes += [Write(node, buffer.whole) for node, buffer in self.tape.items()]
         faults = Buffer(Space.PORT, (), False, False, (), FAULTS)
         for guard in guards:
-            writes += sections.adding(
-                [guard], Access(faults, IndexMap.of_axes([None] * len(guard.shape), 0))
-            )
+            everywhere = IndexMap.of_axes([None] * len(guard.shape), 0)
+            writes += sections.adding([guard], Access(faults, everywhere))
         for state, port in self.checkpoints.items():
             port.strides = states[state][0].strides
             sections.checkpoint.append(sections.copy(states[state][0], port))
@@ -202,9 +198,7 @@ class _Planner:
         for name, y in step.outputs:
             gradient = leaf(Op.INPUT, gradient_port(name), y.shape)
             given[gradient] = port = self._port(name, y, Op.INPUT, gradient_port(name))
-            if (
-                0 in port.tile_strides
-            ):  # of the tiles that repeat an output, the first takes it back
+            if 0 in port.tile_strides:  # several tiles repeat it, and one takes its gradient
                 is_first = self._is_first(name, port.tile_strides)
                 given[is_first] = Buffer(
                     Space.PORT, (), False, False, (), is_first.attr.name, row_major(counts), True
@@ -233,6 +227,7 @@ class _Planner:
         return allocated(sections, counts, self.hardware)
 
     def _is_first(self, name: str, tile_strides: tuple[int, ...]) -> OpNode:
+        """A leaf that is 1 in the first of the tiles that have the same part of an output."""
         counts = self.tiling.counts
         lacking = [
             (n, apart)
@@ -240,9 +235,8 @@ class _Planner:
             if not s
         ]
         tiles = range(self.tiling.count)
-        return self._constant(
-            f"#first:{name}", (all(t // apart % n == 0 for n, apart in lacking) for t in tiles), ()
-        )
+        flags = (all(tile // apart % n == 0 for n, apart in lacking) for tile in tiles)
+        return self._constant(f"#first:{name}", flags, ())
 
     def _replay(
         self, sections: Sections, news: Mapping[OpNode, OpNode], roots: list[OpNode]
@@ -266,40 +260,3 @@ class _Planner:
         if states:
             sections.add_time_loop(states, [Write(n, b.whole) for n, b in saved.items()], {})
         return history | saved
-
-
-def _to_tape(step: Recurrence, backward: list[OpNode]) -> list[OpNode]:
-    """The results of large sums that change with time, if the backward kernel needs them.
-
-    Where one has a single element-wise user, that is kept instead, and may serve for two.
-    """
-    users = Counter(a for node in step.nodes for a in node.args) + Counter(step.roots)
-    direct = {a for node in ordered(backward, set(step.nodes)) for a in node.args} | set(backward)
-    varying: set[OpNode] = set()
-    costly: set[OpNode] = set()
-    for node in step.nodes:
-        if node.op in (Op.INPUT, Op.STATE) or not varying.isdisjoint(node.args):
-            varying.add(node)
-        if node.op is Op.AXIS_SUM and node.args[0].width >= _WORTH_TAPING * node.width:
-            costly |= {node} & varying
-        elif node.op in (Op.ADD, Op.SUB) and any(
-            a in costly and users[a] == 1 and a not in direct for a in node.args
-        ):
-            costly.add(node)
-    needed = _needed(step, backward, costly)
-    return [node for node in step.nodes if node in costly and node in needed]
-
-
-def _to_replay(step: Recurrence, backward: list[OpNode], taped: list[OpNode]) -> list[OpNode]:
-    needed = _needed(step, backward, set(taped))
-    return [state for state, _ in step.updates if state in needed]
-
-
-def _needed(step: Recurrence, roots: list[OpNode], given: set[OpNode]) -> set[OpNode]:
-    """The nodes that `roots` read, through the states' updates too, as far as the `given` ones."""
-    updates, found, stack = dict(step.updates), set(), list(roots)
-    while stack:
-        if (node := stack.pop()) not in found:
-            found.add(node)
-            stack += [updates[node]] if node in updates else () if node in given else node.args
-    return found

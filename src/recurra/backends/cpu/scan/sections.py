@@ -23,7 +23,8 @@ from recurra.backends.cpu.scan.fusion import (
     is_product,
     reducing,
 )
-from recurra.backends.cpu.scan.loops import LoopPlanner, Loops
+from recurra.backends.cpu.scan.loop_planner import LoopPlanner
+from recurra.backends.cpu.scan.loops import Loops
 from recurra.graph.axes import views
 from recurra.graph.axes.index_maps import IndexMap
 from recurra.graph.nodes import OpNode, Shape, dependents, ordered
