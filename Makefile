@@ -7,6 +7,8 @@ needs = $(if $(filter .venv,$(VENV)),$(addprefix .venv/installed-,$(1)))
 
 EMULATION = qemu-user $(foreach t,aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu,gcc-$(t)) \
     $(foreach a,arm64 armhf riscv64,libc6-dev-$(a)-cross)
+install = dpkg --status $(1) > /dev/null 2>&1 || \
+    (apt-get update && apt-get install --yes --no-install-recommends $(1))
 
 .PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint matrix-check stress test test-full versions
 
@@ -29,8 +31,9 @@ test-full: lint emulation $(call needs,full openvino)
 	$(PYTEST) -m "not platforms"
 
 emulation:
-	dpkg --status $(EMULATION) > /dev/null 2>&1 || \
-	    (apt-get update && apt-get install --yes --no-install-recommends $(EMULATION))
+	$(call install,$(EMULATION))
+
+include tools/platforms/platforms.mk
 
 chart: $(call needs,full openvino)
 	mkdir -p build

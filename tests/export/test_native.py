@@ -14,7 +14,16 @@ import recurra
 import toolchains
 from platforms import needs_linux
 from recurra import cells, math
+from recurra.backends.cpu import hardware
 from recurra.export import c_library, library
+
+
+def assert_bits_of_the_jit(result, net, x, state):
+    """On Arm, the JIT takes the input's product of a small int8 net in float32."""
+    if net.spec.weight_dtype == "int8" and hardware.host().isa.unpacks_16_bits:
+        nets.assert_close(result, net(x, state), 4 / 127)
+    else:
+        nets.assert_same_bits(result, net(x, state))
 
 
 @pytest.mark.parametrize("cell", nets.SHIPPED)
@@ -29,7 +38,7 @@ def test_quantized_weights_shrink_the_object(weight_dtype, tmp_path):
     """At this size no level pads the units, and the JIT's kernel could split them among threads."""
     net = nets.random_net(cells.GRU(), "cpu", 9, 160, weight_dtype=weight_dtype)
     x, state, result = exported.check(net, tmp_path)
-    nets.assert_same_bits(result, net(x, state))
+    assert_bits_of_the_jit(result, net, x, state)
     whole = sum(array.nbytes for array in net.weights.values())
     assert library.paths(tmp_path, "net", None)[0].stat().st_size < whole * (
         0.4 if weight_dtype == "int8" else 0.65
@@ -64,7 +73,7 @@ def test_options_mean_what_they_do_in_python(options, tmp_path):
 def test_stacks_that_the_oracle_lacks_have_the_bits_of_the_jit(options, tmp_path):
     c_library(net := nets.random_net(cells.RNN(), "cpu", num_layers=2, **options), tmp_path)
     x, state = nets.random_input(net, 21, 1), nets.random_state(net, 1)
-    nets.assert_same_bits(exported.run(net, tmp_path, x, state), net(x, state))
+    assert_bits_of_the_jit(exported.run(net, tmp_path, x, state), net, x, state)
 
 
 @pytest.mark.parametrize("cell", [cells.SLSTM(), own_cells.readout, own_cells.running_sum])

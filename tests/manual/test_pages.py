@@ -5,10 +5,11 @@ import re
 import pytest
 
 from pages import ROOT, blocks
+from platforms import WINDOWS
 from processes import run_python
 
 PAGES = {
-    str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    p.relative_to(ROOT).as_posix(): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 QUICK = ("README.md", "docs/internals.md", "docs/reference/api.md", "docs/reference/cells.md")
 RUN = "import os, sys, pages; os.chdir(sys.argv[2]); pages.run(pages.ROOT / sys.argv[1])"
@@ -23,6 +24,8 @@ RUN = "import os, sys, pages; os.chdir(sys.argv[2]); pages.run(pages.ROOT / sys.
     ],
 )
 def test_the_code_runs(name, tmp_path):
+    if WINDOWS and {"sh", "c"} & {language for language, _ in blocks(PAGES[name])}:
+        pytest.skip("needs bash, make and gcc")
     assert run_python(RUN, name, str(tmp_path)).stdout.endswith(
         f"{len(blocks(PAGES[name]))} blocks\n"
     )

@@ -56,7 +56,7 @@ def run_shell(code):
 
 def run(page):
     names = vars(sys.modules["__main__"])
-    names.update(page_givens.GIVENS.get(str(page.relative_to(ROOT)), dict)())
+    names.update(page_givens.GIVENS.get(page.relative_to(ROOT).as_posix(), dict)())
     printed = ""
     for number, (language, code) in enumerate(blocks(page)):
         assert language in ("python", "output", "sh", "c", "json", "text"), repr(language)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds a Python for another platform in a folder: setup.sh windows|arm|conda FOLDER
+# Builds a Python for another platform, or a tool, in a folder: setup.sh windows|arm|conda|actionlint FOLDER
 # The interpreters are conda-forge's, which micromamba unpacks for any platform.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -50,6 +50,10 @@ arm)
 conda)
     interpreter conda linux-64
     conda/bin/python -m pip install --quiet $CORE $ONNX
+    ;;
+actionlint)
+    micromamba create --yes --quiet --prefix "$folder/actionlint" \
+        --channel conda-forge --override-channels actionlint
     ;;
 esac
 touch "$1.ready"
