@@ -14,8 +14,8 @@ windows)
     mkdir -p "$copy" && cd "$copy" && rm -rf ./*
     tar -C "$root" -c --exclude=__pycache__ --exclude=build --exclude=dist --exclude='./.?*' . | tar -x
     export WINEPREFIX=$folder/wine WINEDEBUG=-all PYTHONPATH='C:\recurra\src;C:\recurra\tests\support'
-    # No fetching of Mono or Gecko, and conda-forge's C runtime: with Wine's, NumPy aborts.
-    export WINEDLLOVERRIDES="mscoree,mshtml=;winemenubuilder.exe=d;winedbg.exe=d;ucrtbase=n,b"
+    # No fetching of Mono or Gecko, and conda-forge's C runtime: with Wine's, NumPy and ONNX Runtime crash.
+    export WINEDLLOVERRIDES="mscoree,mshtml=;winemenubuilder.exe=d;winedbg.exe=d;ucrtbase,msvcp140=n,b"
     export KMP_AFFINITY=disabled # or importing PyTorch aborts
     wine 'C:\python\python.exe' "$@" < /dev/null 2>&1 | cat
     ;;
