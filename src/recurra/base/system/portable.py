@@ -30,6 +30,7 @@ class System:
     export_name = "linux"  # ends the name of the export target for this system
     cache_line = 64  # bytes
     loads_stubs = False  # `stub_library` works
+    locks_mapped_files = False  # nothing can write or replace a file while it is mapped
 
     def architecture(self) -> str:
         """The process's, by LLVM's name; empty if its addresses have only 32 bits."""

@@ -47,7 +47,7 @@ class _Shared(NamedTuple):
 class Windows(System):
     triples: ClassVar[Mapping[str, str]] = {"x86_64": "x86_64-pc-windows-msvc-elf"}
     export_name = "windows"
-    loads_stubs = True
+    loads_stubs = locks_mapped_files = True
 
     def architecture(self) -> str:
         """Not the machine's: on Arm, Windows also runs a Python for x86-64."""

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from recurra import ops
 from recurra.base.caching import cached_property
+from recurra.base.system import system
 from recurra.loading.onnx import quantized, schema
 from recurra.loading.onnx.schema import AttributeField
 from recurra.loading.onnx.wire import Message, first_text
@@ -258,7 +259,8 @@ def _value(attribute: Message) -> Any:
 
 
 def _mapped(path: Path) -> bytes | mmap.mmap:
+    """Views of a mapping linger, which must not keep the user from saving the model again."""
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:  # empty, or a pipe
+        if system.locks_mapped_files or not os.fstat(file.fileno()).st_size:  # empty, or a pipe
             return file.read()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
