@@ -9,7 +9,8 @@ from platforms import WINDOWS
 from processes import run_python
 
 PAGES = {
-    p.relative_to(ROOT).as_posix(): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    p.relative_to(ROOT).as_posix(): p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 QUICK = ("README.md", "docs/internals.md", "docs/reference/api.md", "docs/reference/cells.md")
 RUN = "import os, sys, pages; os.chdir(sys.argv[2]); pages.run(pages.ROOT / sys.argv[1])"

@@ -114,12 +114,16 @@ def test_raw_features_of_very_different_sizes_survive_int8():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_row_that_is_not_finite_gives_nan_in_that_row_alone(bad):
-    net = nets.random_net(nets.SHIPPED["gru-before"], "cpu", num_layers=2, weight_dtype="int8")
+@pytest.mark.parametrize("level", ["avx2", "neon-packed"])
+def test_a_row_that_is_not_finite_gives_nan_in_that_row_alone(level, bad):
+    """On a level that rounds the input: in float32, an infinity would only saturate the gates."""
+    net = nets.random_net(
+        nets.SHIPPED["gru-before"], "reference", num_layers=2, weight_dtype="int8"
+    )
     x = nets.random_input(net, 3, 4)
     x[0, 0], x[:, 3] = 0, x[:, 3] * 1e30
-    clean, _ = net(x)
+    clean = run(net, level, x)
     assert np.isfinite(clean).all()
     x[1, 2, 10] = bad
     clean[1:, 2] = np.nan
-    nets.assert_same_bits(net(x)[0], clean)
+    nets.assert_same_bits(run(net, level, x), clean)

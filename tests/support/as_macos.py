@@ -14,4 +14,6 @@ from sysctl_tables import APPLE_M2, reader
 with mock.patch.object(sys, "platform", "darwin"):
     from recurra.base.system import system
 
-system.__init__(reader(APPLE_M2 | {"hw.perflevel0.logicalcpu": 2}))
+system.__init__(
+    reader(APPLE_M2 | {f"hw.perflevel0.{kind}cpu": 2 for kind in ("logical", "physical")})
+)
