@@ -39,4 +39,7 @@ with guards.Guard(draw).active():
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=SUPPORT, capture_output=True, text=True)
     assert done.stdout == "3\n"
-    assert done.returncode in ([0xC0000005] if WINDOWS else [-signal.SIGSEGV, -signal.SIGBUS])
+    if WINDOWS:  # an error status; which one depends on how far the stack could be unwound
+        assert done.returncode >> 30 == 3
+    else:
+        assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
