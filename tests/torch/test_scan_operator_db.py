@@ -1,18 +1,19 @@
 """PyTorch's own samples of its operators, each as a step: `scan` agrees, or says that it cannot."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
 from recurra import CannotRun
 from recurra.torch.scanning.call import _known
-from scan_oracle import check, mapped, tensors_of
+from scan_oracle import check, loop, mapped, results_and_gradients, tensors_of
 
 pytestmark = pytest.mark.slow
 SAMPLES = 4  # of each operator and dtype
 # Their results depend on uninitialised memory, or on the order of ties and of repeated indices.
-UNDETERMINED = ("empty", "new_empty", "as_strided", "resize", "argsort", "msort")
+UNDETERMINED = ("empty", "new_empty", "as_strided", "resize", "argsort", "msort", "topk")
 UNDETERMINED += ("nn.functional.max_unpool", "linalg.eig", "jiterator")
 
 
@@ -37,6 +38,12 @@ def disagreements(info, dtype):
 
         xs = [torch.stack([t.detach()] * 2).requires_grad_(t.requires_grad) for t in given]
         try:
+            results_and_gradients(
+                partial(loop, step, torch.zeros(()), xs), [x for x in xs if x.requires_grad]
+            )
+        except RuntimeError:
+            continue  # PyTorch itself has no such gradient
+        try:
             _known.cache_clear()  # samples that differ only in their side effects share a step
             check(step, torch.zeros(()), xs, tolerance=1e-7)
             compiled += 1
@@ -49,7 +56,8 @@ def disagreements(info, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("dtype", "least"), [(torch.float64, 1), (torch.int64, 1), (torch.bool, 1), (torch.cdouble, 1)]
+    ("dtype", "least"),
+    [(torch.float64, 430), (torch.int64, 230), (torch.bool, 150), (torch.cdouble, 140)],
 )
 def test_no_operator_is_wrong(dtype, least, float64, scan_on_numpy):
     # Importing PyTorch's test kit forbids changes to the back ends' flags from then on.
@@ -60,10 +68,5 @@ def test_no_operator_is_wrong(dtype, least, float64, scan_on_numpy):
         i for i in op_db if i.supports_dtype(dtype, "cpu") and not i.name.startswith(UNDETERMINED)
     ]
     found = [disagreements(info, dtype) for info in infos]
-    print(
-        "\n".join(e[:400] for _, errors in found for e in errors[:1]),
-        sum(bool(n) for n, _ in found),
-        len(found),
-    )
     assert not [error for _, errors in found for error in errors[:1]]
     assert sum(bool(count) for count, _ in found) >= least

@@ -48,3 +48,19 @@ def test_the_own_cell_learns_to_add():
 def test_the_policy_learns_and_streams():
     rewards = numbers("reward {}", run("policy.py"))
     assert rewards[0] < 0.5 and rewards[-1] > 0.95
+
+
+@pytest.mark.slow
+def test_the_delta_rule_learns_and_samples():
+    output = run("delta_rule.py", "--updates", 80)
+    losses = numbers(r"update +\d+ +loss {}", output)
+    assert losses[0] > 4 and losses[-1] < 2.3
+    assert len(output.split('The "for" statement ', 1)[1]) == 400 + 1
+
+
+@pytest.mark.slow
+def test_the_kalman_filter_finds_the_rise_of_carbon_dioxide():
+    output = run("kalman_filter.py")
+    errors = numbers("off by {} ppm", output)
+    assert errors[-1] < 0.45 < errors[0]
+    assert 1 < numbers("rises by {} ppm", output)[0] < 2.5

@@ -126,6 +126,13 @@ def place(x: Tensor) -> Place:
     return kind, x.device.index or 0, allows_tf32()
 
 
+def decision(
+    stack: Stack, x: Tensor, size: tuple[int, int], gradients: bool, has_lengths: bool
+) -> table.Decision:
+    """What would run an eager call. Logs nothing."""
+    return table.decide(_request(stack, place(x), x.dtype, size, gradients, (has_lengths, False)))
+
+
 def compiles_to_kernels(
     stack: Stack, place: Place, dtype: torch.dtype, given: tuple[bool, bool]
 ) -> bool:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from recurra.backends.scan_interface import Sweep
 from recurra.graph.operations import Op
+from recurra.torch.execution import context
+from recurra.torch.scanning.choice import check_gain
 from recurra.torch.scanning.draws import Source, drawn_ahead
 from recurra.torch.scanning.function import run_recurrence
+from recurra.torch.scanning.gpu import check_gpu, run_on_gpu
 from recurra.torch.scanning.plan import Plan, Port
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.rehearsal import Performance
@@ -28,9 +31,15 @@ from recurra.torch.scanning.translation import (
 
 
 def run_plan(
-    plan: Plan, problem: Problem, step: Performance, drawn: Sequence[Sequence[Source]] = ()
+    plan: Plan, problem: Problem, backend: str, step: Performance, drawn: Sequence[Sequence[Source]]
 ) -> Results:
     """Runs all steps. The first ones may have `drawn` their numbers. It may raise GuardFailed."""
+    lengths = None if problem.lengths is None else problem.lengths.numpy()
+    sweep, like = Sweep(problem.steps, plan.rows, lengths, problem.reverse), problem.placed
+    if on_gpu := context.device_type(like) == "cuda":
+        check_gpu(plan, sweep, like, backend)
+    elif backend == "auto":
+        check_gain(plan, problem.longest)
     dtype, rows, tensors = getattr(torch, plan.dtype), plan.rows, {}
     for name, tensor in _given(plan, problem, step, drawn).items():
         parts = {name: tensor}
@@ -38,11 +47,12 @@ def run_plan(
             parts = {name: tensor.real, name + IMAGINARY: tensor.imag}
         for key, part in parts.items():
             if key in plan.recurrence.leaves:
-                part = part if part.dtype is dtype else part.to(dtype)
+                part = part if part.dtype is dtype and not on_gpu else part.to(like.device, dtype)
                 tensors[key] = _as_leaf(part, plan.ports[key], rows)
-    lengths = None if problem.lengths is None else problem.lengths.numpy()
-    sweep = Sweep(problem.steps, rows, lengths, problem.reverse)
-    found = run_recurrence(plan.recurrence, plan.dtype, sweep, tensors)
+    if on_gpu:
+        found = run_on_gpu(plan, sweep, tensors, backend)
+    else:
+        found = run_recurrence(plan.recurrence, plan.dtype, sweep, tensors)
 
     def result(name: str, like: Tensor) -> Tensor:
         tensor = _as_result(found[name], plan.ports[name], like.shape)

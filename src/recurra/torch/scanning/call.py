@@ -14,7 +14,7 @@ from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
 from recurra.torch.scanning.binding import run_plan
-from recurra.torch.scanning.choice import LoopIsFaster, check_gain
+from recurra.torch.scanning.choice import LoopIsFaster
 from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
@@ -50,7 +50,7 @@ def scan(
         reset: booleans, `[steps, batch]` or with `dim=1` `[batch, steps]`. Where one is true, the
             row starts that step from `init`.
         backend: "auto" runs the Python loop, with a warning, for a step that cannot be compiled.
-            "cpu" raises `recurra.CannotRun` instead, and "loop" never compiles.
+            "cpu" and "cuda" raise `recurra.CannotRun` instead, and "loop" never compiles.
 
     Returns:
         The last carry, and the ys.
@@ -58,9 +58,9 @@ def scan(
     if torch.compiler.is_dynamo_compiling() and not dynamo.must_trace():
         options = {"steps": steps, "lengths": lengths, "reset": reset, "backend": backend}
         return dynamo.outside(scan, step, init, xs, dim=dim, reverse=reverse, **options)  # type: ignore[no-any-return]
-    checked_choice("backend", backend, ("auto", "cpu", "loop"))
+    checked_choice("backend", backend, ("auto", "cpu", "cuda", "loop"))
     problem = Problem(step, init, xs, dim, reverse, steps, lengths, reset)
-    if torch.compiler.is_dynamo_compiling() and backend != "cpu":
+    if torch.compiler.is_dynamo_compiling() and backend in ("auto", "loop"):
         return problem.result(Loop(problem).finish())  # the user has asked for one graph
     return problem.result(_run(problem, backend))
 
@@ -73,28 +73,27 @@ def _run(problem: Problem, backend: str) -> Results:
     if backend == "loop" or is_nested or is_empty:
         return loop.finish()
     try:
-        _check_context(leaves)
-        return _compiled(problem, loop, must=backend == "cpu")
+        _check_context(leaves, context.device_type(problem.placed), backend)
+        return _compiled(problem, loop, backend)
     except LoopIsFaster as choice:
         logger.info("scan: the Python loop is faster, as %s", choice)
         return loop.finish()
     except Unsupported as refusal:
         reason = str(refusal)
-    if backend == "cpu":
+    if backend != "auto":
         raise CannotRun(f"scan cannot compile this call: {reason}")
     results = loop.finish()
     warnings.warn(f"scan runs as a Python loop: {reason}", RuntimeWarning, stacklevel=3)
     return results
 
 
-def _check_context(leaves: list[Tensor]) -> None:
+def _check_context(leaves: list[Tensor], device: str, backend: str) -> None:
     if not context.eager(leaves):
         raise Unsupported("runs under a tracer or a transform, or on a subclass of Tensor")
-    for leaf in leaves:
-        if not leaf.is_cpu:
-            raise Unsupported(f"is given a tensor on the device {leaf.device}")
-        if leaf.layout is not torch.strided:
-            raise Unsupported("is given a sparse tensor")
+    if device not in (("cpu", "cuda") if backend == "auto" else (backend,)):
+        raise Unsupported(f"is given tensors on the device {device}")
+    if any(leaf.layout is not torch.strided for leaf in leaves):
+        raise Unsupported("is given a sparse tensor")
 
 
 class _Known:
@@ -115,17 +114,18 @@ def _known(recording: Recording, batch: int | None, has_lengths: bool, has_reset
     return _Known(plan)
 
 
-def _compiled(problem: Problem, loop: Loop, must: bool) -> Results:
+def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
     """If it raises Unsupported, `loop` is ready to go on from the steps that have been run."""
+    on_cpu = context.device_type(problem.placed) == "cpu"  # as a rehearsal's stand-ins are
     book = book_for(problem)
     with saving_plainly():
-        rehearsed = book.rehearse(problem)
+        rehearsed = book.rehearse(problem) if on_cpu else None
     if rehearsed:
         performance, plan = rehearsed
         problem.check(performance.results)
         loop.rows = plan.row_axes
-        return _guarded(plan, problem, must, performance)
-    trials = [_trial(problem, loop, notes=book.is_worth_writing)]
+        return _guarded(plan, problem, backend, performance)
+    trials = [_trial(problem, loop, notes=on_cpu and book.is_worth_writing)]
     first = trials[0]
     try:
         problem.check(first.results)
@@ -146,7 +146,7 @@ def _compiled(problem: Problem, loop: Loop, must: bool) -> Results:
         if first.scribe and known.numbers == first.recorder.numbers:
             first.scribe.write(book, first.results, plan)
         drawn = [trial.recorder.draws for trial in trials]
-        return _guarded(plan, problem, must, first.performance, drawn)
+        return _guarded(plan, problem, backend, first.performance, drawn)
     except Unsupported:
         for trial in trials[len(loop.ys) :]:
             loop.advance(trial.plain_results())
@@ -154,12 +154,10 @@ def _compiled(problem: Problem, loop: Loop, must: bool) -> Results:
 
 
 def _guarded(
-    plan: Plan, problem: Problem, must: bool, step: Performance, drawn: Any = ()
+    plan: Plan, problem: Problem, backend: str, step: Performance, drawn: Any = ()
 ) -> Results:
-    if not must:
-        check_gain(plan, problem.longest)
     try:
-        return run_plan(plan, problem, step, drawn)
+        return run_plan(plan, problem, backend, step, drawn)
     except GuardFailed:
         reason = "meets an index, an integer or an argument that is out of range"
         raise Unsupported(reason) from None

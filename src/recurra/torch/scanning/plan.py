@@ -33,6 +33,7 @@ class Plan:
     rows: int
     ports: dict[str, Port]
     operands: dict[int, Operand]
+    inert: frozenset[str]  # the leaves that never have a gradient
     row_axes: RowAxes | None  # those of the user's tensors, in a call that names its rows
 
 
@@ -62,7 +63,8 @@ def planned(recording: Recording, batch: int | None, has_lengths: bool, has_rese
         fixed = {node: leaf(Op.FIXED, node.attr.name, node.shape) for node in own}
         recurrence = recurrence.mapped(views.rewritten(recurrence.roots, fixed))
     dtype = "float64" if translation.is_double else "float32"
-    return Plan(recurrence, dtype, rows.length if rows else 1, ports, translation.operands, axes)
+    count, inert = rows.length if rows else 1, frozenset(translation.inert)
+    return Plan(recurrence, dtype, count, ports, translation.operands, inert, axes)
 
 
 def _finer_shapes(translation: Translation) -> dict[str, Shape]:

@@ -106,6 +106,12 @@ class Problem:
                 )
 
     @property
+    def placed(self) -> Tensor:
+        """A tensor on the device of the call. A number on the CPU may go with any device."""
+        leaves = [*self.init, *self.xs] or [torch.zeros(())]
+        return next((leaf for leaf in leaves if not leaf.is_cpu), leaves[0])
+
+    @property
     def times(self) -> range:
         """The steps that some row has, in the order in which they run."""
         return range(self.longest)[:: -1 if self.reverse else 1]

@@ -47,6 +47,7 @@ class Translation:
         """`shapes` may cut a leaf's axes finer. `resets` gives the row axis of each carry leaf."""
         self._recording, self._shapes = recording, shapes
         self.operands: dict[int, Operand] = {}
+        self.inert = {NUMBERS, RESET}  # the leaves that never have a gradient
         results = (r for e in recording.events if isinstance(e, Call) for r in e.results if r)
         tensors = *recording.carry, *recording.x, *recording.y, *results
         self.is_double = any(t.dtype in (torch.float64, torch.complex128) for t in tensors)
@@ -82,6 +83,8 @@ class Translation:
         names = [name, name + IMAGINARY][: 1 + tensor.dtype.is_complex]
         parts = [Shaped(leaf(op, each, self._shapes.get(each, shape)), shape) for each in names]
         self._guard_range(Value(parts[0]), tensor.dtype)
+        if name.startswith(DRAW) or tensor.dtype in (*INTEGERS, torch.bool):
+            self.inert.add(name)
         return [typed(part, tensor.dtype) for part in parts]
 
     def _reset(self, states: list[Value], inits: list[Value], axis: int) -> list[Value]:
@@ -128,7 +131,8 @@ class Translation:
             shape = (self._recording.numbers,)
             numbers = Value(Shaped(leaf(Op.VECTOR, NUMBERS, shape), shape))
             places = range(given.number, given.number + 1 + given.is_complex)
-            return _joined([self._rounded(numbers.at(0, k).reshape(()), dtype) for k in places])
+            parts = [self._rounded(numbers.at(0, k).reshape(()), dtype) for k in places]
+            return parts[0].trunc() if dtype in INTEGERS else _joined(parts)
         if type(given) is tuple:
             return tuple(self._argument(each, dtype) for each in given)
         return given
@@ -187,6 +191,8 @@ class Translation:
             raise Unsupported(f"gives {name} an empty tensor")
         shape, dtype = (tuple(results[0].shape), results[0].dtype) if results else ((), None)
         working = tensors[0].dtype if dtype is torch.bool and tensors else dtype
+        if working in INTEGERS and not (rule.may_overflow and dtype in INTEGERS):
+            working = None  # as in a comparison, a number keeps its fraction
         args, kwargs = (self._argument(part, working) for part in (call.args, call.kwargs))
         if rule.takes_context:
             training = self._recording.training and not call.detached

@@ -102,11 +102,11 @@ def _max_pool(
     return first_max(at, windows.reshape((*windows.shape[:-2], windows.count([-2, -1]))), -1)[0]
 
 
-@rule("avg_pool2d")
+@rule("avg_pool2d", context=True)
 def _mean_pool(
-    x: Value, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any
+    at: Context, x: Value, kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any
 ) -> Value:
-    if options != (False, True, None)[: len(options)]:
+    if options != (False, True, None)[: len(options)] or not at.is_float:
         raise NotImplementedError("with such options")
     return _windows(x, (kernel * 2)[:2], stride or kernel, padding, [1], 0).mean([-2, -1])
 
@@ -142,16 +142,42 @@ def _attention(
     return safe_softmax(scores if attn_mask is None else scores + attn_mask, -1) @ value
 
 
+def _gates(z: Value, count: int) -> list[Value]:
+    size = z.shape[-1] // count
+    return [z.slice(-1, k * size, (k + 1) * size) for k in range(count)]
+
+
+def _lstm_gates(z: Value, c: Value) -> tuple[Value, Value]:
+    i, f, g, o = _gates(z, 4)
+    c = f.apply("sigmoid") * c + i.apply("sigmoid") * g.apply("tanh")
+    return o.apply("sigmoid") * c.apply("tanh"), c
+
+
+@rule("_thnn_fused_lstm_cell")
+def _lstm_cell(x: Value, r: Value, c: Value, x_bias: Any = None, r_bias: Any = None) -> Any:
+    """`nn.LSTMCell` on a GPU, after its two products."""
+    return _lstm_gates(_scaled(x, None, x_bias) + _scaled(r, None, r_bias), c)
+
+
+@rule("_thnn_fused_gru_cell")
+def _gru_cell(x: Value, r: Value, h: Value, x_bias: Any = None, r_bias: Any = None) -> Value:
+    """`nn.GRUCell` on a GPU, after its two products."""
+    (xr, xz, xn), (hr, hz, hn) = (
+        _gates(_scaled(v, None, b), 3) for v, b in ((x, x_bias), (r, r_bias))
+    )
+    new = (xn + (xr + hr).apply("sigmoid") * hn).apply("tanh")
+    return new + (xz + hz).apply("sigmoid") * (h - new)
+
+
 @rule("mkldnn_rnn_layer")
 def _lstm(xs: Value, *arguments: Any) -> tuple[Value, Value, Value]:
     """One layer and direction of `nn.LSTM`. Time comes first, whatever `batch_first` says."""
-    w, r, w_bias, r_bias, h, c, reverse, _, _, size, _, has_biases, *_ = arguments
+    w, r, w_bias, r_bias, h, c, reverse, _, _, _, _, has_biases, *_ = arguments
     ys = []
     for x in unrolled(xs, 0)[:: -1 if reverse else 1]:
         z = x @ w.mT + w_bias + (h @ r.mT + r_bias) if has_biases else x @ w.mT + h @ r.mT
-        i, f, g, o = (z.slice(-1, k * size, (k + 1) * size) for k in range(4))
-        c = f.apply("sigmoid") * c + i.apply("sigmoid") * g.apply("tanh")
-        ys.append(h := o.apply("sigmoid") * c.apply("tanh"))
+        h, c = _lstm_gates(z, c)
+        ys.append(h)
     return concat(ys[:: -1 if reverse else 1], 0), h, c
 
 

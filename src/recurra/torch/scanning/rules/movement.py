@@ -49,7 +49,7 @@ def _repeat(x: Value, repeats: Sequence[int]) -> Value:
     return spaced.expand(n for pair in zip(repeats, shape, strict=True) for n in pair)
 
 
-@rule("constant_pad_nd")
+@rule("constant_pad_nd", grows=True)
 def padded(x: Value, pad: Sequence[int], value: Operand = 0) -> Value:
     for k, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         dim = x.ndim - 1 - k

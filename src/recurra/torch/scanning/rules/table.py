@@ -30,7 +30,7 @@ class Context(NamedTuple):
 class Rule(NamedTuple):
     function: Callable[..., Any]
     takes_context: bool  # as its first argument
-    may_overflow: bool  # an integer result may be larger than the operands
+    may_overflow: bool  # an integer result may exceed the tensors, or come from a number
 
 
 RULES: dict[str, Rule] = {}
