@@ -226,11 +226,34 @@ def test_only_what_has_a_gradient_requires_one(scan_on_numpy):
         lambda h: torch.randint(5, h.shape) + torch.poisson(torch.ones(8)),
         lambda h: torch.native_dropout(h, 0.3, True)[0],
         lambda h: torch.empty_like(h).bernoulli_(h.detach().sigmoid()),
+        lambda h: torch.multinomial(h.softmax(1), 3).sum(1, keepdim=True),
+        lambda h: torch.multinomial(h.repeat(1, 9).exp(), 8, replacement=True) / 70,
         lambda h: torch.normal(h, h.abs()) + torch.normal(1.0, h.abs()),
     ],
 )
 def test_a_seed_gives_the_loops_own_random_numbers(draw, scan_on_numpy):
     check(lambda h, x: leaky(h, x * draw(h)), normal(2, 8), normal(5, 2, 8), reverse=True)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda h: torch.matrix_exp(h.view(2, 2, 2) * torch.tensor([1e-3, 5]).view(2, 1, 1)).view(
+            2, 4
+        ),
+        lambda h: torch.lgamma(h.exp() * 30) + torch.lgamma(h.sigmoid() / 100),
+        lambda h: h.cummax(1).values - h.median(1, keepdim=True).values,
+        lambda h: h * torch.bucketize(h, torch.linspace(-1, 1, 100), right=True),
+        lambda h: h + (h.detach() * 0 + 1) // 0.1 + torch.fmod(h * 0 - 1, 0.1) + (h * 0 + 1) % -0.1,
+        lambda h: (
+            h.relu() ** 1.7 + h.relu() ** torch.tensor([0, 1.0, 2, 3]) + h ** torch.tensor(3.0)
+        ),
+        lambda h: h + h.long().masked_fill(h > 0, 2.7) + (h.long() < 0.5),
+        lambda h: nn.functional.max_pool1d(h[:, None], 3, 1, 1)[:, 0],
+    ],
+)
+def test_operators_at_their_edges(part, scan_on_numpy):
+    check(lambda h, x: (part(h + x).sin(), h), normal(2, 4), normal(3, 2, 4), tolerance=1e-8)
 
 
 def test_a_generator_of_ones_own(scan_on_numpy):

@@ -85,8 +85,8 @@ def spelled_out(
         return lambda: _bernoulli(args[0], args[0], generator)
     if name == "bernoulli_.Tensor":
         return lambda: args[0].copy_(_bernoulli(args[0], args[1], generator))
-    if name == "multinomial.default" and args[1] == 1:
-        return lambda: _multinomial(args[0], generator)
+    if name == "multinomial.default":
+        return lambda: _multinomial(generator, *args)
     if name in ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor"):
         return lambda: _normal(generator, *args)
     return None
@@ -108,12 +108,17 @@ def _bernoulli(like: Tensor, p: Tensor, generator: Any) -> Tensor:
     return (p.new_empty(like.shape).uniform_(generator=generator) < p).to(like.dtype)
 
 
-def _multinomial(weights: Tensor, generator: Any) -> Tensor:
-    """Exponential clocks race, each at the rate of its weight."""
+def _multinomial(generator: Any, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     _require((weights >= 0) & (weights < torch.inf), "multinomial needs finite weights >= 0")
     _require(weights.sum(-1) > 0, "multinomial needs weights with a sum above 0")
-    clocks = torch.empty_like(weights).exponential_(generator=generator)
-    return (weights / clocks).argmax(-1, keepdim=True)
+    if replacement and count > 1:
+        totals = weights.cumsum(-1)
+        marks = torch.empty(*weights.shape[:-1], count, dtype=torch.float64, device=weights.device)
+        marks = marks.uniform_(generator=generator).to(weights.dtype)
+        return torch.searchsorted(totals / totals[..., -1:], marks)
+    # Exponential clocks race, each at the rate of its weight.
+    speeds = weights / torch.empty_like(weights).exponential_(generator=generator)
+    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
 
 
 @torch.no_grad()

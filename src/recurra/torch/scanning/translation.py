@@ -199,7 +199,7 @@ class Translation:
             args = Context(shape, dtype, training, self.require), *args
         try:
             values = rule.function(*args, **dict(kwargs))
-        except (NotImplementedError, TypeError, ValueError) as error:
+        except (NotImplementedError, AttributeError, IndexError, TypeError, ValueError) as error:
             detail = error if isinstance(error, NotImplementedError) else "with such arguments"
             raise Unsupported(f"calls {name} {detail}") from error
         if name in ("_is_all_true", "all") and values.size == 1:

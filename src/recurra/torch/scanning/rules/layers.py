@@ -44,7 +44,7 @@ def _group_norm(x: Value, weight: Any, bias: Any, *sizes: Any) -> Any:
     batch, channels, _, groups, eps = sizes
     grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
     y, *statistics = _normalised(grouped, range(2, grouped.ndim), eps)
-    return _scaled(y.reshape(x.shape), weight, bias, x.ndim - 2), *(v.detach() for v in statistics)
+    return _scaled(y.reshape(x.shape), weight, bias, x.ndim - 2), *statistics
 
 
 @rule("native_batch_norm")

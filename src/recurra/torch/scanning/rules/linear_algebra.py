@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from recurra.graph.axes.shaped import broadcast_shape
 from recurra.torch.scanning.rules.table import Context, rule
 from recurra.torch.scanning.values import Value, concat, lifted, where
 
 MOST_ROWS = 16
+_MOST_SQUARINGS = 8
 
 
 def _order(a: Value) -> int:
@@ -127,4 +130,26 @@ def _cholesky_inverse(at: Context, factor: Value, upper: bool = False) -> Value:
 
 
 rule("cholesky", context=True)(lambda at, a, upper=False: _cholesky(at, a, upper)[0])
+
+
+@rule("linalg_matrix_exp", context=True)
+def _exponential(at: Context, a: Value) -> Value:
+    """Halves the matrix as often as its norm asks, sums Taylor's series, and squares it back.
+
+    The identity is added last, so that it does not swamp a small matrix's digits.
+    """
+    _order(a)
+    norm = abs(a.detach()).sum(-2).max(-1)
+    at.require(norm <= 2**_MOST_SQUARINGS / 2)
+    halvings = [norm > 2**k / 2 for k in range(_MOST_SQUARINGS)]
+    for halving in halvings:
+        a = a * where(halving, 0.5, 1)
+    rest = a / (terms := 14 if at.dtype is torch.float64 else 8)
+    for k in range(terms - 1, 0, -1):
+        rest = (a + a @ rest) / k
+    for halving in halvings:
+        rest = where(halving, 2 * rest + rest @ rest, rest)
+    return rest + _identity(a)
+
+
 rule("_linalg_check_errors")(lambda *_, **__: None)  # the guards above have done that

@@ -8,7 +8,7 @@ from recurra.graph.axes import functions
 from recurra.graph.axes.index_maps import row_major
 from recurra.graph.axes.shaped import Shaped, broadcast_shape
 from recurra.graph.nodes import Shape
-from recurra.torch.scanning.rules.reductions import unrolled
+from recurra.torch.scanning.rules.reductions import MOST_UNROLLED, unrolled
 from recurra.torch.scanning.rules.table import Context, rule
 from recurra.torch.scanning.values import Operand, Value, concat, lifted, where
 
@@ -82,6 +82,11 @@ def _embedding(
     return where(index.unsqueeze(-1).eq(padding), rows.detach(), rows)
 
 
+def _check_comparisons(indices: int, positions: int) -> None:
+    if min(indices, positions) > MOST_UNROLLED:  # PyTorch's own would be faster
+        raise NotImplementedError(f"with more than {MOST_UNROLLED} indices and positions")
+
+
 def _cropped(x: Value, shape: Shape, apart: int | None = None) -> Value:
     for axis, length in enumerate(shape):
         x = x if axis == apart else x.slice(axis, 0, length)
@@ -106,6 +111,7 @@ def _scatter(
     at.require((index >= 0) & (index < x.shape[dim]))
     source = _cropped(source, index.shape) if source.ndim else source.expand(index.shape)
     if reduce:
+        _check_comparisons(index.shape[dim], x.shape[dim])
         hits = x.unsqueeze(dim).positions(dim + 1).eq(index.unsqueeze(dim + 1))
         return x + where(hits, source.unsqueeze(dim + 1), 0).sum(dim).reshape(x.shape)
     for place, value in zip(unrolled(index, dim), source.slices(dim), strict=True):
@@ -194,6 +200,7 @@ def _index_put(
     for axis, index in indices.chosen.items():
         hits = hits & x.positions(axis).eq(spread(index))
     if add:
+        _check_comparisons(hits.shape[0], math.prod(x.shape[axis] for axis in indices.chosen))
         return x + where(hits, spread(value), 0).sum(0)
     for hit, part in zip(unrolled(hits, 0), spread(value).slices(0), strict=True):
         x = where(hit, part, x)

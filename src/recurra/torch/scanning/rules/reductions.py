@@ -122,14 +122,39 @@ rule("cumprod", grows=True)(lambda x, dim, dtype=None: _running(x, dim, operator
 rule("logcumsumexp _logcumsumexp")(lambda x, dim: _running(x, dim, logaddexp))
 
 
+@rule("cummax")
+def _running_max(x: Value, dim: int) -> Value:
+    """Of equal elements the last one counts."""
+    return _running(x, dim, lambda a, b: where((b >= a) | ~b.eq(b), b, a))
+
+
+rule("cummin")(lambda x, dim: -_running_max(-x, dim))
+
+
+@rule("_cdist_forward")
+def _distances(a: Value, b: Value, p: float, compute_mode: Any) -> Value:
+    return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
 @rule("searchsorted")
 def _search(
     edges: Value, x: Operand, right: bool = False, side: Any = None, **options: Any
 ) -> Value:
     if options.get("sorter") is not None:
         raise NotImplementedError("with a sorter")
-    x, edges = lifted(x).unsqueeze(-1), edges.unsqueeze(-2) if edges.ndim > 1 else edges
-    return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
+    x, length = lifted(x), edges.shape[-1]
+
+    def is_past(edge: Value, x: Value) -> Value:
+        return ~(edge > x) if right or side == "right" else ~(edge >= x)
+
+    if length <= MOST_UNROLLED:
+        return is_past(edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)).sum(-1)
+    look_up = functions.take_along if edges.ndim > 1 else functions.take
+    count = lifted(0).expand(x.shape)
+    for bit in reversed(range(length.bit_length())):  # a binary search
+        more = (count + 2**bit).apply("min", length)
+        count = where(is_past(Value(look_up(edges.shaped, (more - 1).shaped, -1)), x), more, count)
+    return count
 
 
 rule("bucketize")(lambda x, edges, **options: _search(edges, x, **options))
@@ -145,7 +170,7 @@ def _sort(
 @rule("median.dim")
 def _median(x: Value, dim: int, keepdim: bool = False) -> Value:
     """A NaN, which sorts last, wins."""
-    ordered, length = _sort(x, dim)[0], x.shape[dim]
+    ordered, length = _sort(x, dim)[0].reshape(x.shape), x.shape[dim]
     last = ordered.at(dim, length - 1)
     return where(last.eq(last), ordered.at(dim, (length - 1) // 2), last)
 
