@@ -70,9 +70,7 @@ def main():
         optimiser.step()
     print(f"At the end of 2001 the level rises by {mean[1] * WEEKS_A_YEAR:.2f} ppm a year.")
     ours, loop = (seconds_a_gradient(series, log_noise, name) for name in ("auto", "loop"))
-    print(
-        f"A gradient over {len(series):,} weeks: {ours * 1e3:.1f} ms, or {loop * 1e3:.0f} ms as a loop."
-    )
+    print(f"A gradient over all weeks takes {ours * 1e3:.1f} ms, or {loop * 1e3:.0f} ms as a loop.")
 
 
 if __name__ == "__main__":

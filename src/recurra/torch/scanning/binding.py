@@ -9,7 +9,6 @@ from torch import Tensor
 from recurra.backends.scan_interface import Sweep
 from recurra.graph.operations import Op
 from recurra.torch.execution import context
-from recurra.torch.scanning.choice import check_gain
 from recurra.torch.scanning.draws import Source, drawn_ahead
 from recurra.torch.scanning.function import run_recurrence
 from recurra.torch.scanning.gpu import check_gpu, run_on_gpu
@@ -38,8 +37,6 @@ def run_plan(
     sweep, like = Sweep(problem.steps, plan.rows, lengths, problem.reverse), problem.placed
     if on_gpu := context.device_type(like) == "cuda":
         check_gpu(plan, sweep, like, backend)
-    elif backend == "auto":
-        check_gain(plan, problem.longest)
     dtype, rows, tensors = getattr(torch, plan.dtype), plan.rows, {}
     for name, tensor in _given(plan, problem, step, drawn).items():
         parts = {name: tensor}

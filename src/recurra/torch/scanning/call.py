@@ -14,7 +14,7 @@ from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
 from recurra.torch.scanning.binding import run_plan
-from recurra.torch.scanning.choice import LoopIsFaster
+from recurra.torch.scanning.choice import LoopIsFaster, check_gain
 from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
@@ -156,6 +156,8 @@ def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
 def _guarded(
     plan: Plan, problem: Problem, backend: str, step: Performance, drawn: Any = ()
 ) -> Results:
+    if backend == "auto" and context.device_type(problem.placed) == "cpu":
+        check_gain(plan, problem.longest)
     try:
         return run_plan(plan, problem, backend, step, drawn)
     except GuardFailed:
