@@ -1,36 +1,18 @@
-"""A recurrence with axes as plain PyTorch operations, in a Python loop over the steps.
+"""A recurrence with axes as plain PyTorch operations, in a Python loop over the steps."""
 
-A node's tensor is `[rows, *shape]`, or just `shape` if all rows share it.
-"""
-
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from recurra.backends.scan_interface import GuardFailed
-from recurra.graph.axes import views
-from recurra.graph.axes.index_maps import IndexMap, dot, row_major
 from recurra.graph.axes.recurrence import Recurrence
-from recurra.graph.nodes import OpNode, Shape, dependents
+from recurra.graph.nodes import OpNode, dependents
 from recurra.graph.operations import Op
 from recurra.torch.execution import context
+from recurra.torch.execution.torch_nodes import Evaluator, flat, needed
 
-# The operations that torch does not have under the same name and meaning.
-_OPERATIONS: dict[Op, Callable[..., Tensor]] = {
-    Op.MIN: torch.minimum,
-    Op.MAX: torch.maximum,
-    Op.LESS: lambda a, b: (a < b).to(a.dtype),
-    Op.LESS_EQUAL: lambda a, b: (a <= b).to(a.dtype),
-    Op.EQUAL: lambda a, b: (a == b).to(a.dtype),
-    Op.WHERE: lambda condition, a, b: torch.where(condition != 0, a, b),
-}
 _PER_ROW = Op.INPUT, Op.STATE, Op.FIXED
-
-
-def elementwise(op: Op, *args: Tensor) -> Tensor:
-    return (_OPERATIONS.get(op) or getattr(torch, op))(*args)
 
 
 def sweep(
@@ -50,7 +32,7 @@ def sweep(
     if not steps or not rows:
         empty = [x[..., :1].expand(steps, rows, value.width) for _, value in recurrence.outputs]
         return empty, list(states.values())
-    padding, evaluator = _Padding(live, reverse), _Evaluator(x)
+    padding, evaluator = _Padding(live, reverse), Evaluator(x)
     frames, fixed = {}, {}
     for name, node in recurrence.leaves.items():
         if node.op is Op.VECTOR:
@@ -60,12 +42,15 @@ def sweep(
         elif node.op is Op.FIXED:
             fixed[name] = leaves[name].reshape(rows, node.width)
     spare = {name: padding.first_row(value) for name, value in (fixed | states).items()}
-    nodes, varying = _needed(recurrence), dependents(recurrence.nodes, lambda n: n.op in _PER_ROW)
+    nodes, varying = (
+        needed(recurrence.roots, set(recurrence.leaves.values())),
+        dependents(recurrence.nodes, lambda n: n.op in _PER_ROW),
+    )
     evaluator.evaluate([node for node in nodes if node not in varying])
     inner = [node for node in nodes if node in varying]
 
-    def flat(node: OpNode) -> Tensor:
-        return _flat(evaluator.values[node], node.shape).expand(rows, node.width)
+    def record(node: OpNode) -> Tensor:
+        return flat(evaluator.values[node], node.shape).expand(rows, node.width)
 
     records = []
     for t in reversed(range(steps)) if reverse else range(steps):
@@ -76,9 +61,9 @@ def sweep(
             node = recurrence.leaves[name]
             evaluator.values[node] = value.reshape(rows, *node.shape)
         evaluator.evaluate(inner)
-        records.append([padding.select(t, flat(value), 0.0) for _, value in recurrence.outputs])
+        records.append([padding.select(t, record(value), 0.0) for _, value in recurrence.outputs])
         for name, update in zip(names, recurrence.updates, strict=True):
-            states[name] = padding.select(t, flat(update.new), states[name])
+            states[name] = padding.select(t, record(update.new), states[name])
     is_readable = not x.is_meta and context.eager(leaves.values())
     if evaluator.faults and is_readable and torch.stack(evaluator.faults).any() and padding.any():
         raise GuardFailed
@@ -116,123 +101,3 @@ class _Padding:
     def shared(self, value: Tensor) -> Tensor:
         """If every row is empty, there is no step to compute again."""
         return value if self._live is None else torch.where(self._live.any(), value, value.detach())
-
-
-def _factors(node: OpNode) -> tuple[OpNode, ...]:
-    """The two operands of a matrix product; nothing for any other node."""
-    terms = node.args[0] if node.op is Op.AXIS_SUM else node
-    is_product = node.op is Op.AXIS_SUM and terms.op is Op.MUL
-    return terms.args if is_product and any(a.op is Op.VIEW for a in terms.args) else ()
-
-
-def _needed(recurrence: Recurrence) -> list[OpNode]:
-    """The nodes to evaluate, in order. The terms of a matrix product are not among them."""
-    needed = set(recurrence.roots)
-    for node in reversed(recurrence.nodes):
-        if node in needed:
-            needed.update(_factors(node) or node.args)
-    return [
-        node
-        for node in recurrence.nodes
-        if node in needed and node not in recurrence.leaves.values()
-    ]
-
-
-def _flat(tensor: Tensor, shape: Shape) -> Tensor:
-    return tensor.reshape(*tensor.shape[: tensor.dim() - len(shape)], math.prod(shape))
-
-
-def _shaped(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    return flat.reshape((*flat.shape[:-1], *shape))
-
-
-class _Evaluator:
-    def __init__(self, like: Tensor) -> None:
-        self._like = like
-        self.values: dict[OpNode, Tensor] = {}
-        self.faults: list[Tensor] = []  # for each look-up, whether an index was outside its table
-        self._compact: dict[OpNode, Tensor] = {}  # views, without the axes that they broadcast
-        self._known_offsets: dict[tuple[IndexMap, Shape, Shape], Tensor] = {}
-
-    def evaluate(self, nodes: Sequence[OpNode]) -> None:
-        for node in nodes:
-            self.values[node] = self._product(node) if _factors(node) else self._value(node)
-
-    def _value(self, node: OpNode) -> Tensor:
-        args = [self.values[a] for a in node.args]
-        match node.op:
-            case Op.CONSTANT:
-                return self._like.new_full((), node.attr).expand(node.shape)
-            case Op.POSITION:
-                return torch.arange(node.width, device=self._like.device).to(self._like.dtype)
-            case Op.COPY:
-                return args[0]
-            case Op.DETACH:
-                return args[0].detach()
-            case Op.AXIS_SUM | Op.AXIS_MAX:
-                axes = [axis - len(node.args[0].shape) for axis in node.attr]
-                return args[0].sum(axes) if node.op is Op.AXIS_SUM else args[0].amax(axes)
-            case Op.VIEW:
-                return self._view(node, args[0])
-            case Op.PLACE:
-                return self._place(node, args)
-            case Op.TAKE:
-                return self._take(node, *args)
-        return elementwise(node.op, *args)
-
-    def _product(self, node: OpNode) -> Tensor:
-        operands: list[object] = []
-        for factor in _factors(node):
-            is_view, axes = factor.op is Op.VIEW, views.seen_through(factor)[1].moving
-            operands += [(self._compact if is_view else self.values)[factor], [..., *axes]]
-        kept = (k for k in range(len(node.args[0].shape)) if k not in node.attr)
-        return torch.einsum(*operands, [..., *kept])
-
-    def _view(self, node: OpNode, base: Tensor) -> Tensor:
-        moving, whole = node.attr.moving, node.args[0].shape
-        index, shape = node.attr.keeping(moving), tuple(node.shape[k] for k in moving)
-        leading = base.shape[: base.dim() - len(whole)]
-        if math.prod(shape) == math.prod(whole) and index.inverse():
-            order = (len(leading) + index.axis_of(k) for k in range(len(shape)))
-            compact = base.permute((*range(len(leading)), *order))
-        else:
-            offsets = self._offsets(index, shape, whole)
-            compact = _shaped(_flat(base, whole).index_select(-1, offsets), shape)
-        self._compact[node] = compact
-        ones = (n if k in moving else 1 for k, n in enumerate(node.shape))
-        return compact.reshape((*leading, *ones)).expand((*leading, *node.shape))
-
-    def _place(self, node: OpNode, args: list[Tensor]) -> Tensor:
-        parts = [_flat(value, a.shape) for value, a in zip(args, node.args, strict=True)]
-        leading = max((part.shape[:-1] for part in parts), key=len)
-        joined = torch.cat([part.expand(*leading, -1) for part in parts], -1)
-        offsets = torch.cat(
-            [self._offsets(to, a.shape, node.shape) for a, to in views.pieces(node)]
-        )
-        return _shaped(
-            joined.new_zeros(*leading, node.width).index_add(-1, offsets, joined), node.shape
-        )
-
-    def _take(self, node: OpNode, table: Tensor, index: Tensor) -> Tensor:
-        whole, (to, axis) = node.args[0].shape, node.attr
-        table, index = _flat(table, whole), _flat(index.detach(), node.shape)
-        inside = index.nan_to_num().clamp(0, whole[axis] - 1).long()
-        self.faults.append((outside := inside != index).any())
-        offsets = self._offsets(to, node.shape, whole) + inside * row_major(whole)[axis]
-        if table.dim() == 1:
-            found = table[offsets]
-        else:
-            found = table.gather(1, offsets.expand(table.shape[0], -1))
-        return _shaped(torch.where(outside, math.nan, found), node.shape)
-
-    def _offsets(self, index: IndexMap, source: Shape, target: Shape) -> Tensor:
-        """Where each element of `source` lies among the target's, both in row-major order."""
-        if (key := (index, source, target)) not in self._known_offsets:
-            strides, device = row_major(target), self._like.device
-            offsets = torch.full((), dot(index.origin, strides), device=device)
-            for length, step in zip(source, index.steps, strict=True):
-                offsets = offsets[..., None] + torch.arange(length, device=device) * dot(
-                    step, strides
-                )
-            self._known_offsets[key] = offsets.reshape(-1)
-        return self._known_offsets[key]

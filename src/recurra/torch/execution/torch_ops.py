@@ -22,7 +22,7 @@ from recurra.graph.step import Y
 from recurra.graph.trace import Trace, X
 from recurra.stack.schedule import Pass
 from recurra.stack.spec import noisy_trace
-from recurra.torch.execution import torch_axes
+from recurra.torch.execution import torch_axes, torch_nodes
 from recurra.torch.execution.call import LayerCall
 
 
@@ -223,7 +223,7 @@ class _TorchLoop:
                 case Op.CONCAT:
                     value = torch.cat(args, -1)
                 case _:
-                    value = torch_axes.elementwise(node.op, *args)
+                    value = torch_nodes.elementwise(node.op, *args)
             values[node] = value
         return values
 

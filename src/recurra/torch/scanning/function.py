@@ -13,9 +13,8 @@ from recurra.base.checks import Array
 from recurra.graph.axes.recurrence import ARRAYS, Recurrence
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
-from recurra.torch.execution import context, cpu
+from recurra.torch.execution import context, cpu, torch_axes
 from recurra.torch.execution.host import threads
-from recurra.torch.scanning.interpreter import interpreted
 
 
 class _Job(NamedTuple):
@@ -92,7 +91,7 @@ def _differentiably(
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # One tensor may be several leaves, or be computed from another. Aliases keep them apart.
         tensors = {name: tensor.view_as(tensor) for name, tensor in tensors.items()}
-        results = interpreted(job.recurrence, job.sweep, tensors)
+        results = _in_torch(job.recurrence, job.sweep, tensors)
         used = [name for name in gradients if results[name].requires_grad]
         if not used or not names:
             return {}
@@ -106,16 +105,30 @@ def _differentiably(
     return dict(zip(names, found, strict=True))
 
 
+def _in_torch(
+    recurrence: Recurrence, sweep: Sweep, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """What `run_recurrence` gives, by a loop of PyTorch's operations."""
+    leaves = {
+        name: tensors[name].reshape(_shape(n, sweep)) for name, n in recurrence.leaves.items()
+    }
+    like, live = next(iter(leaves.values())).new_zeros(sweep.steps, sweep.rows, 1), None
+    if sweep.lengths is not None:
+        live = (torch.arange(sweep.steps)[:, None] < torch.tensor(sweep.lengths))[..., None]
+    outputs, states = torch_axes.sweep(recurrence, leaves, like, live, sweep.reverse)
+    return dict(zip(_result_names(recurrence), [*outputs, *states], strict=True))
+
+
+def _shape(leaf: OpNode, sweep: Sweep) -> tuple[int, ...]:
+    leading = {Op.INPUT: (sweep.steps, sweep.rows), Op.VECTOR: ()}
+    return *leading.get(leaf.op, (sweep.rows,)), leaf.width
+
+
 def _arrays(
     recurrence: Recurrence, sweep: Sweep, tensors: Mapping[str, Tensor]
 ) -> dict[str, Array]:
-    leading = {Op.INPUT: (sweep.steps, sweep.rows), Op.VECTOR: ()}
-    return {
-        name: cpu.readable(name, tensors[name]).reshape(
-            *leading.get(node.op, (sweep.rows,)), node.width
-        )
-        for name, node in recurrence.leaves.items()
-    }
+    leaves = recurrence.leaves.items()
+    return {name: cpu.readable(name, tensors[name]).reshape(_shape(n, sweep)) for name, n in leaves}
 
 
 def _result_names(recurrence: Recurrence) -> list[str]:

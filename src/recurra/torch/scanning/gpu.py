@@ -14,7 +14,7 @@ from recurra.stack.spec import Spec
 from recurra.torch.execution import arguments, choice
 from recurra.torch.execution.description import describe, weight_names
 from recurra.torch.execution.stack import stack_for
-from recurra.torch.scanning.interpreter import shared_values
+from recurra.torch.execution.torch_nodes import Evaluator, needed
 from recurra.torch.scanning.plan import Plan
 from recurra.torch.scanning.recording import Unsupported
 from recurra.torch.scanning.vector_cell import VectorCell
@@ -72,8 +72,12 @@ def run_on_gpu(
     x = sequence(cell.sequences[0]) if cell.sequences else states[0].new_zeros(steps, rows, 1)
     inputs = {name: sequence(name) for name in cell.inputs}
     entries = [cell.parameters[name] for name in layer.weights]
-    values = shared_values([node for node, _ in entries], tensors, x)
-    weights = [value.reshape(shape) for value, (_, shape) in zip(values, entries, strict=True)]
+    evaluator = Evaluator(x)
+    for name, node in recurrence.leaves.items():
+        if node.op is Op.VECTOR:
+            evaluator.values[node] = tensors[name].reshape(node.shape)
+    evaluator.evaluate(needed([node for node, _ in entries], evaluator.values))
+    weights = [evaluator.values[node].reshape(shape) for node, shape in entries]
     lengths = None if sweep.lengths is None else torch.from_numpy(sweep.lengths)
     with torch.autocast("cuda", enabled=False):  # the recording has no operator that it lowers
         output, final = arguments.call(
