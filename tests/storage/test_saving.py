@@ -219,7 +219,7 @@ def test_a_killed_save_leaves_the_old_file_whole(moment, tmp_path):
 
 def test_a_failed_save_leaves_nothing_behind(tmp_path, monkeypatch):
     net = random_net(cells.GRU(), "reference")
-    with pytest.raises(FileNotFoundError, match="absent/net'"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+net'"):
         net.save(tmp_path / "absent" / "net")
     with pytest.raises(IsADirectoryError):
         net.save(tmp_path)

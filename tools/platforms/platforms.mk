@@ -9,7 +9,8 @@ pytest_on = tools/platforms/python.sh $(1) $(PLATFORMS) -m pytest -p no:cachepro
 # Under qemu a kernel takes seconds to compile, so Arm gets what depends on the processor.
 # qemu 7.2 aborts when a forked child starts a thread.
 RUNTIME = -k "not forked" tests/base/test_system.py tests/jit/test_loading.py tests/train/test_threads.py \
-    tests/backends/cpu/test_algorithms.py tests/stack/test_weight_dtypes.py
+    tests/backends/cpu/test_algorithms.py tests/stack/test_weight_dtypes.py \
+    tests/onnx/whole/test_session.py::test_arrays_of_any_strides
 ARM = $(RUNTIME) tests/jit/test_cache.py tests/backends/cpu/test_functions.py \
     tests/net/test_stream.py tests/onnx/test_sweep.py
 
