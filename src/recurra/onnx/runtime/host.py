@@ -21,7 +21,10 @@ _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the secon
 
 def obstacle(options: Any, providers: Iterable[Any], external_data: bool = False) -> str | None:
     """Why no node can be taken."""
-    reason = f"Recurra cannot make a library of custom operators on {sys.platform}"
+    reason = (
+        f"Recurra cannot make a library of custom operators on {sys.platform}, "
+        "and only compiles small models whole"
+    )
     if unfit := hardware.obstacle() if system.loads_stubs else reason:
         _warn_once(f"every node is left to ONNX Runtime: {unfit}")
         return unfit
