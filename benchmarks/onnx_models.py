@@ -25,7 +25,8 @@ import onnx_real
 import whole_models
 
 COMPILED_WHOLE, MOSTLY_RECURRENT, NO_SLOWER = 1.5, 1.2, 0.95  # the last allows for noise
-EXTRA_START = 0.1  # seconds, for each four recurrent nodes or fewer
+EXTRA_START = 0.1  # seconds
+LONGER_STARTS = {"GTCRN, a frame": 0.35}  # it has 14 recurrent nodes
 
 
 def cases():
@@ -55,10 +56,7 @@ def cases():
 
 
 def race(path, feed, threads, arguments):
-    """The seconds that the stock session and ours take to start, for a first run, and to run.
-
-    The number of recurrent nodes comes last.
-    """
+    """The seconds that the stock session and ours take to start, for a first run, and to run."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     makers = (
@@ -74,8 +72,7 @@ def race(path, feed, threads, arguments):
     firsts = [timeit.timeit(run, number=1) for run in runs]
     rest = 0.06 * (threads > 1)  # for the other session's workers to stop spinning
     rounds = [[median_seconds(run, 0.06, rest) for run in runs] for _ in range(arguments.rounds)]
-    nodes = sum(report.op_type != "Model" for report in sessions[1].explain())
-    return starts, firsts, rounds, nodes
+    return starts, firsts, rounds
 
 
 def main():
@@ -92,12 +89,12 @@ def main():
         for threads in arguments.threads if arguments.only in name else ():
             with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
                 Path(file.name).write_bytes(model())
-                starts, firsts, rounds, nodes = race(file.name, feed, threads, arguments)
+                starts, firsts, rounds = race(file.name, feed, threads, arguments)
             stock, ours = (
                 duration(statistics.median(times)) for times in zip(*rounds, strict=True)
             )
             ratio, extra = statistics.median(a / b for a, b in rounds), starts[1] - starts[0]
-            missed += (miss := ratio < target or extra > EXTRA_START * max(nodes / 4, 1))
+            missed += (miss := ratio < target or extra > LONGER_STARTS.get(name, EXTRA_START))
             figures = f"{threads:8}{stock:>11}{ours:>11}{ratio:7.2f}{extra * 1e3:+8.0f} ms"
             figures += f"{(firsts[1] - firsts[0]) * 1e3:+8.0f} ms"
             print(f"{name:28}{figures}{'  MISSED' * miss}")
