@@ -81,6 +81,7 @@ def take_along(table: Shaped, index: Shaped, axis: int) -> Shaped:
         raise ValueError(f"an index of shape {index.shape} does not fit a table of {table.shape}")
     length, before, after = table.shape[axis], table.shape[:axis], table.shape[axis + 1 :]
     shape = broadcast_shape((*before, 1, *after), index.shape)
+    (table,) = aligned(table, apart=axis)  # any copy is made once, and not for every index
     whole = table.broadcast_to((*shape[:axis], length, *shape[axis + 1 :]))
     if length == 1:  # no node has such an axis: the index picks from a pair, and 1 is out of range
         twice = whole.broadcast_to((*shape[:axis], 2, *shape[axis + 1 :]))
