@@ -185,6 +185,12 @@ def test_bad_flags(flags, message, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["net.onnx"]
 
 
+def test_a_model_that_is_no_net_is_pointed_to_the_flag(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(decoder_model()[0])
+    result = CliRunner().invoke(app, ["export", str(path), "-o", str(tmp_path)])
+    assert result.exit_code and "add --whole" in result.output
+
+
 def test_what_stands_in_the_way_is_named(tmp_path):
     g = Graph()
     x = g.Slice(g.input("x", 2, 2), g.input("start", array=np.array([0])), [2])

@@ -250,9 +250,8 @@ def test_a_model_with_no_recurrent_node_is_reported(caplog):
     model = onnx.parser.parse_model(text).SerializeToString()
     session = InferenceSession(model, options(), weight_dtype="int8")
     assert session.run(None, {"x": np.ones(1, np.float32)}) == [-1]
-    assert (
-        str(*session.explain()) == "Model 'every feed': left, as whole models have no int8 weights"
-    )
+    (report,) = session.explain()
+    assert str(report) == "Model 'every feed': left, as whole models have no int8 weights"
     assert caplog.messages == ["the model has no RNN, GRU or LSTM node, so it runs as stock"]
 
 

@@ -226,29 +226,29 @@ def outcome(draw, path, prefix):
     return "ran"
 
 
-def _limit_memory():
+def limit_memory():
     if sys.platform == "linux":
         process = psutil.Process()
         process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + MEMORY_LIMIT,) * 2)
 
 
 @contextlib.contextmanager
-def _limited_time():
+def limited_time(seconds):
     """Windows has no timer of CPU time, so there a slow case counts only once it has ended."""
 
     def late(*_):
-        raise KeyboardInterrupt(f"over {TIME_LIMIT} s")  # no `except Exception` can swallow it
+        raise KeyboardInterrupt(f"over {seconds} s")  # no `except Exception` can swallow it
 
     start = time.process_time()
     if hasattr(signal, "SIGPROF"):
         signal.signal(signal.SIGPROF, late)
-        signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
         if hasattr(signal, "SIGPROF"):
             signal.setitimer(signal.ITIMER_PROF, 0)
-    if time.process_time() - start > TIME_LIMIT:
+    if time.process_time() - start > seconds:
         late()
 
 
@@ -264,11 +264,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case")
         files = [each for each in sound_files(formats, Path(folder)) if each[0] in formats]
-        _limit_memory()
+        limit_memory()
         for case in range(options.first, options.first + options.cases):
             draw, start = random.Random(case), time.thread_time()
             try:
-                with _limited_time():
+                with limited_time(TIME_LIMIT):
                     form, content = draw.choice(files)
                     path.write_bytes(damaged_file(draw, form, content))
                     prefix = draw.choice(KERAS_LAYERS) if form in ("keras", "h5") else None

@@ -41,6 +41,29 @@ def _spans(arrays):
     return spans
 
 
+class GuardedArrays:
+    """Makes arrays that each touch a guard page at one end, and are filled with NaN."""
+
+    def __init__(self, random):
+        self._random, self._count = random, 0
+
+    def aligned(self, _, size):
+        """`size` must be whole cache lines, for the start to be aligned."""
+        region, self._count = _region(self._count), self._count + 1
+        block = region[REGION - size :] if self._random.random() < 0.7 else region[:size]
+        block[:] = 0xFF
+        return block
+
+    def empty(self, shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        return self.aligned("", size).view(dtype).reshape(shape)
+
+    def copy(self, values, dtype, order="C"):
+        array = self.empty(np.shape(values), dtype)
+        array[...] = values
+        return array
+
+
 class Guard:
     """A context in which each native call works on copies that touch a guard page at one end."""
 

@@ -1,5 +1,6 @@
 """Times calls against each other, on a machine whose speed keeps changing."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping
 Call = Callable[[], object]
 _ROUNDS = 5
 _REST = 0.06  # seconds for another runtime's workers to stop spinning
+_FEWEST_TURNS, _MOST_TURNS = 4, 16
+_CLEAR_LEAD, _CLEAR_LOSS = 1.5, 10
 SAMPLE = 2e-4  # seconds; shorter calls are timed several at once, to hide the clock's cost
 
 
@@ -17,6 +20,19 @@ def in_turns(calls: Mapping[str, Call], seconds: float, rest: float = _REST) -> 
         for _ in range(_ROUNDS)
     ]
     return {name: statistics.median(one[name] for one in rounds) for name in calls}
+
+
+def is_slower(call: Call, other: Call) -> bool:
+    """Whether `call` loses, by the best time of each. A clear winner takes only a few turns."""
+    best = [math.inf, math.inf]
+    for turn in range(1, _MOST_TURNS + 1):
+        for k, one in enumerate((call, other)):
+            start = time.perf_counter()
+            one()
+            best[k] = min(best[k], time.perf_counter() - start)
+        if turn >= _FEWEST_TURNS and not best[1] / _CLEAR_LEAD < best[0] < best[1] * _CLEAR_LOSS:
+            break
+    return best[0] > best[1]
 
 
 def median_seconds(call: Call, seconds: float, rest: float = _REST) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from recurra.cli.common import nets
+from recurra.cli.common import contents, nets
 from recurra.export import c_library, targets
 from recurra.export.interface import identifier
 from recurra.export.library import paths
@@ -73,7 +73,12 @@ def export(
         check_targets(paths(output, name, target), request.files)
         files, note = request.exported(output, name, target, isa, weight_dtype)
     else:
-        net = nets.opened(source, prefix, cell, options, weight_dtype=weight_dtype)
+        try:
+            net = nets.opened(source, prefix, cell, options, weight_dtype=weight_dtype)
+        except ValueError as error:
+            if source.is_file() and contents.is_onnx(source):
+                raise ValueError(f"{error}\nTo export all of the model, add --whole.") from error
+            raise
         check_targets(paths(output, name, target), nets.files(source))
         files = c_library(net, output, name=name, target=target, isa=isa)
         has_step = net.spec.direction == "forward"

@@ -78,14 +78,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if self._refusal:  # raised any sooner, it would be taken for a provider's failure
             raise ValueError(self._refusal)
 
-    def explain(self) -> list[NodeReport]:
-        """What Recurra runs, and why not the rest.
+    def explain(self, *, whole: bool = False) -> list[NodeReport]:
+        """What Recurra runs, and why not the rest: a report for each recurrent node.
 
-        The recurrent nodes come first. After a run, the whole model follows, for each kind of feed.
+        With `whole`, the reports are on the whole model, one for each kind of feed so far. So they
+        are for a model that has no recurrent node.
         """
+        if self._reports and not whole:
+            return list(self._reports)
         verdicts = self._whole.verdicts.copy() if self._whole else self._left_whole
-        whole = (NodeReport(feed, WHOLE, not why, why, None) for feed, why in verdicts.items())
-        return [*self._reports, *whole]
+        return [NodeReport(feed, WHOLE, not why, why, None) for feed, why in verdicts.items()]
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As in stock. A model that is compiled whole takes one native call."""
@@ -118,7 +120,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         try:
             return whole.latest(feed) or whole.run(feed, super().run, settled)
         except GuardFailed as error:  # ONNX Runtime raises its own error, or has wider integers
-            whole.note("some calls", str(error))
+            whole.stand_back(str(error))
             return None
 
     def get_outputs(self) -> Sequence[Any]:
@@ -145,7 +147,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             if not nodes:
                 create()
             if is_bare_layers(model):
-                obstacle = None
+                obstacle = "it has little besides its recurrent nodes"
             elif not obstacle:
                 obstacle = self._prepare_whole(model, host.thread_count(options))
         for report in self._reports:

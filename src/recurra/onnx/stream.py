@@ -56,7 +56,7 @@ class ModelStream:
         shape = [sizes.get(size, size) for size in one.shape]
         if not all(isinstance(size, int) for size in shape):
             raise ValueError(
-                f"the model leaves the shape of {name!r} open, as {shape}: "
+                f"the model leaves the shape of {name!r} open, as {pairing.text(shape)}: "
                 "give its first value with the first frame"
             )
         return np.zeros(shape, feeds.dtype_of(one))

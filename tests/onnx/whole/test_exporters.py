@@ -79,4 +79,4 @@ def test_it_is_compiled_whole(kind, dynamo, tmp_path):
             one.name: scale * x.numpy() for one, x in zip(session.get_inputs(), inputs, strict=True)
         }
         assert_same(session.run(None, feed), stock(path).run(None, feed))
-    assert (session.explain()[-1].op_type, session.explain()[-1].reason) == ("Model", "")
+    assert [report.reason for report in session.explain(whole=True)] == [""]

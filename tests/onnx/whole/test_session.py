@@ -4,6 +4,7 @@ import gc
 import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 import onnx_real
 from onnx_graphs import options, stock
+from recurra.base import timing
 from recurra.cli import app
 from recurra.loading.onnx.whole import model as limits
 from recurra.onnx import InferenceSession
@@ -32,7 +34,7 @@ MODEL, FEED = streaming_model()
 
 
 def verdicts(session):
-    return {report.name: report.reason for report in session.explain() if report.op_type == "Model"}
+    return {report.name: report.reason for report in session.explain(whole=True)}
 
 
 def taken(session):
@@ -58,6 +60,11 @@ def test_it_needs_no_onnx_runtime_after_the_first_call_and_gives_fresh_arrays():
     assert_same(
         session.run(["c_out", "y"], dict(reversed(FEED.items()))), [expected[3], expected[0]]
     )
+
+
+def test_a_plain_explanation_has_the_recurrent_nodes_alone_before_and_after_a_run():
+    (before,), (after,) = InferenceSession(MODEL).explain(), alone(MODEL, FEED).explain()
+    assert before == after and after.spec.hidden_size == 12
 
 
 def test_arrays_of_any_strides():
@@ -178,18 +185,39 @@ def test_other_integers_are_data():
         assert_same(session.run(None, given), on_stock(model, given))
 
 
-def test_integers_out_of_range_go_to_onnx_runtime():
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+def test_integers_out_of_range_go_to_onnx_runtime(earlier_calls):
+    model, feed = decoder_model()
+
+    def run(**change):
+        session = InferenceSession(model, options())
+        for _ in range(earlier_calls):
+            session.run(None, feed)
+        results = session.run(["count_out"], feed | change)
+        assert "out of range" in verdicts(session)["some calls"]
+        assert len(taken(session)) == earlier_calls  # none is kept that could not be compared
+        return results
+
+    for count in 2**24 - 1, 2**24 + 1, -(2**31):
+        assert run(count=np.array([count], np.int32)) == [count + 1]
+    for token in 11, -12, 2**32:
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(token=np.array([token]))
+
+
+def test_a_count_that_stays_out_of_range_is_not_computed_twice(monkeypatch):
     model, feed = decoder_model()
     session = InferenceSession(model, options())
     session.run(None, feed)
-    for count in 2**24 - 1, 2**24 + 1, -(2**31):
-        assert session.run(["count_out"], feed | {"count": np.array([count], np.int32)}) == [
-            count + 1
-        ]
-    for token in 11, -12, 2**32:
-        with pytest.raises(Exception, match="out of data bounds"):
-            session.run(None, feed | {"token": np.array([token])})
-    assert "out of range" in verdicts(session)["some calls"]
+    program = session._whole.latest.__self__
+    monkeypatch.setattr(program, "_entry", entry := mock.Mock(wraps=program._entry))
+    for count in range(2**24, 2**24 + 200):
+        results = session.run(None, feed | {"count": np.array([count], np.int32)})
+        assert results[-1] == count + 1
+    assert entry.call_count <= 4
+    for _ in range(100):
+        session.run(None, feed)
+    assert entry.call_count > 30
 
 
 @pytest.mark.parametrize(
@@ -208,7 +236,32 @@ def test_what_is_left_is_explained(build, reason, monkeypatch):
     g = Graph()
     session = InferenceSession(model := g.model(build(g)), options())
     assert_same(session.run(None, g.feed), on_stock(model, g.feed))
-    assert session.explain()[0].reason.startswith(reason) and not taken(session)
+    assert session.explain(whole=True)[0].reason.startswith(reason) and not taken(session)
+
+
+def test_a_large_branch_that_may_be_skipped_is_left():
+    g, yes, no = Graph(), Graph(1, "yes_"), Graph(2, "no_")
+    x = g.input("x", 1, 512)
+    large = yes.graph(yes.MatMul(x, yes.weight(512, 512)))
+    loud = g.Greater(g.ReduceMax(x, keepdims=0), 0.0)
+    model = g.model(g.If(loud, then_branch=large, else_branch=no.graph(no.Neg(x))))
+    (session := InferenceSession(model, options())).run(None, g.feed)
+    assert verdicts(session)["x [1, 512]"].startswith("both branches of an If")
+
+
+def test_a_variant_that_is_slower_than_onnx_runtime_is_dropped(monkeypatch):
+    clock, run = [0.0], whole.FrameProgram.run
+
+    def slow(program, feed):
+        clock[0] += 1
+        return run(program, feed)
+
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(whole, "is_slower", timing.is_slower)
+    monkeypatch.setattr(whole.FrameProgram, "run", slow)
+    session = InferenceSession(MODEL, options())
+    assert_same(session.run(None, FEED), on_stock(MODEL, FEED))
+    assert [*verdicts(session).values()] == ["ONNX Runtime was timed to be faster"]
 
 
 def test_a_failed_compile_leaves_the_call_to_onnx_runtime(monkeypatch, caplog):
@@ -216,7 +269,9 @@ def test_a_failed_compile_leaves_the_call_to_onnx_runtime(monkeypatch, caplog):
     session = InferenceSession(MODEL, options())
     for _ in range(2):
         assert_same(session.run(None, FEED), on_stock(MODEL, FEED))
-    assert "ZeroDivisionError" in session.explain()[-1].reason and len(caplog.messages) == 1
+    assert (
+        "ZeroDivisionError" in session.explain(whole=True)[-1].reason and len(caplog.messages) == 1
+    )
 
 
 def test_an_initializer_that_the_options_replace():
@@ -227,7 +282,7 @@ def test_an_initializer_that_the_options_replace():
     session = InferenceSession(model, given)
     session.run(None, g.feed)
     assert session.run(None, {"x": np.full(3, 2, np.float32)})[0].tolist() == [2, 2, 2]
-    assert "options replace" in session.explain()[0].reason
+    assert "options replace" in session.explain(whole=True)[0].reason
 
 
 def test_the_files_may_go_once_the_session_is_made(tmp_path):

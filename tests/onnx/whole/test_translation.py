@@ -124,6 +124,41 @@ def test_random_graphs_compiled(seed):
     check(*random_model(seed))
 
 
+@pytest.mark.parametrize("fed", [False, True])
+def test_a_table_is_not_copied_for_each_index(fed):
+    g = Graph()
+    x, order = g.Tanh(g.input("x", 8, 300)), g.random.permutation(300)
+    y = (
+        g.Gather(g.Reshape(x, [-1]), g.input("i", array=order))
+        if fed
+        else g.Gather(x, order, axis=1)
+    )
+    (stage,) = check(g.model(y), g.feed).frame.stages
+    assert max(node.width for node in stage.recurrence.nodes) == 8 * 300
+
+
+def test_data_movement_is_bounded_in_all():
+    g = Graph()
+    y = g.input("x", 2048, 2048)
+    for _ in range(1000):
+        y = g.Transpose(y)
+    with pytest.raises(NotCompilable, match="over 67,108,864 elements in all"):
+        translation(g.model(y), g.feed)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda g, x: g.ArgMax(x, keepdims=2), "'keepdims' is neither 0 nor 1"),
+        (lambda g, x: g.SequenceAt(g.SplitToSequence(x), 0), "more than 4,000 pieces"),
+    ],
+)
+def test_refusals(build, message):
+    g = Graph()
+    with pytest.raises(NotCompilable, match=message):
+        translation(g.model(build(g, g.input("x", 100_000))), g.feed)
+
+
 def steps_of(result):
     return [stage.steps for stage in result.frame.stages if stage.steps > 1]
 
@@ -133,6 +168,13 @@ def test_a_keras_loop_is_a_time_loop_with_no_counter_left():
     (loop,) = (stage.recurrence for stage in result.frame.stages if stage.steps == 300)
     assert len(loop.updates) == 1 and not loop.guards
     assert Op.TAKE not in {node.op for node in loop.nodes}
+
+
+@pytest.mark.parametrize(("name", "shape"), [("gru", (3, 11, 8)), ("simple_rnn", (1, 20, 8))])
+def test_the_loops_that_tf2onnx_wrote_are_time_loops(name, shape):
+    model = (Path(__file__).parent / "tf2onnx" / f"{name}.onnx").read_bytes()
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert steps_of(check(model, {"x": x})) == [shape[1]]
 
 
 def loop_model(step, trips=5, state=(3,)):

@@ -7,6 +7,7 @@ import numpy as np
 
 from recurra.base.memory import allocate
 from recurra.loading import archive
+from recurra.loading.onnx.whole import states
 from recurra.stack.schedule import Array
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -66,7 +67,7 @@ def _shape(one: Any, sizes: Mapping[str, list[int]]) -> tuple[int, ...]:
     if not all(isinstance(size, int) for size in shape):
         example = ",".join(str(size) if isinstance(size, int) else "N" for size in shape)
         raise ValueError(
-            f"the model leaves the shape of {one.name!r} open, as {shape}: "
+            f"the model leaves the shape of {one.name!r} open, as {states.text(shape)}: "
             f"give --shape {one.name}={example}"
         )
     return tuple(shape)

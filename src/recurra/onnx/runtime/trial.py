@@ -52,7 +52,7 @@ class Trial:
         }
         with _as_runtime_error("the model does not run on this input"):
             ours = list(_numbers(self.ours.stream({}).run(feed)))  # a stream compiles at once
-        whole = self.ours.explain()[len(self._nodes) :]
+        whole = self.ours.explain(whole=True)
         facts["whole"] = {"taken": whole[0].taken, "reason": whole[0].reason} if whole else None
         try:
             stock = onnxruntime.InferenceSession(self._path, self._options())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from recurra.backends.cpu.scan.frame_program import FrameProgram
 from recurra.backends.scan_interface import GuardFailed
 from recurra.base.checks import Array
+from recurra.base.timing import is_slower
 from recurra.loading.onnx.graphs import OnnxModel
 from recurra.loading.onnx.whole.model import WholeModel
 from recurra.loading.onnx.whole.tensor import NotCompilable
@@ -29,6 +31,8 @@ _WORK_PER_OPERATOR = 600_000  # on average, up to which compiling pays; threads 
 _LAYER_WEIGHT = 3  # work in recurrent nodes of several steps counts more, as those are fast already
 _MOST_SHARING = 6  # more threads than this do not help an operator of that size
 _NODES_OF_A_LAYER = 4  # a recurrent node, and those that arrange its tensors
+_WORK_PER_DISPATCH = 10_000  # about as long as ONNX Runtime takes to start an operator
+_CALL_DISPATCHES = 10  # and a call of it takes as long as this many
 _TOLERANCE, _NARROW_TOLERANCE = 1e-3, 0.25  # of the largest output
 
 Feed = Mapping[str, Any]
@@ -88,7 +92,7 @@ class Variants:
         if not self._compiling.acquire(blocking=False):
             return expected
         try:
-            return self._attempt(shapes, feed, expected, settled) or expected
+            return self._attempt(shapes, feed, expected, stock, settled) or expected
         finally:
             self._compiling.release()
 
@@ -98,6 +102,11 @@ class Variants:
             logger.info(
                 "the whole model, for %s: %s", what, f"left, as {reason}" if reason else "taken"
             )
+
+    def stand_back(self, reason: str) -> None:
+        """After a call that had to be run again by ONNX Runtime: the next would probably be too."""
+        self.note("some calls", reason)
+        self.latest, self._pause = _nothing, _PAUSE
 
     def _rest(self) -> None:
         if sum(map(len, [*self._programs.values()])) <= 1:  # `latest` still finds that one
@@ -115,7 +124,7 @@ class Variants:
         return self._is_first or count >= _SETTLED << max(self._attempts - 1, 0)
 
     def _attempt(
-        self, shapes: object, feed: Feed, expected: Sequence[Any], settled: bool
+        self, shapes: object, feed: Feed, expected: Sequence[Any], stock: StockRun, settled: bool
     ) -> list[Array] | None:
         may_wait = self._is_first and not self._is_static and not settled
         self._is_first, fixed = False, dict[str, Array]()
@@ -129,7 +138,15 @@ class Variants:
             if self._options and (name := overrides.replaced(self._model, self._options)):
                 raise NotCompilable(f"the session's options replace {name}")
             program = FrameProgram(frame, weights, fixed, self._weight_dtype)
-            results = self._checked(program, feed, expected)
+            dense = program.dense(feed)
+            results = self._checked(program, dense, expected)
+            if is_slower(partial(program.run, dense), partial(stock, None, feed)):
+                raise NotCompilable("ONNX Runtime was timed to be faster")
+        except GuardFailed as error:  # nothing can be compared on this feed
+            self._calls.clear()
+            self._attempts += 1
+            self.stand_back(str(error))
+            return None
         except Exception as error:  # ONNX Runtime has run this feed, so the call must not fail
             results, reason = None, str(error)
             if not isinstance(error, NotCompilable):
@@ -150,15 +167,14 @@ class Variants:
         work = translation.work + (_LAYER_WEIGHT - 1) * translation.layer_work
         if work > self._work_per_operator * translation.operators:
             raise NotCompilable("its operators are large enough to run well one by one")
+        if translation.branch_work > _WORK_PER_DISPATCH * (
+            translation.operators + _CALL_DISPATCHES
+        ):
+            raise NotCompilable("both branches of an If would be computed, and one is large")
 
-    def _checked(
-        self, program: FrameProgram, feed: Feed, expected: Sequence[Any]
-    ) -> list[Array] | None:
+    def _checked(self, program: FrameProgram, feed: Feed, expected: Sequence[Any]) -> list[Array]:
         """Its outputs. Where runtimes read the standard differently, ONNX Runtime is right."""
-        try:
-            results = program.run(program.dense(feed))
-        except GuardFailed:
-            return None
+        results = program.run(feed)
         assert results is not None
         tolerance = _NARROW_TOLERANCE if self._weight_dtype else _TOLERANCE
         for name, got, want in zip(self._model.graph.outputs, results, expected, strict=True):

@@ -35,11 +35,14 @@ def if_(
     if condition.constant is not None:
         return tuple(node.run(then_branch if condition.constant.item() else else_branch, []))
     truth, guards, results = condition.reshape(), node.trace.guards, []
+    works = []
     for branch, taken in (then_branch, truth), (else_branch, truth.apply("equal", 0)):
-        start = len(guards)
+        start, spent = len(guards), node.trace.work
         results.append(node.run(branch, []))
+        works.append(node.trace.work - spent)
         own = (Shaped(guard, guard.shape) for guard in guards[start:])
         guards[start:] = [taken.value.apply("where", guard, 0).node for guard in own]
+    node.trace.branch_work += max(works)
     if any(a.shape != b.shape for a, b in zip(*results, strict=True)):
         condition.known("condition")
     return tuple(itertools.starmap(truth.where, zip(*results, strict=True)))

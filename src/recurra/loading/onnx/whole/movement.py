@@ -17,6 +17,7 @@ from recurra.loading.onnx.whole.tensor import (
     ELEMENT_WORK,
     FLOAT,
     INTEGER,
+    MAX_NODES,
     Tensor,
     check_size,
     integers,
@@ -149,6 +150,8 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 def pieces(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
     if sum(sizes) != x.shape[axis := x.axis(axis)] or min(sizes) < 0:
         raise ValueError(f"{list(sizes)} does not divide axis {axis} of shape {x.shape}")
+    if len(sizes) > MAX_NODES:
+        raise ValueError(f"it cuts a tensor into more than {MAX_NODES:,} pieces")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(x[(slice(None),) * axis + (slice(*edge),)] for edge in edges)
 

@@ -25,6 +25,7 @@ from recurra.graph.operations import Op
 from recurra.loading.onnx.whole import addresses as addressing
 
 MAX_ELEMENTS = 1 << 22  # of one tensor
+MAX_HELD = 1 << 26  # elements of all the constants and all the results of data movement
 MAX_NODES = 4000  # Constant nodes aside; each counts as often as a loop around it is unrolled
 ELEMENT_WORK = 16  # the multiply-adds that take as long as one element of any other result
 FLOAT, BOOL, INTEGER = np.dtype("float32"), np.dtype("bool"), np.dtype("int64")
@@ -60,14 +61,23 @@ class Trace:
         self.work = 0  # of a frame, in multiply-adds
         self.operators = 0  # the nodes that ONNX Runtime would run in a frame
         self.layer_work = 0  # the part of the work that is in recurrent nodes of several steps
+        self.branch_work = (
+            0  # the part of the work that ONNX Runtime may skip, at an If on the data
+        )
         self.integer_inputs: dict[str, str] = {}  # the small ones' names, by their buffers
         self._weight_names: dict[tuple[Shape, bytes], str] = {}
-        self._names = self._nodes = 0
+        self._names = self._nodes = self._held = 0
 
     def count_node(self) -> None:
         self._nodes += 1
         if self._nodes > MAX_NODES:
             raise ValueError(f"with its loops unrolled, the model has over {MAX_NODES:,} nodes")
+
+    def hold(self, array: Array) -> None:
+        """Counts a constant or addresses, which are worked out and kept while translating."""
+        self._held += array.size
+        if self._held > MAX_HELD:
+            raise ValueError(f"its constants and moved data have over {MAX_HELD:,} elements in all")
 
     def deciding(self, tensor: Tensor) -> list[str]:
         """The integer inputs that a tensor depends on, if it depends on no other input."""
@@ -78,7 +88,9 @@ class Trace:
 
     def constant(self, array: Any, dtype: Any = None) -> Tensor:
         array = np.asarray(array, dtype)
-        return Tensor(self, array.shape, array.dtype, constant=array)
+        tensor = Tensor(self, array.shape, array.dtype, constant=array)
+        self.hold(array)
+        return tensor
 
     def computed(self, value: Shaped, dtype: np.dtype[Any]) -> Tensor:
         if dtype != FLOAT and dtype.kind not in "biu":
@@ -252,6 +264,7 @@ def at_addresses(trace: Trace, addresses: Array, dtype: np.dtype[Any]) -> Tensor
         return trace.constant(np.zeros(addresses.shape, dtype))
     result = Tensor(trace, addresses.shape, dtype)
     result.addresses = addresses
+    trace.hold(addresses)
     return result
 
 

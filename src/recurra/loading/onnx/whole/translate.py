@@ -40,6 +40,10 @@ from recurra.loading.onnx.wire import Message
 
 Scope = MutableMapping[str, Any]
 _MOST_FIXED_ELEMENTS = 8  # of an integer input that may be fixed; enough for a shape
+_FLAGS = {  # attributes for which runtimes differ on what any other value means
+    *("allowzero", "ceil_mode", "count_include_pad", "exclusive", "fmod", "keepdims", "new_axis"),
+    *("noop_with_empty_axes", "reverse", "select_last_index", "transA", "transB", "upper"),
+}
 
 
 class TensorType(NamedTuple):
@@ -53,6 +57,7 @@ class Translation(NamedTuple):
     work: int  # of a frame, in multiply-adds
     operators: int  # the nodes that ONNX Runtime would run in a frame, constants aside
     layer_work: int  # the part of the work that is in recurrent nodes of several steps
+    branch_work: int  # the part that ONNX Runtime may skip, at an If on the data
 
 
 class NeedsValues(NotCompilable):
@@ -102,7 +107,9 @@ def translated(
     used = {name for stage in stages for name in stage.recurrence.leaves}
     weights = {name: array for name, array in trace.weights.items() if name in used}
     frame = Frame(tuple(arguments), tuple(results), stages)
-    return Translation(frame, weights, trace.work, trace.operators, trace.layer_work)
+    return Translation(
+        frame, weights, trace.work, trace.operators, trace.layer_work, trace.branch_work
+    )
 
 
 def specialised(
@@ -160,6 +167,8 @@ class _Walk:
             name for name in options if name not in parameters and "attributes" not in parameters
         ]:
             raise ValueError(f"Recurra does not compile its attribute {unknown[0]!r}")
+        if odd := sorted(name for name in _FLAGS & options.keys() if options[name] not in (0, 1)):
+            raise ValueError(f"its attribute {odd[0]!r} is neither 0 nor 1")
         if "node" in parameters:
             run = functools.partial(self._subgraph, scope)
             options["node"] = NodeCall(node, self.trace, self._model.opset, run)
