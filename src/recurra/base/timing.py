@@ -27,9 +27,9 @@ def is_slower(call: Call, other: Call) -> bool:
     best = [math.inf, math.inf]
     for turn in range(1, _MOST_TURNS + 1):
         for k, one in enumerate((call, other)):
-            start = time.perf_counter()
+            start = time.thread_time()  # which leaves out waits for the GIL and for a core
             one()
-            best[k] = min(best[k], time.perf_counter() - start)
+            best[k] = min(best[k], time.thread_time() - start)
         if turn >= _FEWEST_TURNS and not best[1] / _CLEAR_LEAD < best[0] < best[1] * _CLEAR_LOSS:
             break
     return best[0] > best[1]

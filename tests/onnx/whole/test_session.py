@@ -256,7 +256,7 @@ def test_a_variant_that_is_slower_than_onnx_runtime_is_dropped(monkeypatch):
         clock[0] += 1
         return run(program, feed)
 
-    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(timing, "time", mock.Mock(thread_time=lambda: clock[0]))
     monkeypatch.setattr(whole, "is_slower", timing.is_slower)
     monkeypatch.setattr(whole.FrameProgram, "run", slow)
     session = InferenceSession(MODEL, options())
