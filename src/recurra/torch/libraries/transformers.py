@@ -1,0 +1,152 @@
+"""Hugging Face transformers: Mamba, Mamba-2, the gated delta rule, KDA, RWKV, short convolutions.
+
+Its layers call module-level functions. With the `kernels` package, a layer keeps a small module for
+each in `_kernel_funcs`, whose `forward` runs in the function's place; we set that on the instance,
+as `kernels.kernelize` does. That call itself would also reset the model's other kernels. RWKV has no
+such hook, so its layer runs its own `forward` with our function among the globals.
+"""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recurra.backends.interface import CannotRun
+from recurra.torch.execution import choice, context
+from recurra.torch.execution.errors import ArgumentError
+from recurra.torch.libraries.interface import Asked, CannotReplace, loaded_class
+from recurra.torch.libraries.transformers_hooks import HOOKS, Declined, stands_for
+from recurra.torch.recurrences.running import obstacle
+
+_RWKV, _WKV = "transformers.models.rwkv.modeling_rwkv.RwkvSelfAttention", "rwkv_linear_attention"
+_CONVOLUTION = "causal_conv1d_fn"
+_BACKENDS, _ALGORITHMS = (None, "auto", "cpu", "vendor"), (None, "auto", "standard")
+
+
+def owns(part: object) -> bool:
+    return False  # its models are modules of torch.nn
+
+
+def children(part: Any) -> Iterable[tuple[str, object]]:
+    return []
+
+
+def is_recurrent(part: object) -> bool:
+    if not isinstance(part, nn.Module):
+        return False
+    return isinstance(part, loaded_class(_RWKV)) or bool(_holders(part)) or _lacks_hooks(part)
+
+
+def accelerate(part: nn.Module, asked: Asked) -> bool:
+    if asked.backend not in _BACKENDS or asked.algorithm not in _ALGORITHMS:
+        raise CannotReplace("its recurrence runs only on the cpu back end's standard algorithm")
+    if devices := [p.device for p in part.parameters() if not p.is_cpu]:
+        raise CannotReplace(f"it is on {devices[0]}, and only the CPU's functions are replaced")
+    is_rwkv = isinstance(part, loaded_class(_RWKV))
+    holders = {_WKV: part} if is_rwkv else _holders(part)
+    if not holders:
+        raise CannotReplace(
+            "transformers has hooks only if the kernels package was there when it was imported: "
+            "pip install 'recurra[transformers]'"
+        )
+    for name, holder in holders.items():
+        forward = type(holder).forward
+        if not isinstance(vars(holder).get("forward"), _Hook | None):
+            raise CannotReplace(f"its {name} has been replaced already")
+        if is_rwkv and _WKV not in forward.__code__.co_names:
+            raise CannotReplace(f"its forward does not call {_WKV}")
+        stock = forward.__globals__.get(_WKV) if is_rwkv else forward
+        if not stock or not stands_for(name, inspect.signature(stock)):
+            raise CannotReplace(f"this version of its library has another {name}")
+    is_new = False
+    for name, holder in holders.items():
+        if not isinstance(hook := vars(holder).get("forward"), _Hook):
+            hook = _RwkvForward(holder, name) if is_rwkv else _Hook(holder, name, (*holders,))
+            vars(holder)["forward"], is_new = hook, True
+        hook.backend = asked.backend or hook.backend
+    return is_new
+
+
+def restore(part: nn.Module) -> bool:
+    ours = [h for h in (part, *_holders(part).values()) if isinstance(h.forward, _Hook)]
+    for holder in ours:
+        del vars(holder)["forward"]
+    return bool(ours)
+
+
+def _holders(layer: nn.Module) -> dict[str, nn.Module]:
+    """The modules that stand for the functions that we have, by those functions' names."""
+    found = {}
+    for holder in vars(layer).get("_kernel_funcs", {}).values():
+        names = vars(sys.modules[type(holder).__module__])
+        found |= {name: holder for name in HOOKS if type(names.get(name)) is type(holder)}
+    return found
+
+
+def _lacks_hooks(layer: nn.Module) -> bool:
+    """Whether it would have them, had `kernels` been installed. Each such layer convolves."""
+    home = sys.modules.get(type(layer).__module__)
+    return (
+        type(layer).__module__.startswith("transformers.")
+        and inspect.isfunction(getattr(home, _CONVOLUTION, None))
+        and any(isinstance(c, nn.Conv1d) and c.groups == c.in_channels for c in layer.children())
+    )
+
+
+class _Hook:
+    """The `forward` of a module that stands for a function. It can be copied and pickled."""
+
+    def __init__(self, holder: nn.Module, name: str, siblings: tuple[str, ...] = ()) -> None:
+        self.holder, self.name, self.backend = holder, name, "auto"
+        # Packed sequences stay apart only if all of a layer's functions learn of them.
+        self.refuses_packed = "mamba_selective_scan" in siblings
+        self.shares_edges = name == _CONVOLUTION and any("delta" in other for other in siblings)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """What `kernels` runs under `torch.compile`. Stock's function keeps the graph whole."""
+        return type(self.holder).forward
+
+    @context.never_traced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(functools.partial(self.__func__, self.holder), *args, **kwargs)
+
+    def call(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.shares_edges and kwargs.get("cu_seq_lens_q") is not None:
+            kwargs["cu_seqlens"] = kwargs["cu_seq_lens_q"]
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if not (reason := self._objection(tensors, kwargs)):
+            try:
+                return HOOKS[self.name](*args, **kwargs)
+            except (Declined, ArgumentError) as refusal:
+                reason = str(refusal)
+        if self.backend == "cpu" and all(tensor.numel() for tensor in tensors):
+            raise CannotRun(f"the cpu back end cannot run {self.name}: {reason}")
+        choice.declined(self.name, reason)
+        return stock(*args, **kwargs)
+
+    def _objection(self, tensors: list[Tensor], keywords: dict[str, Any]) -> str | None:
+        if self.backend == "vendor":
+            return "it was asked for"
+        if self.refuses_packed and keywords.get("seq_idx") is not None:
+            return "transformers does not tell this model's scan where packed sequences begin"
+        if tensors and tensors[0].dtype is torch.float64:
+            return "stock rounds parts of it from float64 to float32"
+        return obstacle(tensors)
+
+
+class _RwkvForward(_Hook):
+    """The `forward` of an RWKV layer."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = type(self.holder).forward
+        if torch.compiler.is_compiling():
+            return forward(self.holder, *args, **kwargs)
+        names = forward.__globals__ | {_WKV: functools.partial(self.call, forward.__globals__[_WKV])}
+        parts = forward.__name__, forward.__defaults__, forward.__closure__
+        return types.FunctionType(forward.__code__, names, *parts)(self.holder, *args, **kwargs)
