@@ -14,14 +14,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from recurra.backends.interface import CannotRun
 from recurra.torch.execution import choice, context
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.libraries.interface import Asked, CannotReplace, loaded_class
-from recurra.torch.libraries.transformers_hooks import HOOKS, Declined, stands_for
-from recurra.torch.recurrences.running import obstacle
+from recurra.torch.libraries.transformers_hooks import HOOKS, Declined, reluctance, stands_for
 
 _RWKV, _WKV = "transformers.models.rwkv.modeling_rwkv.RwkvSelfAttention", "rwkv_linear_attention"
 _CONVOLUTION = "causal_conv1d_fn"
@@ -119,25 +118,29 @@ class _Hook:
     def call(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.shares_edges and kwargs.get("cu_seq_lens_q") is not None:
             kwargs["cu_seqlens"] = kwargs["cu_seq_lens_q"]
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not (reason := self._objection(tensors, kwargs)):
+        if not (reason := self._objection(args, kwargs)):
             try:
                 return HOOKS[self.name](*args, **kwargs)
-            except (Declined, ArgumentError) as refusal:
+            except (Declined, ArgumentError, CannotRun) as refusal:
                 reason = str(refusal)
-        if self.backend == "cpu" and all(tensor.numel() for tensor in tensors):
-            raise CannotRun(f"the cpu back end cannot run {self.name}: {reason}")
+        if self.backend == "cpu":
+            raise CannotRun(f"{self.name} is left to stock: {reason}")
         choice.declined(self.name, reason)
         return stock(*args, **kwargs)
 
-    def _objection(self, tensors: list[Tensor], keywords: dict[str, Any]) -> str | None:
+    def _objection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
         if self.backend == "vendor":
             return "it was asked for"
-        if self.refuses_packed and keywords.get("seq_idx") is not None:
-            return "transformers does not tell this model's scan where packed sequences begin"
-        if tensors and tensors[0].dtype is torch.float64:
+        if not args or not args[0].is_cpu:
+            return "the data is not on the CPU"
+        if not context.eager(args[:1]):
+            return "it is under a tracer or a transform, or on a subclass of Tensor"
+        if args[0].dtype is torch.float64:
             return "stock rounds parts of it from float64 to float32"
-        return obstacle(tensors)
+        is_packed = keywords.get("seq_idx") is not None or keywords.get("cu_seqlens") is not None
+        if is_packed and self.refuses_packed:
+            return "transformers does not tell this model's scan where packed sequences begin"
+        return None if is_packed or self.backend == "cpu" else reluctance(self.name, args)
 
 
 class _RwkvForward(_Hook):
@@ -147,6 +150,8 @@ class _RwkvForward(_Hook):
         forward = type(self.holder).forward
         if torch.compiler.is_compiling():
             return forward(self.holder, *args, **kwargs)
-        names = forward.__globals__ | {_WKV: functools.partial(self.call, forward.__globals__[_WKV])}
+        names = forward.__globals__ | {
+            _WKV: functools.partial(self.call, forward.__globals__[_WKV])
+        }
         parts = forward.__name__, forward.__defaults__, forward.__closure__
         return types.FunctionType(forward.__code__, names, *parts)(self.holder, *args, **kwargs)

@@ -17,6 +17,13 @@ from torch import Tensor
 
 from recurra.torch import recurrences
 
+# Each raises CannotRun where it would run a Python loop: stock's is then the one to run.
+_convolution, _selective_scan, _mamba2, _delta_rule, _rwkv4 = (
+    functools.partial(getattr(recurrences, name), backend="cpu")
+    for name in ("causal_convolution", "selective_scan", "mamba2", "gated_delta_rule", "rwkv4")
+)
+_LEAST_STATE, _LEAST_KEYS = 32768, 1536
+
 
 class Declined(Exception):
     """A call is left to the stock function. The message is the reason."""
@@ -25,11 +32,11 @@ class Declined(Exception):
 def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs):
     x = hidden_states.mT
     options = {"activation": _activation(activation), "reset": _starts(x, kwargs)}
-    return recurrences.causal_convolution(x, weight, bias, dilation=dilation, **options)[0].mT
+    return _convolution(x, weight, bias, dilation=dilation, **options)[0].mT
 
 
 def causal_conv1d_update(hidden_states, conv_state, weight, bias=None, activation=None):
-    y, state = recurrences.causal_convolution(
+    y, state = _convolution(
         hidden_states.mT, weight, bias, activation=_activation(activation), state=conv_state
     )
     conv_state.copy_(state)
@@ -55,7 +62,7 @@ def mamba_selective_scan(
     x = hidden_states.mT.to(functools.reduce(torch.promote_types, dtypes))
     options = {"dt_bias": delta_bias, "dt_softplus": delta_softplus, "reset": _starts(x, kwargs)}
     z = None if z is None else z.mT
-    y, state = recurrences.selective_scan(x, dt.mT, A, B.mT, C.mT, D, z=z, **options)
+    y, state = _selective_scan(x, dt.mT, A, B.mT, C.mT, D, z=z, **options)
     return (y.mT, state) if return_last_state else y.mT
 
 
@@ -64,7 +71,7 @@ def mamba_selective_state_update(
 ):
     x, dt, B, C, z = (t if t is None else t.unsqueeze(1) for t in (hidden_states, dt, B, C, z))
     _starts(x, kwargs, state)
-    y, new = recurrences.selective_scan(
+    y, new = _selective_scan(
         x, dt, A, B, C, D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, state=state
     )
     state.copy_(new)
@@ -89,7 +96,7 @@ def mamba2_chunk_scan(
     x, state = hidden_states.float(), initial_states
     options = {"dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
     reset = _starts(x, kwargs, state)
-    y, state = recurrences.mamba2(x, dt, A, B, C, D, state=state, reset=reset, **options)
+    y, state = _mamba2(x, dt, A, B, C, D, state=state, reset=reset, **options)
     return (y, state) if return_final_states else y
 
 
@@ -101,9 +108,7 @@ def mamba2_selective_state_update(
     x, dt, B, C = (t.unsqueeze(1) for t in (hidden_states, _for_each_head(dt, 2), B, C))
     A, D, dt_bias = (t if t is None else _for_each_head(t, 1) for t in (A, D, dt_bias))
     _starts(x, kwargs, state)
-    y, new = recurrences.mamba2(
-        x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=dt_softplus, state=state
-    )
+    y, new = _mamba2(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=dt_softplus, state=state)
     state.copy_(new)
     return y.squeeze(1)
 
@@ -136,14 +141,12 @@ def recurrent_delta_rule(
     **kwargs,
 ):
     options = {"state": initial_state, "reset": _starts(query, kwargs, initial_state)}
-    y, state = recurrences.gated_delta_rule(
-        query, key, value, g, beta, normalize=use_qk_l2norm_in_kernel, **options
-    )
+    y, state = _delta_rule(query, key, value, g, beta, normalize=use_qk_l2norm_in_kernel, **options)
     return y.to(query.dtype), state if output_final_state else None
 
 
 def rwkv_linear_attention(time_decay, time_first, key, value, state=None, return_state=False):
-    y, final = recurrences.rwkv4(key, value, time_decay, time_first, state=state)
+    y, final = _rwkv4(key, value, time_decay, time_first, state=state)
     return y.to(key.dtype), [*final] if return_state or state is not None else None
 
 
@@ -161,6 +164,17 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "recurrent_kimi_delta_attention": recurrent_delta_rule,
     "rwkv_linear_attention": rwkv_linear_attention,
 }
+
+
+def reluctance(name: str, args: tuple[Any, ...]) -> str | None:
+    """Why stock would be faster at a call, if it would. The sizes are where the two draw level."""
+    if name.endswith("state_update") and args[0].numel() < _LEAST_STATE:
+        return "one step of so small a state is too little work"
+    if name == "rwkv_linear_attention" and args[2].numel() < _LEAST_KEYS:
+        return "so few keys are too little work"
+    if name == "causal_conv1d_fn" and args[0].stride(1) > 1:
+        return "its input lies channel by channel, as PyTorch's convolution likes it"
+    return None
 
 
 def stands_for(name: str, stock: inspect.Signature) -> bool:

@@ -1,15 +1,18 @@
 """`Definition`: a step function with named axes, against which a call's tensors are checked."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from recurra.graph.nodes import Shape
 from recurra.graph.operations import Op
 from recurra.torch.execution.errors import ArgumentError
+
+Signature = tuple[tuple[Shape, torch.dtype, bool] | None, ...]  # the bool: it is on the CPU
+Sizes = tuple[tuple[str, int], ...]
 
 
 class Argument(NamedTuple):
@@ -25,6 +28,7 @@ class Shapes(NamedTuple):
     whole: tuple[Shape | None, ...]  # of each argument; None for an input or a parameter left out
     in_step: tuple[Shape | None, ...]  # the same for one step and row, with heads cut into groups
     y: Shape
+    dtype: torch.dtype  # of the work: float32, or float64 if any tensor is
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,27 +64,24 @@ def defined(
     return lambda step: Definition(step, tuple(arguments), initial, like)
 
 
-def checked_shapes(
-    definition: Definition, tensors: Sequence[Any], fixed: tuple[tuple[str, int], ...] = ()
-) -> Shapes:
-    """`fixed` has the lengths of the axes that no tensor may give."""
-    for argument, tensor in zip(definition.arguments, tensors, strict=True):
-        if isinstance(tensor, Tensor):
-            if not tensor.is_floating_point():
-                raise TypeError(f"{argument.name} must be floating-point, got {tensor.dtype}")
-        elif tensor is not None or not argument.is_optional:
-            raise TypeError(f"{argument.name} must be a tensor, got {type(tensor).__name__}")
-    shapes = tuple([None if tensor is None else tensor.shape for tensor in tensors])
+def signature_of(definition: Definition, tensors: Sequence[Any]) -> Signature:
+    """All that a call's checks and its plan depend on."""
     try:
-        return _shapes(definition, shapes, fixed)
-    except TypeError:  # a tracer's symbols cannot be hashed
-        return _shapes.__wrapped__(definition, shapes, fixed)
+        return tuple([t if t is None else (t.shape, t.dtype, t.is_cpu) for t in tensors])
+    except AttributeError:
+        pairs = zip(definition.arguments, tensors, strict=True)
+        name, odd = next((a.name, t) for a, t in pairs if not isinstance(t, Tensor | None))
+        raise TypeError(f"{name} must be a tensor, got {type(odd).__name__}") from None
 
 
-@functools.lru_cache(maxsize=1024)
-def _shapes(
-    definition: Definition, given: tuple[Shape | None, ...], fixed: tuple[tuple[str, int], ...]
-) -> Shapes:
+def checked_shapes(definition: Definition, signature: Signature, fixed: Sizes) -> Shapes:
+    """`fixed` has the lengths of the axes that no tensor may give."""
+    for argument, facts in zip(definition.arguments, signature, strict=True):
+        if facts is None and not argument.is_optional:
+            raise TypeError(f"{argument.name} must be a tensor, got None")
+        if facts and not facts[1].is_floating_point:
+            raise TypeError(f"{argument.name} must be floating-point, got {facts[1]}")
+    given = [facts and facts[0] for facts in signature]
     sizes, pairs = dict(fixed), list(zip(definition.arguments, given, strict=True))
     for (name, _, axes, _), shape in sorted(pairs, key=lambda pair: pair[0].op is Op.STATE):
         if shape is None:
@@ -101,4 +102,6 @@ def _shapes(
     in_step = tuple(
         axes and tuple(n for a in axes for n in cuts.get(a, (sizes[a],))) for axes in present
     )
-    return Shapes(sizes["batch"], sizes["steps"], whole, in_step, whole[definition.like] or ())
+    is_double = any(facts and facts[1] is torch.float64 for facts in signature)
+    y, dtype = whole[definition.like] or (), torch.float64 if is_double else torch.float32
+    return Shapes(sizes["batch"], sizes["steps"], whole, in_step, y, dtype)

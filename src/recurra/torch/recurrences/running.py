@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from recurra.backends.cpu import hardware
 from recurra.backends.dispatch.scan import scan_program
-from recurra.backends.interface import Explanation
-from recurra.backends.scan_interface import Sweep
-from recurra.base.limits import checked_choice
+from recurra.backends.interface import CannotRun, Explanation
+from recurra.backends.scan_interface import ScanProgram, Sweep
+from recurra.base.caching import cached_property
 from recurra.graph.axes import views
 from recurra.graph.axes.recurrence import Recurrence, leaf
 from recurra.graph.nodes import Shape
@@ -25,7 +25,14 @@ from recurra.torch.execution import choice, context, cpu
 from recurra.torch.execution.context import dtype_name
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.host import threads
-from recurra.torch.recurrences.definition import Definition, Shapes, checked_shapes
+from recurra.torch.recurrences.definition import (
+    Definition,
+    Shapes,
+    Signature,
+    Sizes,
+    checked_shapes,
+    signature_of,
+)
 from recurra.torch.scanning.call import scan
 from recurra.torch.scanning.function import run_recurrence
 from recurra.torch.scanning.recorder import Recorder
@@ -34,20 +41,7 @@ from recurra.torch.scanning.translation import CARRY, Translation, X, Y
 
 Options = tuple[Hashable, ...]
 Tensors = Sequence[Tensor | None]
-_machine_obstacle = functools.cache(hardware.obstacle)
-
-
-def obstacle(tensors: Tensors) -> str | None:
-    """Why a call on these tensors cannot go straight to machine code, if it cannot."""
-    if is_dynamo_compiling() or not context.eager(tensors):
-        return "it is under a tracer or a transform, or on a subclass of Tensor"
-    for tensor in tensors:
-        if tensor is not None:
-            if not tensor.is_cpu:
-                return f"the data is on {tensor.device}"
-            if tensor.layout is not torch.strided or not tensor.numel():
-                return "a tensor is empty or sparse"
-    return _machine_obstacle()
+_OUTPUT = f"{Y}0"
 
 
 def run(
@@ -56,51 +50,120 @@ def run(
     options: Options,
     reset: Tensor | None,
     backend: str,
-    fixed: tuple[tuple[str, int], ...] = (),
+    fixed: Sizes = (),
 ) -> list[Tensor]:
     """The output and the final states. `tensors` are unchecked, and in the step's order."""
-    checked_choice("backend", backend, ("auto", "cpu", "loop"))
-    shapes = checked_shapes(definition, tensors, fixed)
+    signature = signature_of(definition, tensors)
+    is_eager = not is_dynamo_compiling() and context.eager([*tensors, reset])
+    if is_eager and backend in ("auto", "cpu"):
+        call = _planned(definition, signature, options, reset is not None, fixed)
+        if not call.obstacle and (reset is None or reset.is_cpu):
+            return call.run(tensors, reset)
+        if backend == "cpu":
+            reason = call.obstacle or "reset is on another device"
+            raise CannotRun(f"the cpu back end cannot run {definition.step.__name__}: {reason}")
+    shapes = checked_shapes(definition, signature, fixed)
+    ready = _converted(definition, shapes, tensors, reset)
+    y, *states = _scanned(definition, shapes, ready, options, reset, backend)
+    return [y.to(tensors[definition.like].dtype), *states]
+
+
+class _Call:
+    """What all calls with one signature share."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        signature: Signature,
+        options: Options,
+        has_reset: bool,
+        fixed: Sizes,
+    ) -> None:
+        self.definition = definition
+        self.shapes = shapes = checked_shapes(definition, signature, fixed)
+        on_cpu = all(facts[2] for facts in signature if facts)
+        self.obstacle = hardware.obstacle() if on_cpu else "the data is not on the CPU"
+        self.is_empty = any(0 in shape for shape in shapes.whole if shape)
+        self.options, self.sweep = options, Sweep(shapes.steps, shapes.batch)
+        if self.obstacle or self.is_empty:
+            return
+        self.recurrence = _translated(definition, shapes.in_step, options, has_reset, shapes.dtype)
+        leaves = self.recurrence.leaves
+        self.leaves = [
+            (k, name, leaves[name])
+            for k, name in enumerate(_leaf_names(definition))
+            if name in leaves
+        ]
+        self.states = [
+            (f"{CARRY}{k}", shapes.whole[k] or ()) for k in range(len(definition.initial))
+        ]
+
+    @cached_property
+    def program(self) -> ScanProgram:
+        dtype, one_step = dtype_name(self.shapes.dtype), self.shapes.steps == 1
+        return scan_program(self.recurrence, dtype, one_step=one_step)
+
+    @context.never_traced
+    def run(self, given: Sequence[Any], reset: Tensor | None) -> list[Tensor]:
+        definition, shapes = self.definition, self.shapes
+        tensors = _converted(definition, shapes, given, reset)
+        if self.is_empty:
+            results = _scanned(definition, shapes, tensors, self.options, reset, "loop")
+        else:
+            tensors.append(None if reset is None else reset.to(shapes.dtype))
+            trains = torch.is_grad_enabled() and any(
+                t.requires_grad for t in given if t is not None
+            )
+            results = self._train(tensors) if trains else self._infer(tensors)
+        if (explanations := choice.listener.get()) is not None:
+            reason = f"it compiles {definition.step.__name__} as a step with axes"
+            explanations.append(Explanation("cpu", reason, "standard", "it goes step by step", {}))
+        if (dtype := given[definition.like].dtype) is not shapes.dtype:
+            results[0] = results[0].to(dtype)
+        return results
+
+    def _infer(self, tensors: Sequence[Any]) -> list[Tensor]:
+        """Shapes are changed in NumPy, which takes a fraction of PyTorch's time."""
+        steps, rows, *_ = self.sweep
+        arrays = {}
+        for k, name, node in self.leaves:
+            if node.op is Op.INPUT:
+                tensor = _with_dense_steps(tensors[k]) if steps > 1 else tensors[k]
+                arrays[name] = cpu.readable(name, tensor).reshape(rows, steps, -1).swapaxes(0, 1)
+            else:
+                shape = (rows, -1) if node.op is Op.STATE else -1
+                arrays[name] = cpu.readable(name, tensors[k]).reshape(shape)
+        found, _ = self.program.forward(self.sweep, arrays, threads())
+        y = found[_OUTPUT].swapaxes(0, 1).reshape(self.shapes.y)
+        return [*map(torch.from_numpy, [y, *(found[n].reshape(shape) for n, shape in self.states)])]
+
+    def _train(self, tensors: Sequence[Any]) -> list[Tensor]:
+        leaves = {}
+        for k, name, node in self.leaves:
+            if node.op is Op.INPUT:
+                leaves[name] = _with_dense_steps(tensors[k]).transpose(0, 1)
+            else:  # callers overwrite a cache with the final state, before the backward pass
+                leaves[name] = tensors[k].clone() if node.op is Op.STATE else tensors[k]
+        found = run_recurrence(self.recurrence, dtype_name(self.shapes.dtype), self.sweep, leaves)
+        y = found[_OUTPUT].transpose(0, 1).view(self.shapes.y)
+        return [y, *(found[name].view(shape) for name, shape in self.states)]
+
+
+_planned = functools.lru_cache(maxsize=1024)(_Call)
+
+
+def _converted(
+    definition: Definition, shapes: Shapes, tensors: Sequence[Any], reset: Tensor | None
+) -> list[Tensor | None]:
+    """In the dtype of the work, and with the states that were left out. It checks `reset` too."""
     if reset is not None:
         _check_reset(reset, shapes)
-    if backend != "loop" and not obstacle([*tensors, reset]):
-        return run_compiled(definition, shapes, tensors, options, reset)
-    like, ready = tensors[definition.like], _converted(definition, shapes, tensors)
-    y, *states = _scanned(definition, shapes, ready, options, reset, backend)
-    return [y.to(like.dtype), *states]
-
-
-@context.never_traced
-def run_compiled(
-    definition: Definition, shapes: Shapes, tensors: Tensors, options: Options, reset: Tensor | None
-) -> list[Tensor]:
-    """As `run`, for checked tensors with no `obstacle`."""
-    like, ready = tensors[definition.like], _converted(definition, shapes, tensors)
-    assert like is not None and ready[0] is not None
-    dtype, count = ready[0].dtype, len(definition.initial)
-    recurrence = _translated(definition, shapes.in_step, options, reset is not None, dtype)
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in ready)
-    leaves = {}
-    for name, tensor in zip(
-        _leaf_names(definition), [*ready, None if reset is None else reset.to(dtype)], strict=True
-    ):
-        if tensor is None or (node := recurrence.leaves.get(name)) is None:
-            continue
-        if node.op is Op.INPUT:
-            tensor = _with_dense_steps(tensor).transpose(0, 1)
-        # Callers overwrite a cache with the final state, before the backward pass.
-        leaves[name] = tensor.clone() if trains and node.op is Op.STATE else tensor
-    sweep = Sweep(shapes.steps, shapes.batch)
-    if trains or shapes.steps > 1:
-        found = run_recurrence(recurrence, dtype_name(dtype), sweep, leaves)
-    else:
-        found = _one_step(recurrence, dtype_name(dtype), sweep, leaves)
-    if (explanations := choice.listener.get()) is not None:
-        reason = f"it compiles {definition.step.__name__} as a step with axes"
-        explanations.append(Explanation("cpu", reason, "standard", "it goes step by step", {}))
-    y = found[f"{Y}0"].transpose(0, 1).view(shapes.y)
-    states = [found[f"{CARRY}{k}"].view(shapes.whole[k] or ()) for k in range(count)]
-    return [y if like.dtype is dtype else y.to(like.dtype), *states]
+    dtype, like = shapes.dtype, tensors[definition.like]
+    ready = [t if t is None or t.dtype is dtype else t.to(dtype) for t in tensors]
+    for k, number in enumerate(definition.initial):
+        if ready[k] is None:
+            ready[k] = like.new_full(shapes.whole[k], number, dtype=dtype)
+    return ready
 
 
 def _check_reset(reset: Tensor, shapes: Shapes) -> None:
@@ -112,34 +175,11 @@ def _check_reset(reset: Tensor, shapes: Shapes) -> None:
         raise ArgumentError(f"reset has shape {tuple(reset.shape)}; expected {expected}")
 
 
-def _converted(definition: Definition, shapes: Shapes, tensors: Tensors) -> list[Tensor | None]:
-    """All in float32, or in float64 if any is. States that were left out have their first value."""
-    is_double = any(t is not None and t.dtype is torch.float64 for t in tensors)
-    dtype, like = torch.float64 if is_double else torch.float32, tensors[definition.like]
-    ready = [t if t is None or t.dtype is dtype else t.to(dtype) for t in tensors]
-    for k, number in enumerate(definition.initial):
-        if ready[k] is None and like is not None:
-            ready[k] = like.new_full(shapes.whole[k] or (), number, dtype=dtype)
-    return ready
-
-
 def _with_dense_steps(tensor: Tensor) -> Tensor:
     """A back end would copy a transposed input too, but PyTorch does so faster, and on threads."""
-    if tensor.stride(-1) <= 1 or tensor.shape[1] == 1:
+    if tensor.layout is not torch.strided or tensor.stride(-1) <= 1:
         return tensor
     return tensor[0].contiguous()[None] if len(tensor) == 1 else tensor.contiguous()
-
-
-def _one_step(
-    recurrence: Recurrence, dtype: str, sweep: Sweep, tensors: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    leading = {Op.INPUT: (1, sweep.rows), Op.STATE: (sweep.rows,), Op.VECTOR: ()}
-    arrays = {
-        name: cpu.readable(name, tensors[name]).reshape(*leading[node.op], node.width)
-        for name, node in recurrence.leaves.items()
-    }
-    found, _ = scan_program(recurrence, dtype, one_step=True).forward(sweep, arrays, threads())
-    return {name: torch.from_numpy(array) for name, array in found.items()}
 
 
 def _step(
@@ -154,7 +194,6 @@ def _step(
     return definition.step(*states, *tensors[len(states) :], *options)
 
 
-@functools.cache
 def _leaf_names(definition: Definition) -> list[str]:
     """For each argument, and then for the reset."""
     count, total = len(definition.initial), len(definition.arguments)
