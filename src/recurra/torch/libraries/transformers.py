@@ -23,7 +23,7 @@ from recurra.torch.libraries.interface import Asked, CannotReplace, loaded_class
 from recurra.torch.libraries.transformers_hooks import HOOKS, Declined, reluctance, stands_for
 
 _RWKV, _WKV = "transformers.models.rwkv.modeling_rwkv.RwkvSelfAttention", "rwkv_linear_attention"
-_CONVOLUTION = "causal_conv1d_fn"
+_CONVOLUTION, _DELTA = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 _BACKENDS, _ALGORITHMS = (None, "auto", "cpu", "vendor"), (None, "auto", "standard")
 
 
@@ -101,10 +101,7 @@ class _Hook:
     """The `forward` of a module that stands for a function. It can be copied and pickled."""
 
     def __init__(self, holder: nn.Module, name: str, siblings: tuple[str, ...] = ()) -> None:
-        self.holder, self.name, self.backend = holder, name, "auto"
-        # Packed sequences stay apart only if all of a layer's functions learn of them.
-        self.refuses_packed = "mamba_selective_scan" in siblings
-        self.shares_edges = name == _CONVOLUTION and any("delta" in other for other in siblings)
+        self.holder, self.name, self.siblings, self.backend = holder, name, siblings, "auto"
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -116,7 +113,8 @@ class _Hook:
         return self.call(functools.partial(self.__func__, self.holder), *args, **kwargs)
 
     def call(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.shares_edges and kwargs.get("cu_seq_lens_q") is not None:
+        # The gated delta rule is given these as cu_seqlens. The convolution needs them as well.
+        if kwargs.get("cu_seq_lens_q") is not None and (_DELTA in self.siblings or self._is_alone):
             kwargs["cu_seqlens"] = kwargs["cu_seq_lens_q"]
         if not (reason := self._objection(args, kwargs)):
             try:
@@ -137,10 +135,18 @@ class _Hook:
             return "it is under a tracer or a transform, or on a subclass of Tensor"
         if args[0].dtype is torch.float64:
             return "stock rounds parts of it from float64 to float32"
-        is_packed = keywords.get("seq_idx") is not None or keywords.get("cu_seqlens") is not None
-        if is_packed and self.refuses_packed:
-            return "transformers does not tell this model's scan where packed sequences begin"
-        return None if is_packed or self.backend == "cpu" else reluctance(self.name, args)
+        if keywords.get("seq_idx") is not None:
+            is_told = "mamba_selective_scan" not in self.siblings
+        elif keywords.get("cu_seqlens") is not None:
+            is_told = not self._is_alone
+        else:
+            return None if self.backend == "cpu" else reluctance(self.name, args)
+        return None if is_told else "the rest of its layer would mix the packed sequences"
+
+    @property
+    def _is_alone(self) -> bool:
+        """Qwen4's n-gram layers have one hook, and keep sequences apart only by `seq_idx`."""
+        return self.siblings == (_CONVOLUTION,)
 
 
 class _RwkvForward(_Hook):
