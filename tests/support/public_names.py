@@ -28,6 +28,7 @@ MODULES = [
     "recurra.precision",
     "recurra.export",
     "recurra.torch",
+    "recurra.torch.recurrences",
     "recurra.onnx",
     "recurra.onnx.backend",
 ]

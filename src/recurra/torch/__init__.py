@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from recurra.torch import recurrences
 from recurra.torch.cells import GRUCell, LSTMCell, RNNCell
 from recurra.torch.dispatcher import disable, enable
 from recurra.torch.execution.choice import explain
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "gru",
     "lstm",
+    "recurrences",
     "restore",
     "rnn_relu",
     "rnn_tanh",

@@ -19,6 +19,7 @@ def accelerate(model: Model, *, backend: str | None = None, algorithm: str | Non
     """Makes every recurrent layer and cell in `model` run on Recurra, in place.
 
     `model` is a module of torch.nn, a Keras model or layer, or an algorithm of Stable-Baselines3.
+    In a model of transformers, the recurrent layers are Mamba's, the delta rules' and RWKV's.
     A `backend` or an `algorithm` is set on all of Recurra's layers in it, earlier ones included.
     """
     forced("auto" if backend is None else backend, "auto" if algorithm is None else algorithm)
@@ -28,8 +29,8 @@ def accelerate(model: Model, *, backend: str | None = None, algorithm: str | Non
         kinds = list(dict.fromkeys(type(part).__name__ for _, part in parts[1:]))
         held = ", ".join(kinds[:_MOST_NAMED] + ["..."] * (len(kinds) > _MOST_NAMED))
         logger.warning(
-            "accelerate: found no recurrent layer or cell of torch.nn in %s, nor any of Keras; it "
-            "holds %s. recurra.torch.enable() reaches layers that are made later, or are inside "
+            "accelerate: found no recurrent layer or cell of torch.nn in %s, nor any of Keras or "
+            "transformers; it holds %s. recurra.torch.enable() reaches layers that are made later, or are inside "
             "TorchScript or an exported graph, and calls of torch.lstm and its kin. A loop over "
             "a cell of your own can become a recurra.torch.Recurrent",
             type(model).__name__,

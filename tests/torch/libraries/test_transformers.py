@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from language_models import MODELS, VOCABULARY, tiny
+from tiny_transformers import MODELS, VOCABULARY, tiny
 from processes import run_python
 from recurra import CannotRun
 from recurra.torch import accelerate, explain, restore
@@ -271,7 +271,7 @@ def test_without_the_kernels_package_it_names_the_extra():
         import sys, recurra.torch
         assert "transformers" not in sys.modules
         sys.modules["kernels"] = None
-        from language_models import tiny
+        from tiny_transformers import tiny
         recurra.torch.accelerate(tiny("qwen3_5"))
         """
     )
