@@ -164,7 +164,7 @@ def mamba_loop(x, dt, A, B, C, D, z):
 
 
 def attention_loop(q, k, v, g, beta=None):
-    """Mamba-2's recurrence, or with `beta` the gated delta rule. The state is [heads, key, value]."""
+    """Mamba-2's recurrence, or with `beta` the gated delta rule, for one row."""
     S, ys = v.new_zeros(v.shape[2], k.shape[3], v.shape[3]), []
     decays = g.exp().reshape(*v.shape[1:3], -1, 1).unbind()
     rates = [None] * len(decays) if beta is None else beta[0, ..., None, None].unbind()
@@ -185,7 +185,7 @@ def linear_attention(q, k, v, g, beta=None):
     feed = {name: t.detach().flatten(2).contiguous().numpy() for name, t in given.items()}
     options = {"update_rule": "gated" if beta is None else "gated_delta", "scale": 1.0}
     options |= {"q_num_heads": q.shape[2], "kv_num_heads": v.shape[2], "domain": "com.microsoft"}
-    names = [*feed][:3] + [""] + [*feed][3:]
+    names = ["q", "k", "v", "", *[*feed][3:]]
     node = helper.make_node("LinearAttention", names, ["y", "state"], **options)
     ports = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in part]
@@ -259,7 +259,9 @@ def kernel_rows(rounds, clock):
         forward = milliseconds(lambda: ours(*tensors), lambda: loop(*tensors), *peers)
         leaves = [tensor.requires_grad_() for tensor in short[1]]
         dy = torch.randn_like(ours(*leaves))
-        training = [lambda f=f: torch.autograd.grad(f(*leaves), leaves, dy)[0] for f in (ours, loop)]
+        training = [
+            lambda f=f: torch.autograd.grad(f(*leaves), leaves, dy)[0] for f in (ours, loop)
+        ]
         return [name, *forward, *["-"] * (not peers), *milliseconds(*training)]
 
     return map(row, kernels(PREFILL), kernels(TRAINED))

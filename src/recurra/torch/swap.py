@@ -30,9 +30,9 @@ def accelerate(model: Model, *, backend: str | None = None, algorithm: str | Non
         held = ", ".join(kinds[:_MOST_NAMED] + ["..."] * (len(kinds) > _MOST_NAMED))
         logger.warning(
             "accelerate: found no recurrent layer or cell of torch.nn in %s, nor any of Keras or "
-            "transformers; it holds %s. recurra.torch.enable() reaches layers that are made later, or are inside "
-            "TorchScript or an exported graph, and calls of torch.lstm and its kin. A loop over "
-            "a cell of your own can become a recurra.torch.Recurrent",
+            "transformers; it holds %s. recurra.torch.enable() reaches layers that are made later, "
+            "or are inside TorchScript or an exported graph, and calls of torch.lstm and its kin. "
+            "A loop over a cell of your own can become a recurra.torch.Recurrent",
             type(model).__name__,
             held or "no other module",
         )

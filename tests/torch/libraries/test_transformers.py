@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tiny_transformers import MODELS, VOCABULARY, tiny
 from processes import run_python
 from recurra import CannotRun
 from recurra.torch import accelerate, explain, restore
+from tiny_transformers import MODELS, VOCABULARY, tiny
 
 pytestmark = pytest.mark.slow
 

@@ -2,8 +2,8 @@
 
 Its layers call module-level functions. With the `kernels` package, a layer keeps a small module for
 each in `_kernel_funcs`, whose `forward` runs in the function's place; we set that on the instance,
-as `kernels.kernelize` does. That call itself would also reset the model's other kernels. RWKV has no
-such hook, so its layer runs its own `forward` with our function among the globals.
+as `kernels.kernelize` does. That call itself would also reset the model's other kernels. RWKV has
+no such hook, so its layer runs its own `forward` with our function among the globals.
 """
 
 import functools
@@ -80,9 +80,9 @@ def restore(part: nn.Module) -> bool:
 
 def _holders(layer: nn.Module) -> dict[str, nn.Module]:
     """The modules that stand for the functions that we have, by those functions' names."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for holder in vars(layer).get("_kernel_funcs", {}).values():
-        names = vars(sys.modules[type(holder).__module__])
+        names = getattr(sys.modules.get(type(holder).__module__), "__dict__", {})
         found |= {name: holder for name in HOOKS if type(names.get(name)) is type(holder)}
     return found
 

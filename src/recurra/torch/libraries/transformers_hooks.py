@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """transformers' recurrent functions in terms of ours, with their arguments, layouts and dtypes.
 
 Each has just the parameters of the function that it stands for. `chunk_size`, `use_mambapy` and
@@ -9,7 +8,7 @@ model passes along, stock reads `seq_idx` and `cu_seqlens`, to refuse them, and 
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,13 +28,26 @@ class Declined(Exception):
     """A call is left to the stock function. The message is the reason."""
 
 
-def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs):
+def causal_conv1d_fn(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **kwargs: Any,
+) -> Any:
     x = hidden_states.mT
     options = {"activation": _activation(activation), "reset": _starts(x, kwargs)}
     return _convolution(x, weight, bias, dilation=dilation, **options)[0].mT
 
 
-def causal_conv1d_update(hidden_states, conv_state, weight, bias=None, activation=None):
+def causal_conv1d_update(
+    hidden_states: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Any:
     y, state = _convolution(
         hidden_states.mT, weight, bias, activation=_activation(activation), state=conv_state
     )
@@ -44,20 +56,20 @@ def causal_conv1d_update(hidden_states, conv_state, weight, bias=None, activatio
 
 
 def mamba_selective_scan(
-    hidden_states,
-    dt,
-    A,
-    B,
-    C,
-    D=None,
-    z=None,
-    delta_bias=None,
-    delta_softplus=False,
-    return_last_state=False,
-    use_mambapy=False,
-    use_associative_scan=False,
-    **kwargs,
-):
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    use_mambapy: bool = False,
+    use_associative_scan: bool = False,
+    **kwargs: Any,
+) -> Any:
     dtypes = [tensor.dtype for tensor in (hidden_states, D, z) if tensor is not None]
     x = hidden_states.mT.to(functools.reduce(torch.promote_types, dtypes))
     options = {"dt_bias": delta_bias, "dt_softplus": delta_softplus, "reset": _starts(x, kwargs)}
@@ -67,9 +79,20 @@ def mamba_selective_scan(
 
 
 def mamba_selective_state_update(
-    state, hidden_states, dt, A, B, C, D=None, dt_bias=None, dt_softplus=False, z=None, **kwargs
-):
-    x, dt, B, C, z = (t if t is None else t.unsqueeze(1) for t in (hidden_states, dt, B, C, z))
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    x, dt, B, C = (t.unsqueeze(1) for t in (hidden_states, dt, B, C))
+    z = None if z is None else z.unsqueeze(1)
     _starts(x, kwargs, state)
     y, new = _selective_scan(
         x, dt, A, B, C, D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, state=state
@@ -79,20 +102,20 @@ def mamba_selective_state_update(
 
 
 def mamba2_chunk_scan(
-    hidden_states,
-    dt,
-    A,
-    B,
-    C,
-    chunk_size,
-    D=None,
-    dt_bias=None,
-    initial_states=None,
-    dt_softplus=False,
-    dt_limit=(0.0, math.inf),
-    return_final_states=False,
-    **kwargs,
-):
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    **kwargs: Any,
+) -> Any:
     x, state = hidden_states.float(), initial_states
     options = {"dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
     reset = _starts(x, kwargs, state)
@@ -101,12 +124,23 @@ def mamba2_chunk_scan(
 
 
 def mamba2_selective_state_update(
-    state, hidden_states, dt, A, B, C, D=None, dt_bias=None, dt_softplus=False, z=None, **kwargs
-):
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
     if z is not None:
         raise Declined("it is given a gate z")
     x, dt, B, C = (t.unsqueeze(1) for t in (hidden_states, _for_each_head(dt, 2), B, C))
-    A, D, dt_bias = (t if t is None else _for_each_head(t, 1) for t in (A, D, dt_bias))
+    A = _for_each_head(A, 1)
+    D, dt_bias = (None if t is None else _for_each_head(t, 1) for t in (D, dt_bias))
     _starts(x, kwargs, state)
     y, new = _mamba2(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=dt_softplus, state=state)
     state.copy_(new)
@@ -114,38 +148,45 @@ def mamba2_selective_state_update(
 
 
 def chunk_delta_rule(
-    query,
-    key,
-    value,
-    g,
-    beta,
-    chunk_size=64,
-    initial_state=None,
-    output_final_state=False,
-    use_qk_l2norm_in_kernel=False,
-    **kwargs,
-):
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    chunk_size: int = 64,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **kwargs: Any,
+) -> Any:
     options = initial_state, output_final_state, use_qk_l2norm_in_kernel
     return recurrent_delta_rule(query, key, value, g, beta, *options, **kwargs)
 
 
 def recurrent_delta_rule(
-    query,
-    key,
-    value,
-    g,
-    beta,
-    initial_state=None,
-    output_final_state=False,
-    use_qk_l2norm_in_kernel=False,
-    **kwargs,
-):
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **kwargs: Any,
+) -> Any:
     options = {"state": initial_state, "reset": _starts(query, kwargs, initial_state)}
     y, state = _delta_rule(query, key, value, g, beta, normalize=use_qk_l2norm_in_kernel, **options)
     return y.to(query.dtype), state if output_final_state else None
 
 
-def rwkv_linear_attention(time_decay, time_first, key, value, state=None, return_state=False):
+def rwkv_linear_attention(
+    time_decay: Tensor,
+    time_first: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Sequence[Tensor] | None = None,
+    return_state: bool = False,
+) -> Any:
     y, final = _rwkv4(key, value, time_decay, time_first, state=state)
     return y.to(key.dtype), [*final] if return_state or state is not None else None
 
@@ -195,15 +236,16 @@ def _activation(name: str | None) -> str | None:
 def _for_each_head(tensor: Tensor, axes: int) -> Tensor:
     """Undoes the expansion of a head's number along all but the first `axes` axes."""
     shape, strides = tensor.shape, tensor.stride()
-    if any(stride and n > 1 for n, stride in zip(shape[axes:], strides[axes:], strict=True)):
+    if len(shape) - axes not in (1, 2) or any(
+        stride and n > 1 for n, stride in zip(shape[axes:], strides[axes:], strict=True)
+    ):
         raise Declined("its dt, A or D varies within a head")
-    return tensor[(..., *[0] * (len(shape) - axes))]
+    return tensor[..., 0] if len(shape) == axes + 1 else tensor[..., 0, 0]
 
 
 def _starts(x: Tensor, keywords: dict[str, Any], state: Tensor | None = None) -> Tensor | None:
     """Where each of the packed sequences in `x`, which is `[batch, steps, ...]`, begins."""
-    numbers, edges = keywords.get("seq_idx"), keywords.get("cu_seqlens")
-    if numbers is None and edges is None:
+    if (numbers := keywords.get("seq_idx")) is None and keywords.get("cu_seqlens") is None:
         return None
     starts = torch.zeros(x.shape[:2], dtype=torch.bool)
     if state is not None:
@@ -213,7 +255,7 @@ def _starts(x: Tensor, keywords: dict[str, Any], state: Tensor | None = None) ->
             raise Declined(f"its seq_idx is not of shape {tuple(starts.shape)}")
         starts[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
         return starts
-    steps = starts.shape[1]
+    steps, edges = starts.shape[1], keywords["cu_seqlens"]
     if len(x) > 1 or edges.ndim != 1 or edges[[0, -1]].tolist() != [0, steps]:
         raise Declined(f"its cu_seqlens does not divide one row of {steps} steps")
     if (edges.diff() < 0).any():

@@ -130,8 +130,8 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """`S *= exp(g)`, `S += beta * outer(k, v - k @ S)`, and `y = q @ S / sqrt(key)`.
 
-    `q` and `k` are `[batch, steps, groups, key]`, and `normalize` scales them to unit length. `v` is
-    `[batch, steps, heads, value]`, `beta` `[batch, steps, heads]`, and the state `[batch, heads,
+    `q` and `k` are `[batch, steps, groups, key]`, and `normalize` scales them to unit length. `v`
+    is `[batch, steps, heads, value]`, `beta` `[batch, steps, heads]`, and the state `[batch, heads,
     key, value]`. `g` is like `beta`; with one more axis, `key`, this is Kimi delta attention (KDA).
     """
     step = steps.kda if isinstance(g, Tensor) and g.ndim > 3 else steps.gated_delta_rule
@@ -193,7 +193,7 @@ def mlstm(
 ) -> tuple[Tensor, Triple]:
     """xLSTM's matrix memory, with an input gate `exp(i)` and a forget gate `sigmoid(f)`.
 
-    `q` and `k` are `[batch, steps, heads, key]`, `v` `[batch, steps, heads, value]`, and `i` and `f`
+    `q` and `k` are `[batch, steps, heads, key]`, `v` `[batch, steps, heads, value]`, and the gates
     `[batch, steps, heads]`. The state is the memory `[batch, heads, key, value]`, the normaliser
     `[batch, heads, key]` and the logarithm of their common scale, `[batch, heads]`.
     """

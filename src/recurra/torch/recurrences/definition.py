@@ -97,11 +97,16 @@ def checked_shapes(definition: Definition, signature: Signature, fixed: Sizes) -
         if not groups or heads % groups:
             raise ArgumentError(f"{heads} heads cannot be divided among {groups} groups")
         cuts |= {"heads": (groups, heads // groups), "groups": (groups, 1)}
-    present = [a.axes if shape is not None or a.op is Op.STATE else None for a, shape in pairs]
-    whole = tuple(axes and tuple(sizes[a] for a in axes) for axes in present)
-    in_step = tuple(
-        axes and tuple(n for a in axes for n in cuts.get(a, (sizes[a],))) for axes in present
-    )
+
+    def each_shape(cuts: dict[str, Shape]) -> tuple[Shape | None, ...]:
+        return tuple(
+            tuple(n for axis in argument.axes for n in cuts.get(axis, (sizes[axis],)))
+            if shape is not None or argument.op is Op.STATE
+            else None
+            for argument, shape in pairs
+        )
+
+    whole, in_step = each_shape({}), each_shape(cuts)
     is_double = any(facts and facts[1] is torch.float64 for facts in signature)
     y, dtype = whole[definition.like] or (), torch.float64 if is_double else torch.float32
     return Shapes(sizes["batch"], sizes["steps"], whole, in_step, y, dtype)

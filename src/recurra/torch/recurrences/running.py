@@ -200,10 +200,6 @@ def _leaf_names(definition: Definition) -> list[str]:
     return [f"{CARRY}{k}" if k < count else f"{X}{k - count}" for k in range(total + 1)]
 
 
-class _Inliner(Recorder):
-    inlines = True  # the numbers in these steps never change
-
-
 @functools.lru_cache(maxsize=256)
 def _translated(
     definition: Definition,
@@ -213,7 +209,8 @@ def _translated(
     dtype: torch.dtype,
 ) -> Recurrence:
     """Records the step for one row. Parameters are recorded as inputs, and then made shared."""
-    recorder, count = _Inliner(training=False), len(definition.initial)
+    recorder, count = Recorder(training=False), len(definition.initial)
+    recorder.inlines = True  # the numbers in these steps never change
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         tensors = [torch.ones(shape or (), dtype=dtype, device="cpu") for shape in shapes]
         reset = torch.zeros((), dtype=torch.bool, device="cpu")
