@@ -267,6 +267,7 @@ def test_a_transform_or_another_device_runs_the_loop_and_says_so():
         ("mamba", {"C": None}, TypeError, "C must be a tensor, got None"),
         ("mamba", {"x": np.ones((2, 7, 11))}, TypeError, "x must be a tensor, got ndarray"),
         ("mamba", {"D": torch.ones(11).long()}, TypeError, "D must be floating-point"),
+        ("mamba", {"D": torch.ones(11).to_sparse()}, TypeError, "D has layout torch.sparse_coo"),
         ("mamba", {"reset": torch.ones(2, 7)}, TypeError, "reset must be a tensor of booleans"),
         ("mamba", {"reset": [True]}, TypeError, "reset must be a tensor of booleans, got list"),
         ("mamba", {"reset": torch.ones(7, 2).bool()}, ValueError, r"reset has shape \(7, 2\)"),

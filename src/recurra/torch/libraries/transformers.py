@@ -83,7 +83,7 @@ def _holders(layer: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for holder in vars(layer).get("_kernel_funcs", {}).values():
         names = getattr(sys.modules.get(type(holder).__module__), "__dict__", {})
-        found |= {name: holder for name in HOOKS if type(names.get(name)) is type(holder)}
+        found |= dict.fromkeys([n for n in HOOKS if type(names.get(n)) is type(holder)], holder)
     return found
 
 

@@ -11,7 +11,7 @@ from recurra.graph.nodes import Shape
 from recurra.graph.operations import Op
 from recurra.torch.execution.errors import ArgumentError
 
-Signature = tuple[tuple[Shape, torch.dtype, bool] | None, ...]  # the bool: it is on the CPU
+Signature = tuple[tuple[Shape, torch.dtype, bool, torch.layout] | None, ...]  # bool: is_cpu
 Sizes = tuple[tuple[str, int], ...]
 
 
@@ -67,7 +67,7 @@ def defined(
 def signature_of(definition: Definition, tensors: Sequence[Any]) -> Signature:
     """All that a call's checks and its plan depend on."""
     try:
-        return tuple([t if t is None else (t.shape, t.dtype, t.is_cpu) for t in tensors])
+        return tuple([t if t is None else (t.shape, t.dtype, t.is_cpu, t.layout) for t in tensors])
     except AttributeError:
         pairs = zip(definition.arguments, tensors, strict=True)
         name, odd = next((a.name, t) for a, t in pairs if not isinstance(t, Tensor | None))
@@ -81,6 +81,8 @@ def checked_shapes(definition: Definition, signature: Signature, fixed: Sizes) -
             raise TypeError(f"{argument.name} must be a tensor, got None")
         if facts and not facts[1].is_floating_point:
             raise TypeError(f"{argument.name} must be floating-point, got {facts[1]}")
+        if facts and facts[3] is not torch.strided:
+            raise TypeError(f"{argument.name} has layout {facts[3]}; expected a dense tensor")
     given = [facts and facts[0] for facts in signature]
     sizes, pairs = dict(fixed), list(zip(definition.arguments, given, strict=True))
     for (name, _, axes, _), shape in sorted(pairs, key=lambda pair: pair[0].op is Op.STATE):

@@ -177,7 +177,7 @@ def _check_reset(reset: Tensor, shapes: Shapes) -> None:
 
 def _with_dense_steps(tensor: Tensor) -> Tensor:
     """A back end would copy a transposed input too, but PyTorch does so faster, and on threads."""
-    if tensor.layout is not torch.strided or tensor.stride(-1) <= 1:
+    if tensor.stride(-1) <= 1:
         return tensor
     return tensor[0].contiguous()[None] if len(tensor) == 1 else tensor.contiguous()
 
