@@ -258,6 +258,18 @@ def test_a_transform_or_another_device_runs_the_loop_and_says_so():
     assert_close(got, torch.autograd.grad(case()[0].sum(), x))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["convolution", "mlstm"])
+def test_torch_compile_keeps_the_kernels_unless_it_must_make_one_graph(name):
+    case = Case(name)
+    function = getattr(recurrences, case.oracle.__name__)
+    for fullgraph, expected in (False, ["cpu"]), (True, []):
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+        case.check(compiled(**case.tensors, **case.options)[0])
+        assert [e.backend for e in explain(compiled, **case.tensors, **case.options)] == expected
+
+
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [

@@ -21,7 +21,7 @@ from recurra.graph.axes import views
 from recurra.graph.axes.recurrence import Recurrence, leaf
 from recurra.graph.nodes import Shape
 from recurra.graph.operations import Op
-from recurra.torch.execution import choice, context, cpu
+from recurra.torch.execution import choice, context, cpu, dynamo
 from recurra.torch.execution.context import dtype_name
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.host import threads
@@ -53,6 +53,8 @@ def run(
     fixed: Sizes = (),
 ) -> list[Tensor]:
     """The output and the final states. `tensors` are unchecked, and in the step's order."""
+    if is_dynamo_compiling() and not dynamo.must_trace():
+        return [*dynamo.outside(run, definition, tensors, options, reset, backend, fixed)]
     signature = signature_of(definition, tensors)
     is_eager = not is_dynamo_compiling() and context.eager([*tensors, reset])
     if is_eager and backend in ("auto", "cpu"):
