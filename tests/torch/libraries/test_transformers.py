@@ -277,3 +277,12 @@ def test_without_the_kernels_package_it_names_the_extra():
     )
     assert "left model.layers.0.linear_attn" in done.stderr
     assert "pip install 'recurra[transformers]'" in done.stderr
+
+
+def test_the_benchmark_runs_and_its_contenders_agree(capsys, monkeypatch):
+    import language_models
+
+    monkeypatch.setattr(language_models, "PREFILL", 64)
+    language_models.main("Mamba2-130m", "--layers", "1", "--rounds", "1")
+    rows = [line for line in capsys.readouterr().out.splitlines() if "Mamba" in line]
+    assert len(rows) == 4 and "failed" not in "".join(rows)

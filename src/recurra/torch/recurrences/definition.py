@@ -1,5 +1,7 @@
 """`Definition`: a step function with named axes, against which a call's tensors are checked."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

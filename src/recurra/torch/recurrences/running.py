@@ -4,6 +4,8 @@
 is recorded once for its sizes and options, and a call of one token costs little Python.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
