@@ -234,6 +234,9 @@ def test_a_step_of_a_small_state_is_left_to_stock():
         ours, _ = pair("mamba", "auto")
         cache = ours(tokens(rows, 4), use_cache=True).cache_params
         assert backends(ours, tokens(rows, 1), cache_params=cache) == expected
+    rwkv, _ = pair("rwkv", "auto")
+    found = [backends(rwkv, tokens(*shape)) for shape in ((1, 1), (1, 2), (256, 1))]
+    assert found == [{"vendor"}, {"cpu"}, {"cpu"}]
     assert backends(accelerate(ours, backend="vendor"), tokens(1, 4)) == {"vendor"}
 
 

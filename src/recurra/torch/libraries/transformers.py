@@ -24,6 +24,7 @@ from recurra.torch.libraries.transformers_hooks import HOOKS, Declined, reluctan
 
 _RWKV, _WKV = "transformers.models.rwkv.modeling_rwkv.RwkvSelfAttention", "rwkv_linear_attention"
 _CONVOLUTION, _DELTA = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+_LEAST_CHANNELS = 8192  # of RWKV, in the batch, for one step of ours to repay its Python
 _BACKENDS, _ALGORITHMS = (None, "auto", "cpu", "vendor"), (None, "auto", "standard")
 
 
@@ -155,6 +156,10 @@ class _RwkvForward(_Hook):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = type(self.holder).forward
         if torch.compiler.is_compiling():
+            return forward(self.holder, *args, **kwargs)
+        is_small = args and args[0].size(1) == 1 and args[0].numel() < _LEAST_CHANNELS
+        if is_small and self.backend == "auto":
+            choice.declined(_WKV, "one step of so few channels is too little work")
             return forward(self.holder, *args, **kwargs)
         names = forward.__globals__ | {
             _WKV: functools.partial(self.call, forward.__globals__[_WKV])

@@ -21,7 +21,7 @@ _convolution, _selective_scan, _mamba2, _delta_rule, _rwkv4 = (
     functools.partial(getattr(recurrences, name), backend="cpu")
     for name in ("causal_convolution", "selective_scan", "mamba2", "gated_delta_rule", "rwkv4")
 )
-_LEAST_STATE, _LEAST_KEYS = 32768, 1536
+_LEAST_STATE = 32768  # numbers, at which one step of ours draws level with stock's
 
 
 class Declined(Exception):
@@ -208,11 +208,9 @@ HOOKS: dict[str, Callable[..., Any]] = {
 
 
 def reluctance(name: str, args: tuple[Any, ...]) -> str | None:
-    """Why stock would be faster at a call, if it would. The sizes are where the two draw level."""
+    """Why stock would be faster at a call, if it would."""
     if name.endswith("state_update") and args[0].numel() < _LEAST_STATE:
         return "one step of so small a state is too little work"
-    if name == "rwkv_linear_attention" and args[2].numel() < _LEAST_KEYS:
-        return "so few keys are too little work"
     if name == "causal_conv1d_fn" and args[0].stride(1) > 1:
         return "its input lies channel by channel, as PyTorch's convolution likes it"
     return None
