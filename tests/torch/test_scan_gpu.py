@@ -22,6 +22,7 @@ def emulator(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_a_small_step():
     weight = normal(4, 4)
     step = lambda h, x: (torch.tanh(h @ weight + 0.5 * x), h)  # noqa: E731

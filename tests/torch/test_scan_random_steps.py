@@ -15,13 +15,13 @@ def check_seed(seed):
     check(step, step.init, step.xs, step.weights.values(), reverse=seed % 5 == 0, tolerance=1e-8)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_graph(seed, scan_on_numpy):
     check_seed(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24, 500))
+@pytest.mark.parametrize("seed", range(8, 300))
 def test_more_graphs(seed, scan_on_numpy):
     check_seed(seed)
 

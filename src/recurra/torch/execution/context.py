@@ -55,7 +55,8 @@ def watcher() -> str | None:
 
 
 def recording_a_step() -> bool:
-    return any(hasattr(mode, "records_a_step") for mode in _get_current_dispatch_mode_stack())
+    modes = _get_current_dispatch_mode_stack() if _dispatch_modes() else ()
+    return any(hasattr(mode, "records_a_step") for mode in modes)
 
 
 def device_type(tensor: Tensor) -> str:

@@ -37,14 +37,12 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = _TORCH, os.path.dirname(recurra.base.__path__[0]) + os.sep
 _CHECKERS = _TORCH + "distributions", os.path.join(_TORCH, "nn", "functional.py")
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_BLANK = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
-_BLANK |= {"zeros", "zeros_like", "new_zeros"}
 _FIXED_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
 
 
 def users_site() -> Site | None:
     """The innermost line being run that is neither PyTorch's nor ours."""
-    frame: Any = sys._getframe(1)
+    frame: Any = sys._getframe(2)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
@@ -78,9 +76,8 @@ class Recorder(TorchDispatchMode):
         self.pending: list[Tensor] = []
         self._earlier = frozenset(earlier)  # the storages that the step before tracked
         self._made: dict[int, bool] = {}  # untracked storages of this step: is each still zero?
-        self._resolved: set[int] = (
-            set()
-        )  # copies of conjugates, which are made out of autograd's sight
+        self._resolved: set[int] = set()  # copies of conjugates, made out of autograd's sight
+        self._fresh: dict[int, Tracked] = {}  # by their ids, the tensors that `track` was given
         self._operands: dict[Any, Operand] = {}
         self._owners: dict[int, Tensor] = {}  # the only alias of a storage that may be read
 
@@ -121,12 +118,20 @@ class Recorder(TorchDispatchMode):
 
     def track(self, tensor: Tensor) -> Tracked:
         """Starts to track a fresh tensor."""
-        self.storages[storage_of(tensor)] = number = self.new_number()
+        self.storages[storage_of(tensor)] = number = self.count
+        self.count += 1
         self.seen.append(tensor)
-        return Tracked(number, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        self._fresh[id(tensor)] = tracked = Tracked(number, *layout, tensor.dtype)
+        return tracked
 
     def reference(self, tensor: Tensor) -> Any:
         """The `Tracked` or the `Operand` that stands for a tensor that is being read."""
+        known = self._fresh.get(id(tensor))
+        if known and not (
+            self.renamed or self._owners or (self._sees_histories and not tensor.grad_fn)
+        ):
+            return known
         address = storage_of(tensor)
         if (number := self.storages.get(address)) is None:
             return self._operand(tensor, address)
@@ -158,6 +163,10 @@ class Recorder(TorchDispatchMode):
         operator, kwargs = operators.described(func), kwargs or {}
         if self.refusal:
             return operator.run(*args, **kwargs)
+        if operator.is_plain and not (kwargs or types or self.pending or self.inlines):
+            for argument in args:
+                if id(argument) in self._fresh:
+                    return self._plain(operator, args)
         if operator.is_composite:
             with self.below_autograd():
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -188,8 +197,29 @@ class Recorder(TorchDispatchMode):
             return self._value(operator, args[0])
         return self._tracked(operator, args, kwargs)
 
+    def _plain(self, operator: Operator, args: Any) -> Any:
+        """The commonest case of `_tracked`, with less to check."""
+        try:
+            given = tuple([self._argument(operator, k, a) for k, a in enumerate(args)])
+        except NotImplementedError:
+            self.refuse(f"gives {operator.base} a sparse tensor")
+            return operator.run(*args)
+        result = operator.run(*args)
+        if detached := self.training and not torch.is_grad_enabled():
+            self.pending.append(result)
+        made = (self._result(operator, result),)
+        self._add(Call(operator.name, given, (), made, False, detached, users_site()))
+        return result
+
+    def _add(self, call: Call) -> None:
+        self.events.append(call)
+        if len(self.events) > MAX_NODES:
+            self.refuse(f"has more than {MAX_NODES} operations")
+
     def _view(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         source = args[0]
+        if operator.written:
+            self._fresh.pop(id(source), None)
         if operator.written and any(source is tensor for tensor in self.operands):
             self.refuse(f"calls {operator.base} on a tensor that it has used")
         result = operator.run(*args, **kwargs)
@@ -221,9 +251,9 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _note_blank(self, operator: Operator, result: Tensor) -> bool:
-        if is_blank := operator.base in _BLANK:
+        if operator.is_blank:
             self.blank.append(result.zero_())  # so that it is the same at every step
-        return is_blank
+        return operator.is_blank
 
     def _before_untracked_write(self, operator: Operator, tensor: Tensor) -> None:
         if (address := storage_of(tensor)) not in self._made:
@@ -246,6 +276,7 @@ class Recorder(TorchDispatchMode):
     def _before_write(self, operator: Operator, tensor: Tensor) -> None:
         """Makes sure that the storage which tracked values are about to enter is tracked."""
         address, root = storage_of(tensor), _root(tensor)
+        self._fresh.pop(id(tensor), None)  # as an `out`, it may be resized
         if tensor.is_conj() or tensor.is_neg():
             self.refuse("writes to a conjugated view")
         self.written.add(address)
@@ -295,11 +326,7 @@ class Recorder(TorchDispatchMode):
                 made, detached = tuple(m and m._replace(detached=False) for m in made), True
             else:  # the alias gets a history of its own, and the graph can hold only one
                 self._owners[storage_of(written[0])] = _root(written[0])
-        self.events.append(
-            Call(operator.name, given, named, made, bool(written), detached, users_site())
-        )
-        if len(self.events) > MAX_NODES:
-            self.refuse(f"has more than {MAX_NODES} operations")
+        self._add(Call(operator.name, given, named, made, bool(written), detached, users_site()))
         return result
 
     def _result(self, operator: Operator, tensor: Any) -> Tracked | None:
@@ -308,7 +335,7 @@ class Recorder(TorchDispatchMode):
             return None
         if operator.written:
             return self.reference(tensor)  # type: ignore[no-any-return]
-        if storage_of(tensor) in self.storages:
+        if storage_of(tensor) in self.storages or tensor.is_conj():
             self.refuse(f"calls {operator.base}")
         return self.track(tensor)
 

@@ -66,8 +66,6 @@ class Scribe(TorchFunctionMode):
         before = len(cast.tensors)
         if any(operator.written for operator, *_ in asides):
             raise OffScript
-        if any(cast.looks[id(t)][1] is not True and is_tracked(t) for t in given):
-            raise OffScript  # an operand has been written to
         if not any(map(is_tracked, [*given, *tensors_in(result)])):
             cast.add(tensors_in(result))
             self._made |= {*map(id, cast.tensors[before:])}

@@ -263,9 +263,10 @@ class Translation:
         self._run(event.events)
         if len(self._guards) > guards:
             raise Unsupported("uses an autograd.Function whose backward has integers or checks")
+        # Autograd accepts a gradient in any shape to which the input broadcasts, and sums it.
+        gradients = map(self._read, event.gradients)
         rules = [
-            (source.shaped, _summed_to(self._read(gradient), source.shape).shaped)
-            for source, gradient in zip(inputs, event.gradients, strict=True)
+            (x.expand(g.shape).shaped, g.shaped) for x, g in zip(inputs, gradients, strict=True)
         ]
         values = apart(functions.surrogate(joined.shaped, number, rules))
         for output, storage, value in zip(event.outputs, event.renamed, values, strict=True):
@@ -289,10 +290,3 @@ def _tensors(argument: Any) -> Iterator[Tracked | Operand]:
     elif type(argument) is tuple:
         for each in argument:
             yield from _tensors(each)
-
-
-def _summed_to(gradient: Value, shape: Shape) -> Value:
-    """Autograd accepts the gradient of an input in any shape to which the input broadcasts."""
-    own = (*[1] * (gradient.ndim - len(shape)), *shape)
-    axes = [k for k, (a, b) in enumerate(zip(own, gradient.shape, strict=True)) if a != b]
-    return (gradient.sum(axes) if axes else gradient).reshape(shape)
