@@ -242,6 +242,7 @@ def test_a_seed_gives_the_loops_own_random_numbers(draw, scan_on_numpy):
             2, 4
         ),
         lambda h: torch.lgamma(h.exp() * 30) + torch.lgamma(h.sigmoid() / 100),
+        lambda h: h + h.relu().norm(0.5, 1, True) + h.relu().norm(-2, 1, True),
         lambda h: h.cummax(1).values - h.median(1, keepdim=True).values,
         lambda h: h * torch.bucketize(h, torch.linspace(-1, 1, 100), right=True),
         lambda h: h + (h.detach() * 0 + 1) // 0.1 + torch.fmod(h * 0 - 1, 0.1) + (h * 0 + 1) % -0.1,

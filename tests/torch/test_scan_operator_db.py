@@ -57,7 +57,7 @@ def disagreements(info, dtype):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("dtype", "least"),
-    [(torch.float64, 430), (torch.int64, 230), (torch.bool, 150), (torch.cdouble, 140)],
+    [(torch.float64, 430), (torch.int64, 230), (torch.bool, 230), (torch.cdouble, 140)],
 )
 def test_no_operator_is_wrong(dtype, least, float64, scan_on_numpy):
     # Importing PyTorch's test kit forbids changes to the back ends' flags from then on.

@@ -87,9 +87,15 @@ def _norm(
         return x.truth().sum(dim)
     if math.isinf(ord):
         return abs(x).max(dim) if ord > 0 else -(-abs(x)).max(dim)
-    return (
-        abs(x).sum(dim) if ord == 1 else root(power(x if ord == 2 else abs(x), ord).sum(dim), ord)
-    )
+    if ord >= 1:
+        return (
+            abs(x).sum(dim)
+            if ord == 1
+            else root(power(abs(x) if ord % 2 else x, ord).sum(dim), ord)
+        )
+    is_zero = x.eq(0)  # the slope there is infinite, and PyTorch gives 0
+    size = root(where(is_zero, 0, power(where(is_zero, 1, abs(x)), ord)).sum(dim), ord)
+    return size if ord > 0 else where(is_zero.max(dim), 0, size)
 
 
 @rule("prod", grows=True)
