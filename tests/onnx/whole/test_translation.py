@@ -159,6 +159,13 @@ def test_refusals(build, message):
         translation(g.model(build(g, g.input("x", 100_000))), g.feed)
 
 
+def test_where_onnx_runtime_departs_from_the_standard_it_is_followed():
+    g = Graph()
+    x = g.input("x", 1, 2, 6)
+    backwards = [g.Slice(x, [4], [end], [2], [-1]) for end in (2**31 - 1, 2**63 - 1)]
+    check(g.model(*backwards, g.Resize(x, "", [1, 1, 1.1], mode="linear")), g.feed, on_reference)
+
+
 def steps_of(result):
     return [stage.steps for stage in result.frame.stages if stage.steps > 1]
 

@@ -25,6 +25,7 @@ from recurra.loading.onnx.whole.tensor import (
 )
 
 Integers = Tensor | Sequence[int]
+_OPEN_ENDS = 2**31 - 1, 2**63 - 1  # to ONNX Runtime, these mean "all the way" backwards too
 
 
 @operator("Constant")
@@ -131,7 +132,8 @@ def slice_(
     along = integers(axes or range(len(firsts)), "axes")
     strides = integers(steps or [1] * len(firsts), "step")
     for axis, start, end, step in zip(along, firsts, integers(ends, "end"), strides, strict=True):
-        index[x.axis(axis)] = slice(max(start, -x.shape[axis]), end, step)
+        stop = None if end in _OPEN_ENDS else end
+        index[x.axis(axis)] = slice(max(start, -x.shape[axis]), stop, step)
     return x[tuple(index)]
 
 

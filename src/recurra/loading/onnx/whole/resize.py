@@ -51,6 +51,7 @@ def resize(
     modes = ("nearest", "linear") if x.dtype.kind == "f" else ("nearest",)
     if not plain or not coordinates or mode not in modes:
         raise ValueError("Recurra compiles only its plain nearest and linear modes")
+    given = x
     for k, axis in enumerate(map(x.axis, axes or range(x.rank))):
         old = x.shape[axis]
         if scales and scales.size:
@@ -67,7 +68,7 @@ def resize(
             share = x.like((places - below).reshape(-1, *(1,) * (x.rank - 1 - axis)))
             result = result * (1 - share) + _picked(x, np.ceil(places), axis) * share
         x = result
-    return x
+    return given if x.shape == given.shape else x  # as ONNX Runtime, whatever the scales
 
 
 def _picked(x: Tensor, places: Array, axis: int) -> Tensor:
