@@ -40,7 +40,10 @@ class Chunk(Record):
 
 
 class TileCode:
-    """Writes the work on one tile. `port` gives a port's address, step stride and row stride."""
+    """Writes the work on one tile. `port` gives a port's address, step stride and row stride.
+
+    Those are read at once, for the `used` ports, or else for all.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class TileCode:
         packed: IrValue,
         scratch: IrValue,
         port: Callable[[str], tuple[IrValue, Number, Number]],
+        used: Iterable[str] | None = None,
     ) -> None:
         self.module, self.plan, self.planner = module, plan, plan.sections.planner
         self.element = F64 if self.planner.itemsize == 8 else F32
@@ -61,7 +65,8 @@ class TileCode:
         self._ports: dict[str, Pointer] = {}
         places = zip(plan.tile_counts, row_major(plan.tile_counts), strict=True)
         indices = [tile // apart % count for count, apart in places]
-        for name, buffer in plan.ports.items():
+        for name in plan.ports if used is None else used:
+            buffer = plan.ports[name]
             address, self._numbers[f"step:{name}"], self._numbers[f"row:{name}"] = port(name)
             offset = sum(k * apart for k, apart in zip(indices, buffer.tile_strides, strict=False))
             self._ports[name] = Pointer(address, self.element) + offset
@@ -129,7 +134,12 @@ def generate(plan: KernelPlan, prepares_only: bool = False) -> Module:
     descending = plan.sections.time_loops[-1].descending
 
     def tile_code(
-        call: abi.Call, tile: Number, packed: IrValue, scratch: IrValue, slice_: Number
+        call: abi.Call,
+        tile: Number,
+        packed: IrValue,
+        scratch: IrValue,
+        slice_: Number,
+        used: Iterable[str] | None = None,
     ) -> TileCode:
         copies = Pointer(call.slot(FIRST_PORT - 2).data, I64) + len(Job.fields)
 
@@ -142,11 +152,13 @@ def generate(plan: KernelPlan, prepares_only: bool = False) -> Module:
                 slot.row_stride.signed_shift(shift),
             )
 
-        return TileCode(module, plan, tile, packed, scratch, port)
+        return TileCode(module, plan, tile, packed, scratch, port, used)
 
     def pack(address: IrValue, _: IrValue, packed: IrValue, start: IrValue, stop: IrValue) -> None:
         with loop(start * tiles // WHOLE, stop * tiles // WHOLE) as tile:
-            tile_code(abi.Call(address), tile, packed, packed, 0).run(plan.sections.prepare)
+            for loops in plan.sections.prepare:  # LLVM is slow to keep hundreds of ports at hand
+                used = [a.buffer.port for a in loops.addresses if a.buffer.space is Space.PORT]
+                tile_code(abi.Call(address), tile, packed, packed, 0, used).run([loops])
 
     def time_loop(address: IrValue, _: IrValue, rows: IrValue, __: IrValue) -> None:
         call, group = abi.Call(address), abi.RowGroup(rows)
