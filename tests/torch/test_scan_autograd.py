@@ -98,6 +98,22 @@ def test_gradients_go_where_the_loop_sends_them(part):
     check(step, torch.zeros(2, 3), normal(4, 2, 3), [BIAS])
 
 
+@pytest.mark.parametrize("unused", ["output", "carry"])
+def test_an_unused_result_with_an_infinite_slope_adds_no_nan(unused):
+    rate, rain = normal(3), normal(4, 2, 3)
+    init, wet = (torch.zeros(2, 3), torch.zeros(2, 3)), torch.tensor([1.0, 0, 1])
+
+    def step(carry, x):
+        store = (carry[0] * rate + x).square() * wet
+        total, flux = (store.sqrt(), x) if unused == "carry" else (x, store.sqrt())
+        return (store.tanh(), carry[1] + total), (store, flux)
+
+    got, expected = (
+        torch.autograd.grad(run(step, init, rain)[1][0].sum(), [rate, rain]) for run in (scan, loop)
+    )
+    torch.testing.assert_close(got, expected)
+
+
 def test_a_changed_number_in_a_custom_backward_takes_effect():
     h, xs = normal(2, 3), normal(4, 2, 3)
     for slope in 1.0, 25.0:

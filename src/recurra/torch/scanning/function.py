@@ -1,20 +1,25 @@
 """Runs a `Recurrence` on CPU tensors, under autograd."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra.backends.dispatch.scan import scan_program
 from recurra.backends.scan_interface import Sweep
 from recurra.base.checks import Array
-from recurra.graph.axes.recurrence import ARRAYS, Recurrence
+from recurra.graph.axes.recurrence import ARRAYS, Named, Recurrence, Update
+from recurra.graph.axes.shaped import Shaped
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 from recurra.torch.execution import context, cpu, torch_axes
 from recurra.torch.execution.host import threads
+
+logger = logging.getLogger("recurra")
 
 
 class _Job(NamedTuple):
@@ -68,15 +73,37 @@ class _Scan(torch.autograd.Function):
         )
         if torch.is_grad_enabled() or not context.eager(given) or any(map(_is_batched, given)):
             return None, *map(_differentiably(ctx.job, tensors, gradients, reached).get, names)
-        found = scan_program(recurrence, dtype, wanted).backward(
-            sweep,
-            _arrays(recurrence, sweep, tensors),
-            [cpu.writable(part.contiguous()) for part in tape],
-            {name: cpu.readable(name, gradient) for name, gradient in gradients.items()},
-            threads(),
-        )
+        arrays = _arrays(recurrence, sweep, tensors)
+        seeds = {name: cpu.readable(name, gradient) for name, gradient in gradients.items()}
+        parts = [cpu.writable(part.contiguous()) for part in tape]
+        program = scan_program(recurrence, dtype, wanted)
+        found = program.backward(sweep, arrays, parts, seeds, threads())
+        # An unused result's gradient is zero here, and zero times an infinite slope is NaN.
+        used = _without_unused(recurrence, frozenset(gradients))
+        if used is not recurrence and any(np.isnan(found[k].max(initial=0)) for k in reached):
+            logger.info("scan: a gradient is NaN, so it is taken again without the unused results")
+            program = scan_program(used, dtype, wanted)
+            _, parts = program.forward(sweep, arrays, threads())
+            found = program.backward(sweep, arrays, parts, seeds, threads())
         shaped = {name: found[name].reshape(tensors[name].shape) for name in reached}
         return None, *(torch.from_numpy(shaped[k]) if k in reached else None for k in names)
+
+
+@functools.lru_cache(maxsize=256)
+def _without_unused(recurrence: Recurrence, used: frozenset[str]) -> Recurrence:
+    """Detaches each result that is neither `used` nor a state on which a used one depends."""
+    needed = used.union(*(_reach(recurrence, False)[name] for name in used))
+    if needed.issuperset(_result_names(recurrence)):
+        return recurrence
+
+    def cut(name: str, node: OpNode) -> OpNode:
+        return node if name in needed else Shaped(node, node.shape).detach().node
+
+    return Recurrence(
+        tuple(Update(old, cut(old.attr.name, new)) for old, new in recurrence.updates),
+        tuple(Named(name, cut(name, value)) for name, value in recurrence.outputs),
+        recurrence.guards,
+    )
 
 
 def _is_batched(tensor: Tensor | None) -> bool:
