@@ -3,8 +3,10 @@
 import copy
 import ctypes
 import itertools
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -166,6 +168,28 @@ def test_a_side_effect_happens_once_a_step(make):
         assert_same(lambda: scan(make(), h, xs), lambda: loop(make(), h, xs), xs)
 
 
+@pytest.mark.parametrize("source", [random, np.random])
+def test_teacher_forcing_by_pythons_random_numbers(source):
+    h, xs, ratio = normal(2, 3), normal(12, 2, 3), 0
+
+    def step(h, x):
+        h = (h + (x if ratio and source.random() < ratio else h)).sin()
+        return h, h
+
+    def seeded(run, seed):
+        source.seed(seed)
+        return run(step, h, xs)
+
+    check(step, h, xs)
+    ratio = 1e-9  # every draw leads where the script does
+    with pytest.warns(RuntimeWarning, match="draws from `random`"):
+        scan(step, h, xs)
+    ratio = 0.5
+    for seed in range(6):  # in some, the first two steps are alike
+        with pytest.warns(RuntimeWarning, match="draws from `random`"):
+            torch.testing.assert_close(seeded(scan, seed), seeded(loop, seed))
+
+
 def test_a_parameter_for_each_step_though_all_are_equal():
     gains, h, xs = [nn.Parameter(torch.ones(3)) for _ in range(4)], normal(2, 3), normal(4, 2, 3)
 
@@ -175,6 +199,23 @@ def test_a_parameter_for_each_step_though_all_are_equal():
 
     with pytest.warns(RuntimeWarning, match="changes from step to step"):
         assert_same(lambda: scan(make(), h, xs), lambda: loop(make(), h, xs), gains)
+
+
+@pytest.mark.parametrize("read", [lambda rain: rain, lambda rain: 1 - rain])
+def test_data_that_is_read_by_a_counter_though_it_begins_with_zeros(read):
+    h, xs, rain = normal(2, 3), normal(4, 2, 3), torch.tensor([0.0, 0, 1, 2])
+
+    def make():
+        days = itertools.count()
+        return lambda h, x: (h * x + read(rain[next(days)]), h)
+
+    with pytest.warns(RuntimeWarning, match="changes from step to step"):
+        assert_same(lambda: scan(make(), h, xs), lambda: loop(make(), h, xs), xs)
+
+
+def test_an_input_of_no_features_is_not_taken_for_no_rows():
+    with pytest.warns(RuntimeWarning, match="empty tensor"):
+        scan(lambda h, x: (h + 1, torch.cat([h, x], 1)), torch.zeros(2, 3), torch.ones(4, 2, 0))
 
 
 def test_memory_that_foreign_code_fills():

@@ -111,3 +111,9 @@ def test_a_few_steps_with_a_large_matrix_go_to_the_loop_and_say_so(caplog):
         check(step, normal(1, 600), normal(3, 1, 600), [weight], backend="auto")
     assert not compiled.called
     assert "the Python loop is faster, as the step has 360,000 weights" in caplog.text
+
+
+def test_a_tensor_that_is_read_from_a_list_is_read_at_every_call():
+    h, xs = normal(2, 3), normal(4, 2, 3)
+    for dt in map(torch.tensor, [0.2, 0.5]):
+        check(lambda h, x, dt=dt: (x + h * h.new_tensor([dt, 1, 2]), h), h, xs)

@@ -69,7 +69,7 @@ def scan(
 def _run(problem: Problem, backend: str) -> Results:
     loop, leaves = Loop(problem), [*problem.init, *problem.xs]
     is_nested = context.recording_a_step()  # the outer scan takes this one's steps as its own
-    is_empty = not problem.longest or not all(leaf.numel() for leaf in leaves)
+    is_empty = not problem.longest or problem.has_no_rows
     if backend == "loop" or is_nested or is_empty:
         return loop.finish()
     try:

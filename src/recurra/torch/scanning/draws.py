@@ -3,9 +3,11 @@
 So one seed gives the same numbers whether or not the step is compiled.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +44,12 @@ class Source(NamedTuple):
             *self.args[1:] if self.operator.written else (), generator=self.kwargs.get("generator")
         )
         return True
+
+
+def foreign_state() -> object:
+    """It changes at each draw from `random` or `numpy.random`, which cannot be made ahead."""
+    _, key, *position = np.random.get_state()
+    return random.getstate(), key[0], position
 
 
 def drawn_ahead(

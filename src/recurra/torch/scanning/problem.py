@@ -112,6 +112,12 @@ class Problem:
         return next((leaf for leaf in leaves if not leaf.is_cpu), leaves[0])
 
     @property
+    def has_no_rows(self) -> bool:
+        """An empty leaf beside others, as for no features, is not that."""
+        shapes = [*(leaf.shape for leaf in self.init), *(x.shape[1:] for x in self.xs)]
+        return any(shape[:1] == (0,) for shape in shapes)
+
+    @property
     def times(self) -> range:
         """The steps that some row has, in the order in which they run."""
         return range(self.longest)[:: -1 if self.reverse else 1]

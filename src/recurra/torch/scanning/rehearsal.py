@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from recurra.torch.execution import context
-from recurra.torch.scanning.draws import Source
+from recurra.torch.scanning.draws import Source, foreign_state
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.script import Cast, Line, OffScript, layout_of, tensors_in
 
@@ -55,12 +55,15 @@ class Book:
             self.first.stand_ins,
             len(problem.init),
         )
+        before = foreign_state()
         try:
             with prompter:
                 results = problem.call([*stand_ins[:carried]], [*stand_ins[carried:]])
             last = prompter.line.following.get(prompter.cast.cue(None, results, None))
         except OffScript:
-            return None
+            last = None
+        if foreign_state() != before:  # it follows a script by chance, if at all
+            self.count, self.first.following, last = 0, {}, None
         if last is None or prompter.is_lost:
             return None
         self.misses = 0

@@ -76,6 +76,8 @@ class Scribe(TorchFunctionMode):
             if not tensors_in(made):
                 raise OffScript  # it reads a value
             if operator.base == "lift_fresh":  # a constant, made of the call's own arguments
+                if func not in _INDEXING and not all(map(is_tracked, given)):
+                    raise OffScript  # `h.new_tensor([dt, 1])` has read `dt` unseen
                 steps.append((made.detach().clone, (), {}, [layout_of(made)]))
             else:
                 named = {name: cast.template(value) for name, value in kwargs.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recurra.torch.scanning.custom_functions import FunctionRecorder
+from recurra.torch.scanning.draws import foreign_state
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.recorder import storage_of
 from recurra.torch.scanning.recording import Recording, Unsupported
@@ -35,12 +36,17 @@ class Trial:
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
         self.recorder, self._pretended = recorder, set[Tensor]()
         self._random_state = torch.get_rng_state() if earlier and earlier.recorder.draws else None
+        before = foreign_state()
         with saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
             self.scribe = Scribe(recorder, (carry, x)) if notes else None
             with (watcher := Watcher(recorder)), self.scribe or contextlib.nullcontext(), recorder:
                 self.results = problem.call(carry, x)
+        if foreign_state() != before:  # two steps that are alike would prove nothing
+            recorder.refuse(
+                "draws from `random` or `numpy.random` (use torch.rand and torch.where)"
+            )
         self.writes_arguments = any(storage_of(leaf) in recorder.written for leaf in (*carry, *x))
         self.recording: Recording | None = None
         try:
@@ -121,15 +127,29 @@ class Trial:
         if not all(map(_same, own.numbers, other.numbers)):
             return Unsupported("uses a Python number that changes from step to step")
         values = [[*r.operands, *(p for d in r.draws for p in d.parameters)] for r in (own, other)]
-        if not all(map(_same, *values)) or self._parameters() != first._parameters():
+        is_other = self._parameters() != first._parameters() or self._reads_elsewhere(first)
+        if is_other or not all(map(_same, *values)):
             return Unsupported("closes over a tensor that changes from step to step")
         return None
+
+    def _reads_elsewhere(self, first: "Trial") -> bool:
+        """As with `rain[t]`, whose first two values may well be equal."""
+        own, other = self.recorder, first.recorder
+        pairs = [*zip(own.operands, other.operands, strict=True)]
+        if len(own.outside) == len(other.outside):  # else the first step has filled a cache
+            pairs += zip(own.outside, other.outside, strict=True)
+        found = ((a, b) for a, b in pairs if not (own.has_made(a) or other.has_made(b)))
+        return any(_place(a) != _place(b) for a, b in found)
 
     def _parameters(self) -> list[tuple[int, Any]]:
         """Where the tensors lie that the step found in place, and that get gradients."""
         recorder = self.recorder
         found = [t for t in (*recorder.outside, *recorder.operands) if t.requires_grad]
-        return [(storage_of(t), t.storage_offset()) for t in found if not recorder.has_made(t)]
+        return [_place(t) for t in found if not recorder.has_made(t)]
+
+
+def _place(tensor: Tensor) -> tuple[int, Any]:
+    return storage_of(tensor), tensor.storage_offset()
 
 
 def _same(a: Any, b: Any) -> bool:
