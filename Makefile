@@ -53,7 +53,7 @@ matrix-check: $(call needs,dev)
 	$(BIN)/python -m pytest tests/backends/cpu/test_matrix_engines.py tests/torch/test_bfloat16.py
 	$(BIN)/python benchmarks/matrix_engines.py $(ARGS)
 
-stress: $(call needs,core)
+stress: $(call needs,dev)
 	$(BIN)/python tests/support/stress.py $(ARGS)
 
 fuzz: $(call needs,dev)

@@ -18,8 +18,18 @@ STRESS = "import stress; stress.main()"
     "first", [0, 4, *(pytest.param(k, marks=pytest.mark.slow) for k in (8, 12, 16))]
 )
 def test_random_calls_stay_within_their_arrays(first):
-    done = run_python(STRESS, "--cases=200", "--per-spec=50", f"--first={first}")
+    done = run_python(STRESS, "specs", "--cases=200", "--per-program=50", f"--first={first}")
     assert "200 cases" in done.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["axes", *(pytest.param(k, marks=pytest.mark.slow) for k in ("bfloat16", "scan", "enable"))],
+)
+def test_so_do_the_other_kinds(kind):
+    pytest.importorskip("torch")
+    done = run_python(STRESS, kind, "--cases=80", "--per-program=20")
+    assert "80 cases" in done.stdout.splitlines()[-1]
 
 
 def test_a_step_too_many_meets_a_guard_page():

@@ -64,10 +64,26 @@ class GuardedArrays:
         return array
 
 
+def strided(draw, array):
+    """The same values with axes in any order, gaps between them, and some of them backwards."""
+    if draw.random() < 0.4:
+        return array
+    order = draw.sample(range(array.ndim), array.ndim)
+    steps = [draw.choice([1, 1, 1, 2, -1]) for _ in order]
+    base = np.full(
+        [array.shape[a] * abs(s) for a, s in zip(order, steps, strict=True)], 77, array.dtype
+    )
+    view = base[tuple(slice(None, None, s) for s in steps)].transpose(np.argsort(order))
+    view[...] = array
+    return view
+
+
 class Guard:
     """A context in which each native call works on copies that touch a guard page at one end."""
 
-    def __init__(self, random, poison=0xFF):
+    def __init__(self, random, poison=0xFF, checks_inputs=True):
+        """An input is read-only, but so are the views of PyTorch layers' results."""
+        self.checks_inputs = checks_inputs
         self.random, self.poison, self.calls = random, poison, 0
 
     def poisoned(self, _, size, *most):
@@ -91,11 +107,14 @@ class Guard:
         native(header, *moved)
         self.calls += 1
         for low, copy, members in copies:
-            if any(arrays[k].flags.writeable for k in members):
+            if not self.checks_inputs or any(arrays[k].flags.writeable for k in members):
                 ctypes.memmove(low, copy.ctypes.data, len(copy))
             else:
                 assert ctypes.string_at(low, len(copy)) == copy.tobytes(), "an input was written to"
         if scratch is not None:
+            packed = moved[abi.Fixed.PACKED]
+            if isinstance(packed, np.ndarray) and np.may_share_memory(packed, scratch):
+                scratch = scratch[: packed.ctypes.data - scratch.ctypes.data]  # one block has both
             self._check_gaps(header, scratch)
 
     def _check_gaps(self, header, scratch):

@@ -18,6 +18,7 @@ from recurra.backends.scan_interface import Sweep
 from recurra.base import memory
 from recurra.base.caching import cached_property
 from recurra.base.checks import Array
+from recurra.base.limits import require_memory
 from recurra.base.threads import OpenMP, Threads
 from recurra.jit.library import JitLibrary
 
@@ -42,6 +43,7 @@ def chunks_of(sweep: Sweep, most: int) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _even_chunks(steps: int, rows: int, most: int) -> Array:
+    require_memory(f"the schedule of {steps:,} steps", 64 * (steps // most))
     starts = np.arange(0, steps, most, dtype=np.int64)
     return np.stack([starts, np.minimum(steps - starts, most), np.full_like(starts, rows)], 1)
 
