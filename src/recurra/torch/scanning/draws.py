@@ -3,6 +3,7 @@
 So one seed gives the same numbers whether or not the step is compiled.
 """
 
+import ctypes
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from recurra.torch.scanning.operators import Operator
 _UNIFORM = {"rand", "rand_like", "uniform_"}
 _NORMAL = {"randn", "randn_like", "normal_"}
 _NORMAL_BLOCK = 16  # PyTorch makes normal numbers in blocks of this many
+_TWISTER_BYTES = 625 * 4  # its words, and its position among them
 
 
 class Source(NamedTuple):
@@ -48,8 +50,10 @@ class Source(NamedTuple):
 
 def foreign_state() -> object:
     """It changes at each draw from `random` or `numpy.random`, which cannot be made ahead."""
-    _, key, *position = np.random.get_state()
-    return random.getstate(), key[0], position
+    bits = np.random.get_bit_generator()
+    if type(bits) is np.random.MT19937:  # asking for its `state` would cost half a short call
+        return random.getstate(), ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    return random.getstate(), repr(bits.state)
 
 
 def drawn_ahead(
