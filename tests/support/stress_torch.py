@@ -59,7 +59,9 @@ def run_scan(seed, cases, counts):
 
             with guard.active():
                 got = run(recurra.torch.scan, backend="cpu")
-            assert_close(got, run(loop), 1e-8)
+            # The step is given contiguous copies, and `rand_like` draws in the order of memory.
+            dense = [[leaf.contiguous() for leaf in leaves] for leaves in (init, xs)]
+            assert_close(got, run(loop, (step, *dense)), 1e-8)
             counts.update({"cases": 1, "with gradients": trains})
     counts.update({"steps": 1, "native calls": guard.calls})
 
