@@ -10,7 +10,7 @@ EMULATION = qemu-user $(foreach t,aarch64-linux-gnu arm-linux-gnueabihf riscv64-
 install = dpkg --status $(1) > /dev/null 2>&1 || \
     (apt-get update && apt-get install --yes --no-install-recommends $(1))
 
-.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels lint matrix-check stress test test-full versions
+.PHONY: chart demo demo-phonemes emulation fuzz gpu-check gpu-wheels layer-table lint matrix-check stress test test-full versions
 
 demo: $(call needs,demo)
 	$(BIN)/python examples/char_model.py
@@ -35,13 +35,16 @@ emulation:
 
 include tools/platforms/platforms.mk
 
-chart: $(call needs,full openvino)
+chart:
+	$(PYTHON) benchmarks/chart.py > docs/speed.svg
+
+layer-table: $(call needs,full openvino)
 	mkdir -p build
 	for threads in 1 2; do \
 	    $(BIN)/recurra bench stream sequence batch ragged train train-ragged drop-in float16 int8 \
 	        --threads $$threads --json > build/bench$$threads.json || exit; \
 	done
-	$(BIN)/python benchmarks/chart.py build/bench1.json build/bench2.json > docs/speed.svg
+	$(BIN)/python benchmarks/layer_table.py build/bench1.json build/bench2.json
 
 # Each feature once, on the oldest and on the newest releases that pyproject.toml allows (12 GB).
 versions:

@@ -1,20 +1,16 @@
-"""Draws the README's chart from the results of `recurra bench --json` at one thread and at two.
+"""Draws the README's chart from the tables of the performance page, so that the two always agree.
 
-    python benchmarks/chart.py one.json two.json > docs/speed.svg
-
-`make chart` measures first. With `--table`, this prints the performance
-page's table instead.
+python benchmarks/chart.py > docs/speed.svg
 """
 
-import argparse
-import json
+import itertools
 import math
+import re
+import statistics
 from pathlib import Path
 
-from recurra.cli.benchmark.report import duration
-from recurra.cli.benchmark.workloads import SUITES
-
-LABELS = {
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+SUITES = {
     "stream": "One frame a call",
     "sequence": "One sequence, or a few",
     "batch": "Batches",
@@ -25,62 +21,72 @@ LABELS = {
     "float16": "float16 weights",
     "int8": "int8 weights",
 }
-COLOURS = "#2a6fb0", "#d9731a"
-WIDTH, LEFT, TOP, ROW, OCTAVE = 720, 250, 62, 30, 62
+COLOUR, WIDTH, LEFT, ROW, OCTAVE = "#2a6fb0", 740, 270, 21, 66
+
+
+def table(heading):
+    """The cells of each row of the first table under a heading."""
+    section = re.split(rf"^#+ {heading}\n", PAGE.read_text("utf-8"), flags=re.MULTILINE)[1]
+    lines = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0].splitlines()[2:]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def ratios(rows, *columns, pick=max):
+    """One for each row: the `pick` of the columns that have a figure."""
+    found = ([float(row[k].rstrip("x")) for k in columns if row[k] != "-"] for row in rows)
+    return [pick(figures) for figures in found]
+
+
+def groups():
+    language, steps = table("Language models"), table("Step functions")
+    yield "Whole jobs, over the stock library", {
+        "Training in PyTorch, Keras, SB3, darts": ratios(table("Whole-job gains"), 2, 3),
+        "Language models: prefill": ratios(language, 2),
+        "Language models: decoding": ratios(language, 4),
+        "Language models: training": ratios(language, 6),
+        "Streaming ONNX models": ratios(table("ONNX models"), 3),
+    }  # fmt: skip
+    yield "Your own loop through scan, over the faster of PyTorch's loop and JAX", {
+        "Inference": ratios(steps, 2, 3, pick=min),
+        "Training": ratios(steps, 5, 6, pick=min),
+    }  # fmt: skip
+    layers = table("RNN, LSTM and GRU")
+    yield "One RNN, LSTM or GRU, over the fastest peer", {
+        label: ratios([row for row in layers if row[0] == name], 3) for name, label in SUITES.items()
+    }  # fmt: skip
 
 
 def position(ratio):
     return round(LEFT + OCTAVE * math.log2(ratio), 1)
 
 
-def text(x, y, content, anchor="start", colour="#222"):
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{content}</text>'
+def text(x, y, content, style=""):
+    return f'<text x="{x}" y="{y}" {style}>{content}</text>'
 
 
-def chart(runs):
-    bottom = TOP + ROW * len(LABELS)
+def chart():
+    marks, lines = [], itertools.count(52, ROW)
+    for title, rows in groups():
+        marks.append(text(12, next(lines) + 2, title, 'font-weight="bold"'))
+        for (label, figures), y in zip(rows.items(), lines, strict=False):
+            mean, bar = statistics.geometric_mean(figures), 'stroke-width="11" opacity=".35"'
+            marks += [text(24, y, label), text(WIDTH - 10, y, f"{mean:.1f}x", 'text-anchor="end"')]
+            marks.append(f'<path d="M{LEFT} {y - 4}H{position(mean)}" stroke="{COLOUR}" {bar}/>')
+            for x in map(position, figures):
+                marks.append(f'<circle cx="{x}" cy="{y - 4}" r="3" fill="{COLOUR}"/>')
+    bottom = next(lines)
     yield (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 30}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 14}" '
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>'
     )
-    yield text(12, 22, "Speed over the fastest peer: a dot is a workload, a bar the geometric mean")
-    for ratio in (1, 2, 4, 8, 16, 32):
-        x, shade = position(ratio), "#222" if ratio == 1 else "#ddd"
-        yield f'<path d="M{x} {TOP - 4}V{bottom}" stroke="{shade}"/>'
-        yield text(x, bottom + 18, f"{ratio}x", "middle")
-    for row, label in enumerate(LABELS.values()):
-        yield text(12, TOP + ROW * row + 17, label)
-    for number, (suites, colour) in enumerate(zip(runs, COLOURS, strict=False)):
-        right = WIDTH - 10 - 46 * (len(runs) - 1 - number)
-        yield text(12 + 80 * number, 44, ("1 thread", "2 threads")[number], colour=colour)
-        for row, name in enumerate(LABELS):
-            y, mean = TOP + ROW * row + 7 + 11 * number, suites[name]["geometric_mean"]
-            style = f'stroke="{colour}" stroke-width="9" opacity=".35"'
-            yield f'<path d="M{LEFT} {y}H{position(mean)}" {style}/>'
-            for result in suites[name]["results"]:
-                yield f'<circle cx="{position(result["ratio"])}" cy="{y}" r="3" fill="{colour}"/>'
-            yield text(right, TOP + ROW * row + 17, f"{mean:.1f}x", "end", colour)
+    yield text(12, 22, "Speed on one thread: a dot is a workload, and a bar the geometric mean")
+    for ratio in (1, 2, 4, 8, 16, 32, 64):
+        x, shade = position(ratio), "#999" if ratio == 1 else "#e4e4e4"
+        yield f'<path d="M{x} 36V{bottom - 14}" stroke="{shade}"/>'
+        yield text(x, bottom + 2, f"{ratio}x", 'text-anchor="middle"')
+    yield from marks
     yield "</svg>"
 
 
-def table(runs):
-    yield "| Suite | Shape | 1 thread | Ratio | 2 threads | Ratio |\n|---|---|---|---|---|---|"
-    for name in LABELS:
-        for k, workload in enumerate(SUITES[name]):
-            results = [suites[name]["results"][k] for suites in runs]
-            cells = [f"{duration(r['seconds']['recurra'])} | {r['ratio']:.2f}" for r in results]
-            yield f"| `{name}` | {workload.shape} | {' | '.join(cells)} |"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs=2, type=Path)
-    parser.add_argument("--table", action="store_true")
-    arguments = parser.parse_args()
-    reports = (json.loads(file.read_text())["suites"] for file in arguments.files)
-    runs = [{suite["suite"]: suite for suite in suites} for suites in reports]
-    print(*(table if arguments.table else chart)(runs), sep="\n")
-
-
 if __name__ == "__main__":
-    main()
+    print(*chart(), sep="\n")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from recurra.loading.modules import from_state_dict, from_torch
     from recurra.report import show
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CannotRun",
