@@ -93,6 +93,7 @@ class Guard:
         moved, copies = list(arrays), []
         for number, (low, high, members) in enumerate(_spans(arrays)):
             region, size = _region(number), high - low
+            assert size <= REGION, f"an array of {size:,} bytes does not fit between the guards"
             start = REGION - size if self.random.random() < 0.7 else 0
             ctypes.memmove(region.ctypes.data + start, low, size)
             for k in members:

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from guards import Guard, strided
+from guards import REGION, Guard, strided
 from levels import LEVELS
 from random_steps import RandomStep
 from recurra.backends.cpu.scan import launch, tiling
@@ -170,6 +170,8 @@ def run_step(seed, cases, counts):
         prepared = program.prepare({name: pool.parameters[name] for name in vectors})
         for _ in range(cases):
             sweep, rows = pool.sweep(draw)
+            while any(8 * math.prod(shape) > REGION for shape in program.tape_shapes(sweep)):
+                sweep, rows = pool.sweep(draw)  # each tile copies the states that lack its axes
 
             def given(part, sweep=sweep, rows=rows):
                 arrays = pool.batch(part, sweep, rows)
