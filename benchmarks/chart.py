@@ -52,7 +52,7 @@ def groups():
     }  # fmt: skip
     layers = table("RNN, LSTM and GRU")
     yield "One RNN, LSTM or GRU, over the fastest peer", {
-        label: ratios([row for row in layers if row[0] == name], 3) for name, label in SUITES.items()
+        label: ratios([r for r in layers if r[0] == name], 3) for name, label in SUITES.items()
     }  # fmt: skip
 
 

@@ -264,8 +264,16 @@ def test_integers_beyond_float32_stay_exact():
 def test_rows_that_mix_with_lengths():
     xs = torch.ones(3, 2)
     with pytest.warns(RuntimeWarning, match="mixes the rows"):
-        h, ys = scan(lambda h, x: (h + x.sum(), h), torch.zeros(2), xs, lengths=[3, 1])
-    assert h.tolist() == [6, 2] and ys.tolist() == [[0, 0], [2, 0], [4, 0]]
+        h, ys = scan(lambda h, x: (h.sum() + x, h), torch.zeros(2), xs, lengths=[3, 1])
+    assert h.tolist() == [5, 1] and ys.tolist() == [[0, 0], [1, 0], [3, 0]]
+
+
+@pytest.mark.parametrize("mixing", [lambda x: x, lambda x: x @ torch.eye(2)])
+def test_a_shared_x_that_is_as_wide_as_the_batch_is_not_taken_for_rows(mixing):
+    xs = torch.tensor([[1.0, 2], [10, 20], [100, 200]])
+    options = {"lengths": [3, 1], "backend": "cpu"}
+    h, _ = scan(lambda h, x: (h + mixing(x), h), torch.zeros(2, 2), xs, **options)
+    assert h.tolist() == [[111, 222], [1, 2]]
 
 
 def test_another_device():

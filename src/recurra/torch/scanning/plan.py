@@ -117,7 +117,7 @@ def _places(recording: Recording, free: FreeAxis) -> Iterator[_Place]:
 
 def _rows(recording: Recording, recurrence: Recurrence, batch: int | None) -> FreeAxis | None:
     """The free axis that is the batch. Heads and channels are free too, but stay in the graph."""
-    best, most = None, (0, 0)
+    best, most = None, (False, 0, 0)
     for free in free_axes(recurrence):
         places = list(_places(recording, free))
         leading = [place.kind for place in places if place.axis == 0 and place.kind != Y]
@@ -128,14 +128,9 @@ def _rows(recording: Recording, recurrence: Recurrence, batch: int | None) -> Fr
             )
             fits = CARRY in leading or (X in leading and in_every_x)
         else:
-            # An x may lack the rows, unless its first axis looks just like them.
-            shared = (
-                f"{X}{k}" not in recurrence.leaves or x.shape[:1] != (batch,)
-                for k, x in enumerate(recording.x)
-            )
-            needed = [p for p in places if p.kind != X or not (next(shared) and p.axis is None)]
+            needed = [p for p in places if p.kind != X or p.axis is not None]  # an x may be shared
             fits = free.length == batch and all(place.is_whole for place in needed)
-        score = len(leading), sum(place.axis is not None for place in places)
+        score = batch is not None and CARRY in leading, len(leading), sum(place.axis is not None for place in places)
         if fits and score > most:
             best, most = free, score
     return best
