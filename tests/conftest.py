@@ -1,5 +1,6 @@
 import collections
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,11 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_runtest_setup(item):
     _skip_if_listed(item.path, f"::{item.originalname}")
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and several tests send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

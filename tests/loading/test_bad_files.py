@@ -73,7 +73,7 @@ def test_every_truncation_is_called_one(refused):
         (zipped(**{"config.json": "{}"}), "zip file with no arrays"),
         (safetensors.numpy.save({"embedding": np.zeros(2)}), "neither a spec nor .*'embedding'"),
         (b"\x08\0\0\0\0\0\0\0{oops}  ", "header is damaged"),
-        (saved(version=2, cell="from the future"), "format version is 2.* up to 1: upgrade"),
+        (saved(version=3, cell="from the future"), "format version is 3.* up to 2: upgrade"),
         (saved(version="1"), "no valid format version"),
         (safetensors.numpy.save(ARRAYS, {"recurra": "[" * 100_000}), "not valid JSON"),
         (saved(warp=1), "Spec has no option 'warp' in this version"),

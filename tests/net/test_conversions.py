@@ -160,7 +160,7 @@ def test_from_state_dict_refusals():
         return p.linear("hh", h) + x.mean()
 
     lstm, normed = nn.LSTM(3, 4, 2).state_dict(), random_weights(Spec(cells.LayerNormLSTM(), 3, 4))
-    parametrized = parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0").state_dict()
+    parametrized = parametrizations.orthogonal(nn.GRU(3, 4), "weight_hh_l0").state_dict()
     refusals = [
         (nn.RNN(3, 4).state_dict(), {}, "tanh from ReLU: pass cell="),
         (normed, {}, "are not an LSTM's or a GRU's: pass cell="),

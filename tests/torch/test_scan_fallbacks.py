@@ -243,7 +243,7 @@ def test_the_loop_gives_no_history_to_what_has_none():
         (lambda h, x: (h + nn.functional.embedding(1 - x.long(), torch.ones(3, 2)), h), IndexError),
         (lambda h, x: (h + nn.functional.one_hot(x.long(), 2), h), RuntimeError),
         (lambda h, x: (h + (torch.eye(2) * (3 - x)).inverse()[0], h), torch.linalg.LinAlgError),
-        (lambda h, x: (torch.distributions.Normal(h, 2 - x).rsample(), h), ValueError),
+        (lambda h, x: (torch.distributions.Normal(h, 2 - x, True).rsample(), h), ValueError),
         (lambda h, x: (h + 7 // (3 - x.long()), h), RuntimeError),
     ],
 )
