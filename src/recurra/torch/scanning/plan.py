@@ -130,7 +130,11 @@ def _rows(recording: Recording, recurrence: Recurrence, batch: int | None) -> Fr
         else:
             needed = [p for p in places if p.kind != X or p.axis is not None]  # an x may be shared
             fits = free.length == batch and all(place.is_whole for place in needed)
-        score = batch is not None and CARRY in leading, len(leading), sum(place.axis is not None for place in places)
+        score = (
+            batch is not None and CARRY in leading,
+            len(leading),
+            sum(place.axis is not None for place in places),
+        )
         if fits and score > most:
             best, most = free, score
     return best
