@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 def foreign_state() -> object:
     """It changes at each draw from `random` or `numpy.random`, which cannot be made ahead."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:  # asking for its `state` would cost half a short call
         return random.getstate(), ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
     return random.getstate(), repr(bits.state)
