@@ -78,7 +78,7 @@ def tasks(model, clock, shortened=1):
     def prefill():
         start = clock()
         logits = model(tokens[:, : PREFILL // shortened], use_cache=True, logits_to_keep=1).logits
-        return clock() - start, logits
+        return clock() - start, logits.to(model.dtype)
 
     @torch.no_grad()
     def decode():
@@ -86,7 +86,7 @@ def tasks(model, clock, shortened=1):
         (cache,), start = output.keys() - {"logits"}, clock()
         for t in range(4, 4 + max(DECODED // shortened, 1)):
             output = model(tokens[:, t : t + 1], use_cache=True, **{cache: output[cache]})
-        return (clock() - start) / DECODED, output.logits
+        return (clock() - start) / DECODED, output.logits.to(model.dtype)
 
     def train():
         start, x = clock(), tokens[:, : TRAINED // shortened]
