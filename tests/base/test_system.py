@@ -23,12 +23,12 @@ from recurra.cli import app
 MIB = 1 << 20
 
 
-def test_the_cpus_code_does_not_ask_which_system_this_is():
+def test_only_base_system_asks_which_system_this_is():
     asks = re.compile(
-        r"sys\.platform ?(==|!=|in|not)|os\.name|hasattr\((os|mmap),|CDLL\(None|/proc/"
+        r"sys\.platform ?(==|!=|in|not)|os\.name|(has|get)attr\((os|mmap),|CDLL\(None|/proc/"
     )
-    folders = "backends/cpu", "export", "jit", "onnx", "torch"
-    files = [p for folder in folders for p in (ROOT / "src/recurra" / folder).rglob("*.py")]
+    source = ROOT / "src/recurra"
+    files = [path for path in source.rglob("*.py") if path.parent != source / "base/system"]
     assert files
     assert [path.name for path in files if asks.search(path.read_text("utf-8"))] == []
 

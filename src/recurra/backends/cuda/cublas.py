@@ -6,13 +6,12 @@ Here each product names its own: TF32 where cuDNN would use it, and sums in floa
 
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from recurra.backends.cuda.geometry import Precision
 from recurra.backends.interface import CannotRun
+from recurra.base.system import system
 
 # From cublas_api.h and library_types.h
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
@@ -29,9 +28,9 @@ _MATRIX = _POINTER, _INT, _INT  # address, type and stride
 @functools.cache
 def loaded(major: int) -> ctypes.CDLL:
     """The cuBLAS that this process has loaded already: no other would know the host's handles."""
-    name = f"cublas64_{major}.dll" if sys.platform == "win32" else f"libcublas.so.{major}"
+    name = system.cuda_library_name("cublas", major)
     try:
-        return declared(ctypes.CDLL(name, getattr(os, "RTLD_NOLOAD", 0)))
+        return declared(system.loaded_library(name))
     except OSError as error:
         raise CannotRun(f"the CUDA kernels need {name}, and PyTorch has not loaded it") from error
 

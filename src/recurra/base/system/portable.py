@@ -68,6 +68,20 @@ class System:
     def at_fork(self, **handlers: Callable[[], object]) -> None:
         """As `os.register_at_fork`, where there is a `fork`."""
 
+    def lead_process_group(self) -> None:
+        """Puts this process, and all that it will start, in a group of their own, where it can."""
+
+    def kill_process_group(self, leader: int) -> None:
+        """Ends what is left of the group of a process that has called `lead_process_group`."""
+
+    def cuda_library_name(self, stem: str, major: int) -> str:
+        """The file name of a major version of one of NVIDIA's libraries, such as "cublas"."""
+        return f"lib{stem}.so.{major}"
+
+    def loaded_library(self, name: str) -> ctypes.CDLL:
+        """Raises OSError unless the process has loaded it already, where the system can tell."""
+        return ctypes.CDLL(name)
+
     def request_tiles(self) -> bool:
         """Asks for the use of AMX's registers, and says whether it is granted."""
         return False

@@ -1,8 +1,10 @@
 """What Linux, macOS and their kin have in common."""
 
+import contextlib
 import ctypes
 import mmap
 import os
+import signal
 from collections.abc import Callable
 
 from recurra.base.system.portable import System, address_of, no_executable_memory
@@ -16,6 +18,16 @@ class Posix(System):
 
     def at_fork(self, **handlers: Callable[[], object]) -> None:
         os.register_at_fork(**handlers)
+
+    def lead_process_group(self) -> None:
+        os.setpgid(0, 0)
+
+    def kill_process_group(self, leader: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader, signal.SIGKILL)
+
+    def loaded_library(self, name: str) -> ctypes.CDLL:
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
 
     def executable(self, image: bytes) -> tuple[object, int]:
         memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)

@@ -91,6 +91,9 @@ class Windows(System):
         allowed = [1 << bit for bit in range(64) if _affinity() >> bit & 1]
         _kernel.SetProcessAffinityMask(_SELF, ctypes.c_size_t(sum(allowed[:cores])))
 
+    def cuda_library_name(self, stem: str, major: int) -> str:
+        return f"{stem}64_{major}.dll"
+
     def executable(self, image: bytes) -> tuple[object, int]:
         # A mapping can be made executable only if it was created so; allocated pages always can.
         pages = _Pages(len(image))

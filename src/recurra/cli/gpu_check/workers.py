@@ -4,9 +4,6 @@ import collections
 import concurrent.futures
 import contextlib
 import multiprocessing.connection
-import os
-import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,6 +12,7 @@ from typing import Any, Self
 import torch
 
 from recurra.backends.interface import CannotRun
+from recurra.base.system import system
 from recurra.cli.gpu_check.machine import Machine
 from recurra.cli.gpu_check.results import FAILED, NO_FIT, NOT_RUN, Case, Outcome, Outcomes
 
@@ -90,9 +88,7 @@ class _Worker:
         if process is None:
             return None
         multiprocessing.connection.wait([process.sentinel], grace)
-        if sys.platform != "win32":
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with all that it started
+        system.kill_process_group(process.pid)
         process.kill()
         process.join()
         code: int | None = process.exitcode
@@ -113,8 +109,7 @@ def attempt(machine: Machine, case: Case) -> Outcomes:
 
 
 def _serve(pipe: Any, new_machine: Callable[[], Machine]) -> None:
-    if sys.platform != "win32":
-        os.setpgid(0, 0)
+    system.lead_process_group()
     torch.set_num_threads(1)
     machine = new_machine()
     with contextlib.suppress(EOFError, ConnectionError):  # the command has ended
