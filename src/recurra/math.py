@@ -1,7 +1,7 @@
 """The functions of the cell language. They work on each element unless they say otherwise."""
 
 from recurra.graph import general as _general
-from recurra.graph.axes import functions as _functions
+from recurra.graph.axes import formulas as _formulas
 from recurra.graph.indexing import einsum as _einsum
 from recurra.graph.nodes import OpNode as _OpNode
 from recurra.graph.operations import Op as _Op
@@ -167,13 +167,14 @@ def normalize(x: Value, epsilon: float = 1e-5) -> Value:
 
 def softmax(x: Value, axis: int = -1) -> Value:
     """Exponentials that add up to 1 along an axis."""
-    return Value(*_functions.softmax(_as_shaped(x), axis))
+    return Value(*_formulas.softmax(_as_shaped(x), [axis]))
 
 
 def logsumexp(x: Value, axis: _Axes = None, keepdims: bool = False) -> Value:
     """`log(exp(x).sum(axis, keepdims))`, without overflow."""
-    value = _as_shaped(x)
-    return Value(*_functions.logsumexp(value, _chosen_axes(value, axis), keepdims))
+    axes = _chosen_axes(value := _as_shaped(x), axis)
+    # The axes have length 1 by now, so the sum only drops them.
+    return Value(*_formulas.logsumexp(value, axes).reduce(_Op.AXIS_SUM, axes, keepdims))
 
 
 def concat(*values: Value, axis: int = -1) -> Value:

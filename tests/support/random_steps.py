@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from recurra.backends.scan_interface import Sweep
-from recurra.graph.axes import functions
+from recurra.graph.axes import formulas, functions
 from recurra.graph.axes.recurrence import Named, Recurrence, Update, leaf
 from recurra.graph.axes.shaped import Shaped, concat, scattered
 from recurra.graph.operations import Op
@@ -133,13 +133,13 @@ class RandomStep:
             [
                 (x.reduce(Op.AXIS_SUM, axes, keep), torch.sum),
                 (x.reduce(Op.AXIS_MAX, axes, keep), torch.amax),
-                (functions.logsumexp(x, axes, keep), torch.logsumexp),
+                (formulas.logsumexp(x, axes).reduce(Op.AXIS_SUM, axes, keep), torch.logsumexp),
             ]
         )
         self.unary("atan", self.add(value, lambda a: rule(a, axes, keep), i))
 
     def softmax(self, i, x, axis):
-        self.add(functions.softmax(x, axis), lambda a: a.softmax(axis), i)
+        self.add(formulas.softmax(x, [axis]), lambda a: a.softmax(axis), i)
 
     def moved(self, i, x, axis):
         order = self.random.sample(range(len(x.shape)), len(x.shape))

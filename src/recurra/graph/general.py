@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from recurra.base.limits import MAX_NODES
 from recurra.graph.axes import functions, views
+from recurra.graph.axes.einsum import Subscripts
 from recurra.graph.axes.recurrence import leaf
 from recurra.graph.axes.shaped import Shaped, concat
 from recurra.graph.nodes import OpNode, Shape, ordered
@@ -52,7 +53,7 @@ def _general(node: OpNode, args: list[OpNode], shapes: Mapping[str, Shape]) -> O
             runs = first.reshape((first.node.width // matrix.shape[1], matrix.shape[1]))
             # With one axis to sum over, the product and its derivatives are plain matrix products.
             runs = Shaped(runs.as_node((*runs.factors[0], matrix.shape[1])), runs.shape)
-            product = functions.contract(runs, "ik", matrix, "jk", "ij")
+            product = functions.contract(runs, matrix, Subscripts("ik", "jk", "ij"))
             if node.attr.bias:
                 product = product.apply("add", _weight(node.attr.bias.name, shapes))
             return product.as_node(node.shape)

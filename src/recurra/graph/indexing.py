@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurra.graph.axes import functions
+from recurra.graph.axes.einsum import pairwise
 from recurra.graph.axes.index_maps import row_major
 from recurra.graph.axes.shaped import Shaped
 
@@ -54,7 +55,6 @@ def _picked(length: int, item: Any) -> range | int:
 
 
 def einsum(subscripts: str, values: Sequence[Shaped]) -> Shaped:
-    """Multiplies from left to right, and sums over each letter as soon as nothing else has it."""
     form = r"([a-zA-Z,]*)->([a-zA-Z]*)"
     if not isinstance(subscripts, str) or not (
         found := re.fullmatch(form, subscripts.replace(" ", ""))
@@ -68,10 +68,4 @@ def einsum(subscripts: str, values: Sequence[Shaped]) -> Shaped:
         raise ValueError(f"the result of {subscripts!r} must have distinct letters of its operands")
     if len(values) == 1:
         terms, values = [*terms, ""], [*values, Shaped.full((), 1)]
-    product, letters = values[0], terms[0]
-    for k, (value, own) in enumerate(zip(values[1:], terms[1:], strict=True), 2):
-        later = "".join(terms[k:]) + result
-        kept = "".join(letter for letter in dict.fromkeys(letters + own) if letter in later)
-        kept = result if k == len(terms) else kept
-        product, letters = functions.contract(product, letters, value, own, kept), kept
-    return product
+    return pairwise(functions.contract, values, terms, result)

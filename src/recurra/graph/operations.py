@@ -98,6 +98,10 @@ class Op(enum.StrEnum):
         op.meaning, op.derivative, op.bounded = meaning, derivative, bounded
         return op
 
+    @property
+    def stops_gradients(self) -> bool:
+        return self is Op.DETACH or (self.is_elementwise and not self.derivative)
+
     # The comment says what the node's `attr` holds.
     CONSTANT = "constant", LEAF, 0, FREE  # the number
     SCALAR = "scalar", LEAF, 0, FREE  # the name of a number that a pass gives at run time

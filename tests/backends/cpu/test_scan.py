@@ -15,6 +15,7 @@ from recurra.backends.cpu.scan.program import CpuScan
 from recurra.backends.reference.scan import ReferenceScan
 from recurra.backends.scan_interface import GuardFailed, Sweep
 from recurra.base.threads import Threads
+from recurra.graph.axes.einsum import Subscripts
 from recurra.graph.axes.functions import contract, matmul, take
 from recurra.graph.axes.recurrence import Named, Recurrence, Update, leaf
 from recurra.graph.axes.shaped import Shaped
@@ -43,11 +44,13 @@ def delta_rule(heads, size):
     """With a normaliser and an output that lack the state's columns, so that tiles repeat them."""
     state, norm = value(Op.STATE, "s", heads, size, size), value(Op.STATE, "n", heads, size)
     k, v = (value(Op.INPUT, name, heads, size) for name in "kv")
-    change = v.apply("sub", contract(k, "hk", state, "hkv", "hv"))
-    new = state.apply("mul", 0.9).apply("add", contract(k, "hk", change, "hv", "hkv"))
+    change = v.apply("sub", contract(k, state, Subscripts("hk", "hkv", "hv")))
+    new = state.apply("mul", 0.9).apply("add", contract(k, change, Subscripts("hk", "hv", "hkv")))
     total = norm.apply("mul", value(Op.VECTOR, "decay", size)).apply("add", k)
-    scale = contract(total, "hk", k, "hk", "h").apply("tanh")
-    y = contract(contract(k, "hk", new, "hkv", "hv"), "hv", scale, "h", "hv")
+    scale = contract(total, k, Subscripts("hk", "hk", "h")).apply("tanh")
+    y = contract(
+        contract(k, new, Subscripts("hk", "hkv", "hv")), scale, Subscripts("hv", "h", "hv")
+    )
     updates = Update(state.node, new.node), Update(norm.node, total.node)
     return Recurrence(updates, (Named("y", y.node), Named("scale", scale.node)))
 

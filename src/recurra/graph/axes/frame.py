@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from recurra.graph.axes import views
-from recurra.graph.axes.recurrence import Named, Recurrence, leaf
+from recurra.graph.axes.recurrence import Named, Recurrence, leaf, varying_leaves
 from recurra.graph.nodes import OpNode, Shape, dependents, ordered
 from recurra.graph.operations import Op
 
@@ -51,13 +51,6 @@ class InnerLoop(NamedTuple):
     steps: int
     operands: tuple[Named, ...]  # for its own leaves: the first states, and the whole sequences
 
-    @property
-    def results(self) -> list[str]:
-        return [
-            *(u.leaf.attr.name for u in self.body.updates),
-            *(o.name for o in self.body.outputs),
-        ]
-
 
 def staged(
     outputs: Sequence[Named], guards: Sequence[OpNode], loops: Sequence[InnerLoop]
@@ -74,24 +67,20 @@ def staged(
     return cuts.stages()
 
 
-def _names(roots: Iterable[OpNode]) -> set[str]:
-    return {node.attr.name for node in ordered(roots) if node.op in (Op.INPUT, Op.STATE)}
-
-
 def _needed(roots: Sequence[OpNode], loops: Sequence[InnerLoop]) -> list[InnerLoop]:
     """The loops without the outputs, states and operands that nothing reads."""
-    read, kept = _names(roots), []
+    read, kept = {*varying_leaves(roots)}, []
     for body, steps, operands in reversed(loops):
         outputs = tuple(output for output in body.outputs if output.name in read)
-        read |= _names([*(output.value for output in outputs), *body.guards])
+        read.update(varying_leaves([*(output.value for output in outputs), *body.guards]))
         while True:
             updates = tuple(u for u in body.updates if u.leaf.attr.name in read)
-            if (more := _names(update.new for update in updates)) <= read:
+            if read.issuperset(more := varying_leaves(update.new for update in updates)):
                 break
-            read |= more
+            read.update(more)
         if outputs or updates or body.guards:
             used = tuple(operand for operand in operands if operand.name in read)
-            read |= _names(operand.value for operand in used)
+            read.update(varying_leaves(operand.value for operand in used))
             kept.append(InnerLoop(Recurrence(updates, outputs, body.guards), steps, used))
     return kept[::-1]
 
@@ -133,7 +122,7 @@ class _Cuts:
         fixed = {node: self._stored(node, Op.FIXED) for node in outer if self._rounds[node] >= 0}
         body = body.mapped(views.rewritten(body.roots, fixed))
         self._loops[last].setdefault(one.steps, []).append(body)
-        self._ready |= dict.fromkeys(one.results, last + 1)
+        self._ready |= dict.fromkeys(body.result_names, last + 1)
 
     def _stored(self, node: OpNode, op: Op) -> OpNode:
         """A leaf through which a later stage reads a value."""

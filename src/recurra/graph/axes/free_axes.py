@@ -49,8 +49,7 @@ class FreeAxis:
         def between(index: IndexMap, source: Shape, target: Shape) -> IndexMap:
             index = index.keeping(k for k, n in enumerate(source) if n > 1)
             kept = [k for k, n in enumerate(target) if n > 1]
-            along = (kept.index(k) if k in kept else None for k in range(len(target)))
-            return index.then(IndexMap.of_axes(along, len(kept)))
+            return index.then(IndexMap.selecting(kept, len(target)))
 
         def used(user: OpNode | None, number: int, node: OpNode) -> OpNode:
             shape = sized(node.shape, _use(user, number, node))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 
-from recurra.graph.axes import views
+from recurra.graph.axes import einsum, views
+from recurra.graph.axes.einsum import Labels, Subscripts
 from recurra.graph.axes.index_maps import IndexMap, row_major
-from recurra.graph.axes.shaped import Shaped, aligned, broadcast_shape, pointwise
+from recurra.graph.axes.shaped import Shaped, aligned, broadcast_shape, with_length
 from recurra.graph.nodes import OpNode
 from recurra.graph.operations import Op
 
-Labels = Sequence[Hashable]
 
-
-def contract(a: Shaped, left: Labels, b: Shaped, right: Labels, result: Labels) -> Shaped:
-    """`einsum` of two values, with a label for each axis. Back ends find the matrix products."""
+def contract(a: Shaped, b: Shaped, subscripts: Subscripts) -> Shaped:
+    """`einsum` of two values. Back ends find the matrix products."""
+    left, right, result = subscripts
     lengths: dict[Hashable, int] = {}
     for value, labels in (a, left), (b, right):
         for label, n in zip(labels, value.shape, strict=True):
@@ -36,25 +36,7 @@ def contract(a: Shaped, left: Labels, b: Shaped, right: Labels, result: Labels) 
 
 
 def matmul(a: Shaped, b: Shaped) -> Shaped:
-    """NumPy's `a @ b`."""
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
-        raise ValueError(f"cannot multiply values of shapes {a.shape} and {b.shape}")
-    rows, columns = ["row"][: len(a.shape) - 1], ["column"][: len(b.shape) - 1]
-    left, right = [*range(-len(a.shape[:-2]), 0)], [*range(-len(b.shape[:-2]), 0)]
-    result = [*max(left, right, key=len), *rows, *columns]
-    return contract(a, [*left, *rows, "k"], b, [*right, "k", *columns], result)
-
-
-def logsumexp(x: Shaped, axes: Sequence[int], keep: bool = False) -> Shaped:
-    top = x.reduce(Op.AXIS_MAX, axes, True).detach()
-    top = top.apply("abs").apply("less", math.inf).apply("where", top, 0)
-    total = x.apply("sub", top).apply("exp").reduce(Op.AXIS_SUM, axes, keep)
-    return total.apply("log").apply("add", top.reshape(total.shape))
-
-
-def softmax(x: Shaped, axis: int) -> Shaped:
-    powers = x.apply("sub", x.reduce(Op.AXIS_MAX, [axis], True).detach()).apply("exp")
-    return powers.apply("mul", pointwise(Op.DIV, 1, powers.reduce(Op.AXIS_SUM, [axis], True)))
+    return contract(a, b, einsum.of_matmul(a.shape, b.shape))
 
 
 def positions_along(x: Shaped, axis: int) -> Shaped:
@@ -79,12 +61,12 @@ def take_along(table: Shaped, index: Shaped, axis: int) -> Shaped:
     axis = table.axis(axis)
     if len(index.shape) != len(table.shape):
         raise ValueError(f"an index of shape {index.shape} does not fit a table of {table.shape}")
-    length, before, after = table.shape[axis], table.shape[:axis], table.shape[axis + 1 :]
-    shape = broadcast_shape((*before, 1, *after), index.shape)
+    length = table.shape[axis]
+    shape = broadcast_shape(with_length(table.shape, axis, 1), index.shape)
     (table,) = aligned(table, apart=axis)  # any copy is made once, and not for every index
-    whole = table.broadcast_to((*shape[:axis], length, *shape[axis + 1 :]))
+    whole = table.broadcast_to(with_length(shape, axis, length))
     if length == 1:  # no node has such an axis: the index picks from a pair, and 1 is out of range
-        twice = whole.broadcast_to((*shape[:axis], 2, *shape[axis + 1 :]))
+        twice = whole.broadcast_to(with_length(shape, axis, 2))
         return take_along(twice, index.apply("mul", 2), axis)
     whole, index = aligned(whole, index.broadcast_to(shape), apart=axis)
     (at,), rank = whole.node_axes([axis]), len(whole.node.shape)

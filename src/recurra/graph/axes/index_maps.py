@@ -26,6 +26,11 @@ class IndexMap(NamedTuple):
         return cls((0,) * rank, tuple(tuple(int(k == a) for k in range(rank)) for a in axes))
 
     @classmethod
+    def selecting(cls, axes: Sequence[int], rank: int) -> IndexMap:
+        """From a source of `rank` axes, to a target that has just the listed ones of them."""
+        return cls.of_axes((axes.index(k) if k in axes else None for k in range(rank)), len(axes))
+
+    @classmethod
     @functools.cache
     def identity(cls, rank: int) -> IndexMap:
         return cls.of_axes(range(rank), rank)

@@ -13,7 +13,7 @@ Integers and booleans are held as floating-point numbers.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +28,11 @@ ARRAYS = (Op.INPUT, Op.STATE, Op.FIXED, Op.VECTOR)
 def leaf(op: Op, name: str, shape: Shape) -> OpNode:
     """`op` is one of `ARRAYS`."""
     return OpNode(op, shape, attr=Columns(name))
+
+
+def varying_leaves(roots: Iterable[OpNode]) -> list[str]:
+    """The names of the inputs and the states that the roots depend on."""
+    return [node.attr.name for node in ordered(roots) if node.op in (Op.INPUT, Op.STATE)]
 
 
 class Update(NamedTuple):
@@ -51,6 +56,11 @@ class Recurrence:
     @property
     def roots(self) -> list[OpNode]:
         return [*(u.new for u in self.updates), *(o.value for o in self.outputs), *self.guards]
+
+    @property
+    def result_names(self) -> list[str]:
+        """Those of the outputs, and then of the states."""
+        return [*(o.name for o in self.outputs), *(u.leaf.attr.name for u in self.updates)]
 
     @cached_property
     def nodes(self) -> list[OpNode]:

@@ -100,7 +100,7 @@ class Shaped(NamedTuple):
         if not indices or not all(0 <= indices[k] < self.shape[axis] for k in (0, -1)):
             raise ValueError(f"{indices} is empty, or outside axis {axis} of shape {self.shape}")
         offset, strides[axis] = indices.start * strides[axis], indices.step * strides[axis]
-        return self.strided(_with(self.shape, axis, len(indices)), strides, offset)
+        return self.strided(with_length(self.shape, axis, len(indices)), strides, offset)
 
     def reduce(self, op: Op, axes: Iterable[int], keep: bool = False) -> Shaped:
         """`op` is AXIS_SUM or AXIS_MAX. With `keep`, the axes stay, at length 1."""
@@ -119,8 +119,11 @@ class Shaped(NamedTuple):
         """The named element-wise operation, with this value as its first operand."""
         return pointwise(Op(name), self, *others)
 
+    def __rtruediv__(self, other: float) -> Shaped:
+        return pointwise(Op.DIV, other, self)
 
-def _with(shape: Shape, axis: int, length: int) -> Shape:
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
@@ -197,13 +200,13 @@ def pointwise(op: Op, *operands: Shaped | float) -> Shaped:
 
 def concat(values: Sequence[Shaped], axis: int) -> Shaped:
     axis = values[0].axis(axis)
-    if len({(len(v.shape), _with(v.shape, axis, 1)) for v in values}) > 1:
+    if len({(len(v.shape), with_length(v.shape, axis, 1)) for v in values}) > 1:
         shapes = ", ".join(str(value.shape) for value in values)
         raise ValueError(f"cannot join values of shapes {shapes} along axis {axis}")
     if len(values) == 1:
         return values[0]
     starts = list(itertools.accumulate((value.shape[axis] for value in values), initial=0))
-    values, shape = aligned(*values, apart=axis), _with(values[0].shape, axis, starts[-1])
+    values, shape = aligned(*values, apart=axis), with_length(values[0].shape, axis, starts[-1])
     factors = values[0].factors
     at = sum(map(len, factors[:axis]))
     whole = tuple(itertools.chain(*factors[:axis], [starts[-1]], *factors[axis + 1 :]))
@@ -211,7 +214,7 @@ def concat(values: Sequence[Shaped], axis: int) -> Shaped:
     for value, start in zip(values, starts, strict=False):
         own = [k for k in range(len(whole)) if k != at or value.shape[axis] > 1]
         to = IndexMap.of_axes(own, len(whole))
-        parts.append((value.node, to._replace(origin=_with(to.origin, at, start))))
+        parts.append((value.node, to._replace(origin=with_length(to.origin, at, start))))
     return Shaped(views.place(whole, parts), shape)
 
 

@@ -64,8 +64,7 @@ def _within_a_piece(whole: OpNode, shape: Shape, index: IndexMap) -> OpNode | No
 
 def spread(node: OpNode, shape: Shape, axes: Sequence[int]) -> OpNode:
     """Broadcasts to `shape`, of which the node has the given `axes`."""
-    along = (axes.index(k) if k in axes else None for k in range(len(shape)))
-    return view(node, shape, IndexMap.of_axes(along, len(axes)))
+    return view(node, shape, IndexMap.selecting(axes, len(shape)))
 
 
 def without_axes(node: OpNode, axes: Iterable[int]) -> OpNode:

@@ -45,7 +45,7 @@ def run_recurrence(
         return {name: torch.from_numpy(array) for name, array in results.items()}
     job = _Job(recurrence, dtype, sweep, tuple(tensors), frozenset(wanted))
     found = _Scan.apply(job, *tensors.values())  # type: ignore[no-untyped-call]
-    return dict(zip(_result_names(recurrence), found, strict=True))
+    return dict(zip(recurrence.result_names, found, strict=True))
 
 
 class _Scan(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _Scan(torch.autograd.Function):
         recurrence, dtype, sweep, names, wanted = ctx.job = job
         arrays = _arrays(recurrence, sweep, dict(zip(names, tensors, strict=True)))
         found, tape = scan_program(recurrence, dtype, wanted).forward(sweep, arrays, threads())
-        results = {name: torch.from_numpy(found[name]) for name in _result_names(recurrence)}
+        results = {name: torch.from_numpy(found[name]) for name in recurrence.result_names}
         ctx.save_for_backward(*tensors, *map(torch.from_numpy, tape))
         ctx.set_materialize_grads(False)
         sources = _sources(recurrence, sweep)
@@ -66,7 +66,7 @@ class _Scan(torch.autograd.Function):
         recurrence, dtype, sweep, names, wanted = ctx.job
         saved = ctx.saved_tensors
         tensors, tape = dict(zip(names, saved, strict=False)), saved[len(names) :]
-        pairs = zip(_result_names(recurrence), given, strict=True)
+        pairs = zip(recurrence.result_names, given, strict=True)
         gradients = {name: gradient for name, gradient in pairs if gradient is not None}
         reached = wanted & frozenset().union(
             *(_sources(recurrence, sweep)[name] for name in gradients)
@@ -93,7 +93,7 @@ class _Scan(torch.autograd.Function):
 def _without_unused(recurrence: Recurrence, used: frozenset[str]) -> Recurrence:
     """Detaches each result that is neither `used` nor a state on which a used one depends."""
     needed = used.union(*(_reach(recurrence, False)[name] for name in used))
-    if needed.issuperset(_result_names(recurrence)):
+    if needed.issuperset(recurrence.result_names):
         return recurrence
 
     def cut(name: str, node: OpNode) -> OpNode:
@@ -143,7 +143,7 @@ def _in_torch(
     if sweep.lengths is not None:
         live = (torch.arange(sweep.steps)[:, None] < torch.tensor(sweep.lengths))[..., None]
     outputs, states = torch_axes.sweep(recurrence, leaves, like, live, sweep.reverse)
-    return dict(zip(_result_names(recurrence), [*outputs, *states], strict=True))
+    return dict(zip(recurrence.result_names, [*outputs, *states], strict=True))
 
 
 def _shape(leaf: OpNode, sweep: Sweep) -> tuple[int, ...]:
@@ -158,10 +158,6 @@ def _arrays(
     return {name: cpu.readable(name, tensors[name]).reshape(_shape(n, sweep)) for name, n in leaves}
 
 
-def _result_names(recurrence: Recurrence) -> list[str]:
-    return [*(o.name for o in recurrence.outputs), *(u.leaf.attr.name for u in recurrence.updates)]
-
-
 def _sources(recurrence: Recurrence, sweep: Sweep) -> dict[str, frozenset[str]]:
     """For each result, the leaves to which it may pass a gradient."""
     return _reach(recurrence, sweep.lengths is not None or not sweep.steps)
@@ -172,7 +168,7 @@ def _reach(recurrence: Recurrence, has_empty_rows: bool) -> dict[str, frozenset[
     found: dict[OpNode, frozenset[str]] = {}
     for node in recurrence.nodes:
         operands = node.args[1::2] if node.op is Op.SURROGATE else node.args
-        if node.op is Op.DETACH or (node.op.is_elementwise and not node.op.derivative):
+        if node.op.stops_gradients:
             operands = ()
         own = [node.attr.name] if node.op in ARRAYS else []
         found[node] = frozenset(own).union(*(found[a] for a in operands))

@@ -132,9 +132,12 @@ class Value:
     def count(self, axes: Axes) -> int:
         return math.prod(self.shape[k] for k in self.axes(axes))
 
+    def reduce(self, op: Op, axes: Axes, keep: bool = False) -> Value:
+        return Value(self.shaped.reduce(op, self.axes(axes), keep))
+
     def sum(self, axes: Axes = None) -> Value:
-        """As in all reductions here, the axes stay, at length 1."""
-        return Value(self.shaped.reduce(Op.AXIS_SUM, self.axes(axes), True))
+        """As in `mean`, `max` and `argmax`, the axes stay, at length 1."""
+        return self.reduce(Op.AXIS_SUM, axes, True)
 
     def mean(self, axes: Axes = None) -> Value:
         return self.sum(axes) * (1 / self.count(axes))

@@ -146,8 +146,7 @@ def _active(nodes: list[OpNode], sources: set[OpNode]) -> set[OpNode]:
     """The nodes that would pass a gradient on to one of the sources."""
     active = set(sources)
     for node in nodes:
-        stops = node.op is Op.DETACH or (node.op.is_elementwise and not node.op.derivative)
-        if not stops and not active.isdisjoint(node.args[node.op is Op.WHERE :]):
+        if not node.op.stops_gradients and not active.isdisjoint(node.args[node.op is Op.WHERE :]):
             active.add(node)
     return active
 

@@ -15,8 +15,9 @@ from recurra.backends.cpu import hardware
 from recurra.backends.cpu.scan import plan
 from recurra.backends.cpu.scan.buffers import Space
 from recurra.backends.cpu.scan.halves import holds
-from recurra.backends.cpu.scan.kernel import Number, TileCode
+from recurra.backends.cpu.scan.kernel import TileCode
 from recurra.backends.cpu.scan.launch import ScanKernel
+from recurra.backends.cpu.scan.nest_code import Number
 from recurra.base.checks import Array
 from recurra.graph.axes.recurrence import Recurrence
 from recurra.graph.operations import Op

@@ -22,6 +22,7 @@ STEP_AXIS, ROW_AXIS = -2, -1  # a nest's own axes count from 0
 _REDUCTIONS = Op.AXIS_SUM, Op.AXIS_MAX
 _NESTS_BACK = 6  # how far back work looks for a nest to join
 _MOST_STATEMENTS = 16  # in one nest, whose addresses should fit the registers
+_ANYWHERE = IndexMap((-1,), ())  # how a look-up reads its table
 
 
 class Write(NamedTuple):
@@ -32,6 +33,10 @@ class Write(NamedTuple):
     adds: bool = False  # to what is there
     reduction: Op = Op.AXIS_SUM
     lookup: tuple[OpNode, int] | None = None  # moves each element along that axis of the buffer
+
+    @property
+    def operands(self) -> tuple[OpNode, ...]:
+        return (self.value, self.lookup[0]) if self.lookup else (self.value,)
 
 
 class Term(NamedTuple):
@@ -78,9 +83,12 @@ def reducing(node: OpNode, to: Access, adds: bool = False) -> Write:
     """The write of a reduction's result, as one of its operand."""
     (operand,) = node.args
     kept = [k for k in range(len(operand.shape)) if k not in node.attr]
-    along = (kept.index(k) if k in kept else None for k in range(len(operand.shape)))
-    index = IndexMap.of_axes(along, len(kept)).then(to.map)
+    index = IndexMap.selecting(kept, len(operand.shape)).then(to.map)
     return Write(operand, Access(to.buffer, index), adds, node.op)
+
+
+def shared_by_rows(known: Mapping[OpNode, Buffer]) -> set[OpNode]:
+    return {node for node, buffer in known.items() if not buffer.has_rows}
 
 
 def is_product(value: OpNode, shared: Container[OpNode]) -> bool:
@@ -115,7 +123,7 @@ class _Fusion:
         states: Container[Buffer],
     ) -> None:
         self.known, self.temporary, self.axes, self.states = known, temporary, section_axes, states
-        self.shared = {node for node, buffer in known.items() if not buffer.has_rows}
+        self.shared = shared_by_rows(known)
         self.order: list[Nest] = []
         self.writes: dict[Nest, list[tuple[Write, frozenset[int]]]] = defaultdict(list)
         self.uses: dict[OpNode, dict[tuple[Nest, IndexMap], None]] = defaultdict(dict)
@@ -123,8 +131,7 @@ class _Fusion:
         self.state_nests: list[tuple[int, Nest]] = []  # with the width of the state
 
         writes = sorted(writes, key=lambda write: write.to.buffer in states)
-        roots = [node for w in writes for node in (w.value, *(w.lookup or ())[:1])]
-        nodes = ordered(roots, known)
+        nodes = ordered([node for write in writes for node in write.operands], known)
         # A value that is written whole is computed there, and its other users read it from there.
         self.destinations: dict[OpNode, Buffer] = {}
         pending = defaultdict(list)
@@ -262,14 +269,13 @@ class _Fusion:
         self.writes[nest].append((write, reduced))
         if write.to.buffer in self.states:
             self.state_nests.append((write.to.buffer.size, nest))
-        for node in write.value, *(write.lookup or ())[:1]:
+        for node in write.operands:
             if node not in self.homes:
                 self._use(node, nest, IndexMap.identity(len(shape)))
         return nest
 
     def _use(self, node: OpNode, nest: Nest, index: IndexMap) -> None:
-        if node.op is Op.VIEW:
-            node, index = node.args[0], index.then(node.attr)
+        node, index = _through_view(node, index)
         self.uses[node][nest, index] = None
 
     def nests(self) -> list[Nest]:
@@ -288,10 +294,7 @@ class _Fusion:
         return None if maker is nest else buffer
 
     def _term(self, nest: Nest, terms: dict[tuple[OpNode, IndexMap], int], root: OpNode) -> int:
-        def seen(node: OpNode, index: IndexMap) -> tuple[OpNode, IndexMap]:
-            return (node.args[0], index.then(node.attr)) if node.op is Op.VIEW else (node, index)
-
-        stack = [start := seen(root, IndexMap.identity(len(nest.shape)))]
+        stack = [start := _through_view(root, IndexMap.identity(len(nest.shape)))]
         while stack:
             node, index = key = stack[-1]
             buffer = self._buffer(node, nest)
@@ -299,7 +302,7 @@ class _Fusion:
             product = None if buffer else self._inner_product(node)
             if product:  # a multiply-add: (a, b, c) for a * b + c
                 operands = *product.args, node.args[node.args[0] is product]
-            args = [seen(a, index) for a in operands]
+            args = [_through_view(a, index) for a in operands]
             if key not in terms and (waiting := [a for a in args if a not in terms]):
                 stack += reversed(waiting)
                 continue
@@ -326,4 +329,5 @@ class _Fusion:
         return next((a for a in inside if a.op is Op.MUL), None)
 
 
-_ANYWHERE = IndexMap((-1,), ())  # how a look-up reads its table
+def _through_view(node: OpNode, index: IndexMap) -> tuple[OpNode, IndexMap]:
+    return (node.args[0], index.then(node.attr)) if node.op is Op.VIEW else (node, index)

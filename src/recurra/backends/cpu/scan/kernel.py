@@ -10,7 +10,7 @@ from recurra.backends.cpu.kernel.frame import WHOLE
 from recurra.backends.cpu.scan.buffers import RECORDS, ROWS, STEPS, Buffer, Space
 from recurra.backends.cpu.scan.loops import Loops
 from recurra.backends.cpu.scan.memory import KernelPlan
-from recurra.backends.cpu.scan.nest_code import call_nest
+from recurra.backends.cpu.scan.nest_code import Number, call_nest
 from recurra.backends.cpu.scan.sections import TimeLoop
 from recurra.graph.axes.index_maps import row_major
 from recurra.jit.flow import Module, loop, when
@@ -21,7 +21,6 @@ ENTRIES = ("time_loop", "pack")
 FIRST_PORT = len(abi.Fixed) + 2  # the slots of a Job and of its chunks come first
 _CHUNKS_BETWEEN_FLUSHES = 16  # of the sums in scratch, which would lose precision
 _STEPS_AHEAD, _MOST_LINES_AHEAD = 4, 16  # of prefetching
-Number = IrValue | int
 
 
 class Job(Record):

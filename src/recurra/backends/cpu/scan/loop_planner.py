@@ -109,8 +109,7 @@ class LoopPlanner:
             nest = copying(own, source, copy.whole)
             self.packings.append(_Attempt(self, nest, extents, {}, len(own) - 1, False).commit())
             self._packed[key] = copy
-        along = (order.index(k) if k in order else None for k in range(len(shape)))
-        return Access(self._packed[key], IndexMap.of_axes(along, len(order)))
+        return Access(self._packed[key], IndexMap.selecting(order, len(shape)))
 
 
 class _Attempt:

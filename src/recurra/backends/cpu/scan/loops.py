@@ -7,10 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from recurra.backends.cpu.scan.buffers import (
-    Access,
-    Buffer,
-)
+from recurra.backends.cpu.scan.buffers import Access, Buffer
 from recurra.backends.cpu.scan.fusion import Nest, Term
 from recurra.graph.operations import Cost, Op
 

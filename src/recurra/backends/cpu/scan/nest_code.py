@@ -178,11 +178,8 @@ class _Writer:
                 )
             return _Scope(pointers, scope.opened | {axis}, dict(scope.values), scope.height, counts)
 
-        last = (
-            len(self.loops.extents)
-            - 1
-            - (self.is_whole and self.loops.vector == len(self.loops.extents) - 1)
-        )
+        last = len(self.loops.extents) - 1
+        last -= self.is_whole and self.loops.vector == last
         if axis == self.loops.vector:
             size = self.width * self.loops.lanes
             whole = self.length - self.length % size

@@ -22,6 +22,7 @@ from recurra.backends.cpu.scan.fusion import (
     fuse,
     is_product,
     reducing,
+    shared_by_rows,
 )
 from recurra.backends.cpu.scan.loop_planner import LoopPlanner
 from recurra.backends.cpu.scan.loops import Loops
@@ -157,7 +158,7 @@ class Sections:
         """The nodes that go before the loop, those that go after it, and the writes that do."""
         if self.planner.row_lanes or self.planner.one_step:
             return set(), set(), []
-        shared = {node for node, buffer in known.items() if not buffer.has_rows}
+        shared = shared_by_rows(known)
         products = {
             node
             for node in nodes
@@ -179,13 +180,13 @@ class Sections:
         """Whether it adds up a product over all steps, as a weight's gradient does."""
         if self.planner.row_lanes or self.planner.one_step or write.to.buffer.has_steps:
             return False
-        shared = {node for node, buffer in self.known.items() if not buffer.has_rows}
+        shared = shared_by_rows(self.known)
         return write.adds and not write.lookup and is_product(write.value, shared)
 
     def _over_chunk(self, writes: list[Write], known: Mapping[OpNode, Buffer]) -> list[Loops]:
         """A product's factors are first copied from ports, so that all records lie evenly."""
         known, copies = dict(known), []
-        shared = {node for node, buffer in known.items() if not buffer.has_rows}
+        shared = shared_by_rows(known)
         for node in ordered(_values(writes), known):
             for factor in _bases(node.args) if is_product(node, shared) else ():
                 if (port := known.get(factor)) and port.space is Space.PORT and port.has_steps:
@@ -218,7 +219,7 @@ class Sections:
 
     def adding(self, terms: Iterable[OpNode], to: Access) -> list[Write]:
         """Writes that add terms to a port. Sums over time are made in scratch where that pays."""
-        shared = {node for node, buffer in self.known.items() if not buffer.has_rows}
+        shared = shared_by_rows(self.known)
         alike: dict[object, Write] = {}  # those that can be one write
         for term in terms:
             for write in _distributed(term, to, not self.planner.row_lanes):
@@ -234,8 +235,7 @@ class Sections:
                 shape = tuple(write.value.shape[axis] for axis in moving)
                 has_rows = to.buffer.has_rows or bool(self.planner.row_lanes)
                 total = Buffer(Space.SCRATCH, shape, has_rows)
-                along = (moving.index(axis) if axis in moving else None for axis in range(rank))
-                writes[k] = write._replace(to=Access(total, IndexMap.of_axes(along, len(shape))))
+                writes[k] = write._replace(to=Access(total, IndexMap.selecting(moving, rank)))
                 self._totals.append((total, Access(to.buffer, write.to.map.keeping(moving))))
         return writes
 
@@ -275,7 +275,7 @@ def _distributed(term: OpNode, to: Access, scatters: bool) -> Iterator[Write]:
 
 
 def _values(writes: Iterable[Write]) -> list[OpNode]:
-    return [node for write in writes for node in (write.value, *(write.lookup or ())[:1])]
+    return [node for write in writes for node in write.operands]
 
 
 def _bases(nodes: Iterable[OpNode]) -> list[OpNode]:

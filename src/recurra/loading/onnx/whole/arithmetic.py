@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from recurra.base.limits import dtype_named
+from recurra.graph.axes import formulas
 from recurra.loading.onnx import schema
 from recurra.loading.onnx.whole.table import OPERATORS, operator
 from recurra.loading.onnx.whole.tensor import FLOAT, Tensor
@@ -37,14 +38,11 @@ def softplus(x: Tensor) -> Tensor:
     return x.apply("max", 0) + (-x.apply("abs")).apply("exp").apply("log1p")
 
 
-def _sinh(x: Tensor) -> Tensor:
-    return (x.apply("expm1") - (-x).apply("expm1")) * 0.5
-
-
 _SAME_NAME = "Abs Atan Cos Erf Exp Floor Log Neg Sigmoid Sin Sqrt Tanh"
 _SAME_NAME_OF_SEVERAL = "Add Sub Mul Min Max Less Equal"
 OPERATORS |= {name: _unary(name.lower()) for name in _SAME_NAME.split()}
 OPERATORS |= {name: _folded(name.lower()) for name in _SAME_NAME_OF_SEVERAL.split()}
+OPERATORS |= {name.capitalize(): function for name, function in formulas.ELEMENTWISE.items()}
 OPERATORS |= {
     "Sum": _folded("add"),
     "Mean": lambda *xs: _folded("add")(*xs) / len(xs),
@@ -57,12 +55,8 @@ OPERATORS |= {
     "GreaterOrEqual": lambda a, b: b.apply("less_equal", a),
     "Where": lambda condition, a, b: condition.where(a, b),
     "IsNaN": lambda x: _not(x.apply("equal", x)),
-    "Reciprocal": lambda x: 1 / x,
     "Ceil": lambda x: -(-x).apply("floor"),
     "Sign": _sign,
-    "Tan": lambda x: x.apply("sin") / x.apply("cos"),
-    "Sinh": _sinh,
-    "Cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
     "Relu": lambda x: x.apply("max", 0),
     "PRelu": lambda x, slope: x.apply("less", 0).where(x * slope, x),
     "Softplus": softplus,

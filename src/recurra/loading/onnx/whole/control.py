@@ -12,7 +12,7 @@ import numpy as np
 
 from recurra.backends.reference.scan import evaluate
 from recurra.base.checks import Array
-from recurra.graph.axes.recurrence import ARRAYS, leaf
+from recurra.graph.axes.recurrence import ARRAYS, leaf, varying_leaves
 from recurra.graph.axes.shaped import Shaped
 from recurra.graph.nodes import OpNode, dependents, ordered
 from recurra.graph.operations import Op
@@ -155,17 +155,19 @@ class _Counters:
             if one.constant is not None and one.dtype.kind in "biu"
         }
         updates = dict(zip(names, new, strict=True))
-        while lost := [name for name in self._first if not self.decide(updates[name].value.node)]:
+        while lost := [
+            name for name in self._first if not self.determine(updates[name].value.node)
+        ]:
             del self._first[lost[0]]
         self._new = {name: updates[name].value.node for name in self._first}
 
-    def decide(self, root: OpNode) -> bool:
-        leaves = (node for node in ordered([root]) if node.op in (Op.INPUT, Op.STATE))
-        return all(node.attr.name in self._first for node in leaves)
+    def determine(self, root: OpNode) -> bool:
+        """Whether a value depends on nothing but counters and weights."""
+        return all(name in self._first for name in varying_leaves([root]))
 
     def follow(self, going: Tensor, limit: int) -> int:
         """Runs the counters, and gives the number of steps."""
-        if not self.decide(condition := going.value.node):
+        if not self.determine(condition := going.value.node):
             raise ValueError("its condition depends on the data")
         history, roots, row = [self._first], [condition, *self._new.values()], np.arange(1)
         while len(history) <= limit:
@@ -185,7 +187,7 @@ class _Counters:
         return evaluate([node], given, 0, self._steps, "float64")[node]
 
     def never_sets(self, guard: OpNode) -> bool:
-        return self.decide(guard) and not self._over_time(guard).any()
+        return self.determine(guard) and not self._over_time(guard).any()
 
     def final(self, state: Tensor) -> Tensor | None:
         history = self._history.get(state.value.node.attr.name)
@@ -198,7 +200,7 @@ class _Counters:
         for node in nodes:
             if node.op is Op.TAKE and node in inside and node.args[0] not in inside:
                 table, index = node.args
-                if self.decide(index):
+                if self.determine(index):
                     places = node.on([leaf(Op.VECTOR, "table", table.shape), index])
                     where = self._over_time(places, table=np.arange(table.width)).astype(int)
                     whole = self._trace.computed(Shaped(table, table.shape), FLOAT)

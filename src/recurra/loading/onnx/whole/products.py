@@ -1,37 +1,17 @@
-"""Matrix products, and the operators over sliding windows: convolutions and pooling."""
+"""The matrix products."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-
-from recurra.graph.operations import Op
-from recurra.loading.onnx.whole import movement
-from recurra.loading.onnx.whole.reductions import per_channel
+from recurra.graph.axes import einsum
 from recurra.loading.onnx.whole.table import operator
-from recurra.loading.onnx.whole.tensor import Tensor, contracted, reduced
-
-Sizes = Sequence[int]
-
-
-def _labels(prefix: str, count: int) -> list[str]:
-    """Numbered from the last, as broadcasting pairs axes."""
-    return [f"{prefix}{k}" for k in reversed(range(count))]
+from recurra.loading.onnx.whole.tensor import Tensor, contracted
 
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[-2:][0]:
-        raise ValueError(f"cannot multiply tensors of shapes {a.shape} and {b.shape}")
-    rows, columns = ["row"][: a.rank - 1], ["column"][: b.rank - 1]
-    left, right = _labels("batch", a.rank - 2), _labels("batch", b.rank - 2)
-    result = [*max(left, right, key=len), *rows, *columns]
-    return contracted(a, [*left, *rows, "k"], b, [*right, "k", *columns], result)
+    return contracted(a, b, einsum.of_matmul(a.shape, b.shape))
 
 
 @operator("Gemm")
@@ -50,218 +30,19 @@ def gemm(
 
 
 @operator("Einsum")
-def einsum(*operands: Tensor, equation: str) -> Tensor:
-    def axes(term: str, rank: int) -> list[str]:
+def einsum_(*operands: Tensor, equation: str) -> Tensor:
+    def axes(term: str, rank: int) -> einsum.Labels:
+        """Those of `...` are numbered from the last, as broadcasting pairs them."""
         before, dots, after = term.partition("...")
-        return [*before, *_labels("...", rank - len(before + after) if dots else 0), *after]
+        return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
 
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     terms = [axes(term, x.rank) for term, x in zip(given.split(","), operands, strict=True)]
     if not arrow:
         once = sorted(name for name in re.findall("[A-Za-z]", given) if given.count(name) == 1)
         wanted = "..." + "".join(once)
-    broadcast = len({label for term in terms for label in term if label.startswith("...")})
+    broadcast = len({label for term in terms for label in term if isinstance(label, int)})
     result = axes(wanted, broadcast + len(wanted.replace("...", "")))
-    pairs = list(zip(operands, terms, strict=True))
-    (x, own), *rest = pairs if len(pairs) > 1 else [*pairs, (operands[0].like(1), [])]
-    for k, (other, theirs) in enumerate(rest, 1):
-        later = {label for _, term in rest[k:] for label in term} | {*result}
-        kept = [label for label in dict.fromkeys(own + theirs) if label in later]
-        kept = result if k == len(rest) else kept
-        x, own = contracted(x, own, other, theirs, kept), kept
-    return x
-
-
-class _Window(NamedTuple):
-    """How a window slides along one axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: int  # the padding. A negative one skips elements
-    positions: int
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def after(self, length: int) -> int:
-        return (self.positions - 1) * self.stride + self.span - self.before - length
-
-    def live_taps(self, length: int) -> range:
-        """The taps that ever meet anything but padding."""
-        reach = (self.positions - 1) * self.stride
-        first = max(-((reach - self.before) // self.dilation), 0)
-        return range(first, min((length - 1 + self.before) // self.dilation + 1, self.taps))
-
-
-def _windows(
-    lengths: Sizes,
-    kernel: Sizes,
-    strides: Sizes,
-    dilations: Sizes,
-    pads: Sizes,
-    auto_pad: str,
-    ceil_mode: int = 0,
-) -> list[_Window]:
-    rank, result = len(lengths), []
-    ones, pads = [1] * rank, pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    each = lengths, kernel, strides or ones, dilations or ones, pads[:rank], pads[rank:]
-    for length, taps, stride, dilation, before, after in zip(*each, strict=True):
-        span = (taps - 1) * dilation + 1
-        if auto_pad.startswith("SAME"):
-            count = -(-length // stride)
-            padding = max((count - 1) * stride + span - length, 0)
-            before = (padding + (auto_pad == "SAME_LOWER")) // 2
-        else:
-            count = (length + before + after - span + (stride - 1) * ceil_mode) // stride + 1
-            count -= ceil_mode and (count - 1) * stride >= length + before
-        if min(taps, stride, dilation, count) < 1:
-            raise ValueError(f"its window of {span} does not fit an axis of {length}")
-        result.append(_Window(taps, stride, dilation, before, count))
-    return result
-
-
-def _patches(x: Tensor, windows: Sequence[_Window], fill: float = 0) -> Tensor:
-    """`[batch, channels, *positions, *taps]`, as a view of the padded tensor."""
-    ends = [w.after(length) for w, length in zip(windows, x.shape[2:], strict=True)]
-    padded = movement.pad(x, [0, 0, *(w.before for w in windows), 0, 0, *ends], fill).stored()
-    spans, axes = [w.span for w in windows], tuple(range(2, x.rank))
-    steps = 1, 1, *(w.stride for w in windows), *(w.dilation for w in windows)
-    index = tuple(slice(None, None, step) for step in steps)
-    return padded.moved(lambda a: sliding_window_view(a, spans, axes)[index])
-
-
-def _convolved(x: Tensor, weight: Tensor, windows: Sequence[_Window], group: int) -> Tensor:
-    if x.shape[1] != weight.shape[1] * group or weight.shape[0] % group:
-        raise ValueError(f"weights of shape {weight.shape} do not fit {x.shape} in {group} groups")
-    live = [w.live_taps(n) or range(w.taps) for w, n in zip(windows, x.shape[2:], strict=True)]
-    weight = weight[(..., *(slice(taps.start, taps.stop) for taps in live))]
-    windows = [
-        w._replace(taps=len(taps), before=w.before - taps.start * w.dilation)
-        for w, taps in zip(windows, live, strict=True)
-    ]
-    patches, rank = _patches(x, windows), len(windows)
-    patches = patches.reshape(x.shape[0], group, weight.shape[1], *patches.shape[2:])
-    filters = weight.reshape(group, weight.shape[0] // group, *weight.shape[1:])
-    at, taps = _labels("position", rank), _labels("tap", rank)
-    y = contracted(patches, [*"ngc", *at, *taps], filters, [*"goc", *taps], [*"ngo", *at])
-    return y.reshape(x.shape[0], weight.shape[0], *y.shape[3:])
-
-
-@operator("Conv")
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sizes = (),
-    group: int = 1,
-    kernel_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
-) -> Tensor:
-    windows = _windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    y = _convolved(x, weight, windows, group)
-    return y + per_channel(bias, y) if bias else y
-
-
-@operator("ConvTranspose")
-def conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sizes = (),
-    group: int = 1,
-    kernel_shape: Sizes = (),
-    output_padding: Sizes = (),
-    output_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
-) -> Tensor:
-    """A plain convolution with a set of filters for each phase of the strides, interleaved."""
-    rank, (channels, outputs, *kernel) = x.rank - 2, weight.shape
-    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
-    weight = weight.reshape(group, channels // group, outputs, *kernel)
-    weight = weight.moved(lambda a: a.swapaxes(1, 2)).reshape(group * outputs, -1, *kernel)
-    windows, kept = [], []
-    for k, (length, taps, stride) in enumerate(zip(x.shape[2:], kernel, strides, strict=True)):
-        dilation = dilations[k] if dilations else 1
-        span = (taps - 1) * dilation + 1
-        full = (length - 1) * stride + span + (output_padding[k] if output_padding else 0)
-        start, size = pads[k], full - pads[k] - pads[rank + k]
-        if output_shape or auto_pad.startswith("SAME"):
-            size = output_shape[k - rank] if output_shape else min(length * stride, full)
-            start = (max(full - size, 0) + (auto_pad != "SAME_UPPER")) // 2
-        if size < 1 or min(stride, dilation) < 1:
-            raise ValueError("its padding leaves no output")
-        weight = _by_phase(weight, 2 + k, stride, dilation)
-        first, last = start // stride, (start + size - 1) // stride
-        window = _Window(
-            weight.shape[2 + k], 1, dilation if stride == 1 else 1, 0, last - first + 1
-        )
-        windows.append(window._replace(before=window.span - 1 - first))
-        kept.append(slice(start % stride, start % stride + size))
-    y = _convolved(x, weight, windows, group)
-    y = y.reshape(x.shape[0], group * outputs, *strides, *y.shape[2:])
-    y = y.transpose(0, 1, *(axis for k in range(2, 2 + rank) for axis in (k + rank, k)))
-    lengths = (window.positions * stride for window, stride in zip(windows, strides, strict=True))
-    y = y.reshape(*y.shape[:2], *lengths).stored()[(..., *kept)]
-    return y + per_channel(bias, y) if bias else y
-
-
-def _by_phase(weight: Tensor, axis: int, stride: int, dilation: int) -> Tensor:
-    """Deals the taps along an axis out to `stride` filters for each one, and reverses them."""
-    places = np.arange(taps := weight.shape[axis]) * (dilation if stride > 1 else 1)
-    table = np.full(math.ceil((places[-1] + 1) / stride) * stride, taps)
-    table[places] = range(taps)
-    zeros = weight.like(np.zeros((*weight.shape[:axis], 1, *weight.shape[axis + 1 :])))
-    dealt = movement.concat(weight, zeros, axis=axis).moved(
-        lambda a: np.moveaxis(a.take(table.reshape(-1, stride)[::-1], axis), axis + 1, 1)
-    )
-    return dealt.reshape(-1, *dealt.shape[2:])
-
-
-@operator("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    storage_order: int = 0,
-    strides: Sizes = (),
-) -> Tensor:
-    windows = _windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    least = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return reduced(Op.AXIS_MAX, _patches(x, windows, least), range(-len(windows), 0))
-
-
-@operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
-) -> Tensor:
-    lengths, rank = x.shape[2:], x.rank - 2
-    windows = _windows(lengths, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    counts = np.ones(())
-    for k, (w, length) in enumerate(zip(windows, lengths, strict=True)):
-        places = (
-            np.arange(w.positions)[:, None] * w.stride + np.arange(w.taps) * w.dilation - w.before
-        )
-        after = w.after(length) if auto_pad.startswith("SAME") else pads[rank + k] if pads else 0
-        low, high = (-w.before, length + after) if count_include_pad else (0, length)
-        counts = np.multiply.outer(counts, ((low <= places) & (places < high)).sum(1))
-    return reduced(Op.AXIS_SUM, _patches(x, windows), range(-rank, 0)) / x.like(counts)
+    if len(operands) == 1:
+        operands, terms = (*operands, operands[0].like(1)), [*terms, ""]
+    return einsum.pairwise(contracted, operands, terms, result)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurra.cells import Activation
+from recurra.graph.axes.einsum import Subscripts
 from recurra.loading.onnx.whole import arithmetic, movement
 from recurra.loading.onnx.whole.loops import Tensors, scanned
 from recurra.loading.onnx.whole.table import OPERATORS, NodeCall, operator
@@ -46,7 +47,7 @@ class _Cell:
         return movement.stack([_activated(one, x[k]) for k, one in enumerate(each)])
 
     def _product(self, h: Tensor, gates: slice = slice(None)) -> Tensor:
-        return contracted(h, "dnk", self._r[gates], "gdhk", "gdnh")
+        return contracted(h, self._r[gates], Subscripts("dnk", "gdhk", "gdnh"))
 
     def step(self, states: Tensors, x: Tensor) -> Tensors:
         """`x` is the input's product, with each bias that can be added to that."""
@@ -105,7 +106,7 @@ def recurrent(*inputs: Any, node: NodeCall, **attributes: Any) -> tuple[Tensor, 
     early[2:] = not settings.get("linear_before_reset")
     bias = biases[:count] + node.trace.constant(early).where(biases[count:], 0)
     w = by_gate(given["W"], hidden, x.shape[2])
-    products = contracted(x, "tnk", w, "gdhk", "tgdnh") + bias
+    products = contracted(x, w, Subscripts("tnk", "gdhk", "tgdnh")) + bias
     peepholes = by_gate(given["P"], 1, hidden) if "P" in given else None
     cell = _Cell(node, by_gate(given["R"], hidden, hidden), biases[count:], peepholes)
 

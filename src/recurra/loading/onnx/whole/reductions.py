@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from recurra.graph.axes import functions
+from recurra.graph.axes import formulas, functions
 from recurra.graph.operations import Op
 from recurra.loading.onnx.whole import movement
 from recurra.loading.onnx.whole.table import OPERATORS, NodeCall, operator
-from recurra.loading.onnx.whole.tensor import FLOAT, INTEGER, Tensor, integers, reduced
+from recurra.loading.onnx.whole.tensor import FLOAT, INTEGER, Tensor, integers
 
 Axes = Sequence[int]
 _MOST_TERMS = 64  # of a product or a running sum, which are written out term by term
@@ -20,11 +20,11 @@ _MOST_TERMS = 64  # of a product or a running sum, which are written out term by
 
 def total(x: Tensor, axes: Axes) -> Tensor:
     """Like the other reductions here, it keeps the axes, at length 1."""
-    return reduced(Op.AXIS_SUM, x, axes, True)
+    return x.reduce(Op.AXIS_SUM, axes, True)
 
 
 def largest(x: Tensor, axes: Axes) -> Tensor:
-    return reduced(Op.AXIS_MAX, x, axes, True)
+    return x.reduce(Op.AXIS_MAX, axes, True)
 
 
 def _flipped(x: Tensor) -> Tensor:
@@ -54,12 +54,6 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     return x
 
 
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    top = largest(x, axes)
-    top = top.apply("abs").apply("less", math.inf).where(top, 0)
-    return total((x - top).apply("exp"), axes).apply("log") + top
-
-
 def _reduction(function: Callable[[Tensor, Axes], Tensor]) -> Callable[..., Tensor]:
     def reduce(
         x: Tensor,
@@ -86,7 +80,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "L1": lambda x, axes: total(x.apply("abs"), axes),
     "L2": lambda x, axes: total(x * x, axes).cast(FLOAT).apply("sqrt").cast(x.dtype),
     "LogSum": lambda x, axes: total(x, axes).apply("log"),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": formulas.logsumexp,
 }
 OPERATORS |= {f"Reduce{name}": _reduction(function) for name, function in _REDUCTIONS.items()}
 OPERATORS["GlobalAveragePool"] = lambda x: mean(x, range(2, x.rank))
@@ -122,18 +116,11 @@ def softmax(x: Tensor, *, node: NodeCall, axis: int | None = None) -> Tensor:
         axes: Axes = range(x.axis(1 if axis is None else axis), x.rank)
     else:
         axes = [-1 if axis is None else axis]
-    shifted = x - largest(x, axes)
-    powers = shifted.apply("exp")
-    if node.source.op_type == "LogSoftmax":
-        return shifted - total(powers, axes).apply("log")
-    return powers * (1 / total(powers, axes))
+    return (formulas.softmax if node.source.op_type == "Softmax" else formulas.log_softmax)(x, axes)
 
 
 def _standardised(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the inverse of the standard deviation."""
-    centred = x - (centre := mean(x, axes))
-    inverse = 1 / (mean(centred * centred, axes) + epsilon).apply("sqrt")
-    return centred * inverse, centre, inverse
+    return formulas.standardised(x, lambda value: mean(value, axes), epsilon)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """`Tensor`: an ONNX value while its model is translated, and the four things done to one.
 
-Each of `pointwise`, `reduced`, `contracted` and `moved` is NumPy's own operation on constants, and
+Each of `pointwise`, `reduce`, `contracted` and `moved` is NumPy's own operation on constants, and
 builds the graph otherwise. So an operator is written once, and folds wherever it can.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from recurra.base.caching import cached_property
 from recurra.base.checks import Array
 from recurra.base.limits import dtype_named
 from recurra.graph.axes import functions, shaped
+from recurra.graph.axes.einsum import Subscripts
 from recurra.graph.axes.frame import LARGEST_INTEGER, InnerLoop
-from recurra.graph.axes.recurrence import leaf
+from recurra.graph.axes.recurrence import leaf, varying_leaves
 from recurra.graph.axes.shaped import Shaped
-from recurra.graph.nodes import OpNode, Shape, ordered
+from recurra.graph.nodes import OpNode, Shape
 from recurra.graph.operations import Op
 from recurra.loading.onnx.whole import addresses as addressing
 
@@ -61,9 +62,7 @@ class Trace:
         self.work = 0  # of a frame, in multiply-adds
         self.operators = 0  # the nodes that ONNX Runtime would run in a frame
         self.layer_work = 0  # the part of the work that is in recurrent nodes of several steps
-        self.branch_work = (
-            0  # the part of the work that ONNX Runtime may skip, at an If on the data
-        )
+        self.branch_work = 0  # the part that ONNX Runtime may skip, at an If on the data
         self.integer_inputs: dict[str, str] = {}  # the small ones' names, by their buffers
         self._weight_names: dict[tuple[Shape, bytes], str] = {}
         self._names = self._nodes = self._held = 0
@@ -81,9 +80,7 @@ class Trace:
 
     def deciding(self, tensor: Tensor) -> list[str]:
         """The integer inputs that a tensor depends on, if it depends on no other input."""
-        nodes = ordered([tensor.value.node])
-        buffers = [node.attr.name for node in nodes if node.op in (Op.INPUT, Op.STATE)]
-        known = self.integer_inputs
+        buffers, known = varying_leaves([tensor.value.node]), self.integer_inputs
         return [known[name] for name in buffers] if {*buffers} <= {*known} else []
 
     def constant(self, array: Any, dtype: Any = None) -> Tensor:
@@ -226,6 +223,22 @@ class Tensor:
     def apply(self, name: str, *others: Tensor | float) -> Tensor:
         return pointwise(Op(name), self, *others)
 
+    def reduce(self, op: Op, axes: Iterable[int], keep: bool = False) -> Tensor:
+        """`op` is AXIS_SUM or AXIS_MAX."""
+        axes, trace = tuple(sorted({*map(self.axis, axes)})), self.trace
+        if self.constant is None:
+            trace.work += ELEMENT_WORK * self.size
+            if op is Op.AXIS_SUM and self.dtype != FLOAT:  # no partial sum may be rounded
+                trace.computed(self.value.apply("abs").reduce(op, axes), self.dtype).checked()
+            return trace.computed(self.value.reduce(op, axes, keep), self.dtype)
+        if op is Op.AXIS_SUM:
+            return self.like(self.constant.sum(axes, keepdims=keep))
+        least = -np.inf if self.dtype.kind == "f" else self.constant.min(initial=0)
+        return self.like(self.constant.max(axes, keepdims=keep, initial=least))
+
+    def detach(self) -> Tensor:
+        return self  # a whole model is never differentiated
+
     def where(self, if_true: Tensor | float, if_false: Tensor | float) -> Tensor:
         return pointwise(Op.WHERE, self, if_true, if_false)
 
@@ -287,38 +300,23 @@ def pointwise(op: Op, *operands: Tensor | float) -> Tensor:
     return result.checked() if op in _GROWING else result
 
 
-def reduced(op: Op, x: Tensor, axes: Iterable[int], keep: bool = False) -> Tensor:
-    """`op` is AXIS_SUM or AXIS_MAX."""
-    axes = tuple(sorted({*map(x.axis, axes)}))
-    if x.constant is None:
-        x.trace.work += ELEMENT_WORK * x.size
-        if op is Op.AXIS_SUM and x.dtype != FLOAT:  # no partial sum may be rounded
-            x.trace.computed(x.value.apply("abs").reduce(op, axes), x.dtype).checked()
-        return x.trace.computed(x.value.reduce(op, axes, keep), x.dtype)
-    if op is Op.AXIS_SUM:
-        return x.like(x.constant.sum(axes, keepdims=keep))
-    least = -np.inf if x.dtype.kind == "f" else x.constant.min(initial=0)
-    return x.like(x.constant.max(axes, keepdims=keep, initial=least))
-
-
-def contracted(
-    a: Tensor, left: Sequence[str], b: Tensor, right: Sequence[str], result: Sequence[str]
-) -> Tensor:
-    """`einsum` of two tensors, with a label for each axis."""
-    lengths: dict[str, int] = {}
+def contracted(a: Tensor, b: Tensor, subscripts: Subscripts) -> Tensor:
+    """`einsum` of two tensors."""
+    left, right, result = subscripts
+    lengths: dict[Hashable, int] = {}
     for label, length in zip((*left, *right), (*a.shape, *b.shape), strict=True):
         (lengths[label],) = np.broadcast_shapes(lengths.get(label, 1), length)
     check_size(shape := [lengths[label] for label in result])
     if not (work := math.prod(lengths.values())):
         return a.like(np.zeros(shape))
     if a.constant is not None and b.constant is not None:
-        lists = [[[*lengths].index(label) for label in each] for each in (left, right, result)]
+        lists = [[[*lengths].index(label) for label in each] for each in subscripts]
         return a.like(np.einsum(a.constant, lists[0], b.constant, *lists[1:], optimize=True))
     if a.dtype != FLOAT:
         raise ValueError(f"it multiplies matrices of {a.dtype}")
     a.trace.work += work
     first, second = map(a.trace.factor, (a, b))
-    return a.trace.computed(functions.contract(first, left, second, right, result), FLOAT)
+    return a.trace.computed(functions.contract(first, second, subscripts), FLOAT)
 
 
 def integers(given: Tensor | Sequence[int], role: str) -> list[int]:

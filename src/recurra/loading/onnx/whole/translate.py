@@ -25,6 +25,7 @@ from recurra.loading.onnx.whole import (  # noqa: F401  # each fills its part of
     recurrent,
     reductions,
     resize,
+    windows,
 )
 from recurra.loading.onnx.whole.model import WholeModel
 from recurra.loading.onnx.whole.table import OPERATORS, NodeCall

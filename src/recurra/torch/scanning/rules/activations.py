@@ -2,7 +2,7 @@
 
 import math
 
-from recurra.graph.axes import functions
+from recurra.graph.axes import formulas
 from recurra.torch.scanning.rules.arithmetic import clamp
 from recurra.torch.scanning.rules.table import rule
 from recurra.torch.scanning.values import Operand, Value, lifted, where
@@ -57,22 +57,15 @@ def _logit(x: Value, eps: Operand | None = None) -> Value:
     return (x / (1 - x)).log()
 
 
-@rule("_softmax")
-def softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    return Value(functions.softmax((x if x.ndim else x.reshape([1])).shaped, dim))
+rule("_softmax")(lambda x, dim, half_to_float=False: formulas.softmax(x, [dim]))
+rule("_log_softmax")(lambda x, dim, half_to_float=False: formulas.log_softmax(x, [dim]))
 
 
 @rule("_safe_softmax")
 def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
     """Gives zeros where everything is masked."""
     is_masked = x.detach().max(dim).eq(-math.inf)
-    return where(is_masked, 0, softmax(where(is_masked, 0, x), dim))
-
-
-@rule("_log_softmax")
-def _log_softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
-    shifted = x - x.max(dim).detach()
-    return shifted - shifted.exp().sum(dim).log()
+    return where(is_masked, 0, formulas.softmax(where(is_masked, 0, x), [dim]))
 
 
 rule("mish")(lambda x: x * _softplus(x).apply("tanh"))

@@ -7,24 +7,14 @@ from typing import Any
 
 import torch
 
+from recurra.graph.axes import formulas
 from recurra.torch.scanning.rules.table import Context, rule
 from recurra.torch.scanning.values import Operand, Value, lifted, shortened, where
 
-for _name in [
-    "neg",
-    "abs",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "sigmoid",
-    "sin",
-    "cos",
-    "erf",
-    "atan",
-]:
+_SAME_NAME = "neg abs sqrt exp expm1 log log1p tanh sigmoid sin cos erf atan"
+for _name, _function in formulas.ELEMENTWISE.items():
+    rule(_name)(_function)
+for _name in _SAME_NAME.split():
     rule(_name, grows=_name in ("neg", "abs"))(functools.partial(lambda n, x: x.apply(n), _name))
 for _name in ["lt", "le", "gt", "ge"]:
     rule(_name)(functools.partial(lambda f, a, b: f(lifted(a), b), getattr(operator, _name)))
@@ -35,7 +25,6 @@ rule("rsub", grows=True)(lambda a, b, alpha=1: b - a * alpha)
 rule("mul", grows=True)(lambda a, b: a * b)
 rule("addcmul", grows=True)(lambda x, a, b, value=1: x + value * a * b)
 rule("addcdiv")(lambda x, a, b, value=1: x + value * a / b)
-rule("reciprocal")(lambda x: 1 / x)
 rule("rsqrt")(lambda x: 1 / x.sqrt())
 rule("maximum max.other")(lambda a, b: a.apply("max", b))
 rule("minimum min.other")(lambda a, b: a.apply("min", b))
@@ -44,9 +33,6 @@ rule("fmin")(lambda a, b: where((a <= b) | ~b.eq(b), a, b))
 rule("exp2")(lambda x: (x * math.log(2)).exp())
 rule("log2")(lambda x: x.log() / math.log(2))
 rule("log10")(lambda x: x.log() / math.log(10))
-rule("tan")(lambda x: x.apply("sin") / x.apply("cos"))
-rule("sinh")(lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5)
-rule("cosh")(lambda x: (x.exp() + (-x).exp()) * 0.5)
 rule("asin")(lambda x: 2 * (x / (1 + ((1 - x) * (1 + x)).sqrt())).apply("atan"))
 rule("acos")(lambda x: 2 * ((1 - x) / (1 + x)).sqrt().apply("atan"))
 rule("acosh")(lambda x: (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).apply("log1p"))

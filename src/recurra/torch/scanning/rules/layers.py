@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from recurra.graph.axes import functions
+from recurra.graph.axes import einsum, formulas, functions
 from recurra.graph.axes.index_maps import row_major
 from recurra.torch.scanning.rules.activations import safe_softmax
 from recurra.torch.scanning.rules.movement import gather, padded
@@ -28,9 +28,7 @@ def _scaled(x: Value, weight: Value | None, bias: Value | None, trailing: int = 
 
 
 def _normalised(x: Value, axes: Axes, eps: Operand) -> tuple[Value, Value, Value]:
-    centred = x - (mean := x.mean(axes))
-    scale = 1 / ((centred * centred).mean(axes) + eps).sqrt()
-    return centred * scale, mean, scale
+    return formulas.standardised(x, lambda value: value.mean(axes), eps)
 
 
 @rule("native_layer_norm")
@@ -80,9 +78,7 @@ def _convolution(x: Value, weight: Value, bias: Value | None, *options: Any) -> 
     (batch, _, *space), (outputs, inputs, *kernel) = x.shape, weight.shape
     x = _windows(x.reshape((batch, groups, inputs, *space)), kernel, stride, padding, dilation, 0)
     weight = weight.reshape((groups, outputs // groups, inputs, *kernel))
-    at, within = range(len(kernel)), range(-len(kernel), 0)
-    labels = [*"bgi", *at, *within], [*"goi", *within], [*"bgo", *at]
-    y = Value(functions.contract(x.shaped, labels[0], weight.shaped, *labels[1:]))
+    y = Value(functions.contract(x.shaped, weight.shaped, einsum.of_convolution(len(kernel))))
     return _scaled(y.reshape((batch, outputs, *y.shape[3:])), None, bias, len(kernel))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from recurra.graph.axes import functions
 from recurra.graph.axes.index_maps import row_major
-from recurra.graph.axes.shaped import Shaped, broadcast_shape
+from recurra.graph.axes.shaped import Shaped, broadcast_shape, with_length
 from recurra.graph.nodes import Shape
 from recurra.torch.scanning.rules.reductions import MOST_UNROLLED, unrolled
 from recurra.torch.scanning.rules.table import Context, rule
@@ -55,14 +55,11 @@ def padded(x: Value, pad: Sequence[int], value: Operand = 0) -> Value:
         dim = x.ndim - 1 - k
         x = x.slice(dim, max(-before, 0), x.shape[dim] + min(after, 0))
         left, right = (
-            [lifted(value).expand(_with(x.shape, dim, n))] if n > 0 else [] for n in (before, after)
+            [lifted(value).expand(with_length(x.shape, dim, n))] if n > 0 else []
+            for n in (before, after)
         )
         x = concat([*left, x, *right], dim)
     return x
-
-
-def _with(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 @rule("index_select")
@@ -106,7 +103,10 @@ def _scatter(
 ) -> Value:
     """Compares every position with every index. Of equal indices the last wins."""
     dim, source = x.shaped.axis(dim), lifted(source)
-    if _with(index.shape, dim, 1) != _with(x.shape, dim, 1) or reduce not in (None, "add"):
+    if with_length(index.shape, dim, 1) != with_length(x.shape, dim, 1) or reduce not in (
+        None,
+        "add",
+    ):
         raise NotImplementedError("on part of a tensor, or with a product")
     at.require((index >= 0) & (index < x.shape[dim]))
     source = _cropped(source, index.shape) if source.ndim else source.expand(index.shape)

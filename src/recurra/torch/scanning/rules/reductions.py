@@ -5,7 +5,7 @@ import math
 import operator
 from typing import Any
 
-from recurra.graph.axes import functions
+from recurra.graph.axes import formulas, functions
 from recurra.torch.scanning.rules.arithmetic import logaddexp, power
 from recurra.torch.scanning.rules.table import Context, rule
 from recurra.torch.scanning.values import Axes, Operand, Value, concat, lifted, where
@@ -19,6 +19,7 @@ rule("aminmax")(lambda x, dim=None, keepdim=False: (-(-x).max(dim), x.max(dim)))
 rule("any _is_any_true")(lambda x, dim=None, keepdim=False: x.truth().max(dim))
 rule("all _is_all_true")(lambda x, dim=None, keepdim=False: ~(~x.truth()).max(dim))
 rule("count_nonzero")(lambda x, dim=None: x.truth().sum(dim))
+rule("logsumexp")(lambda x, dim, keepdim=False: formulas.logsumexp(x, x.axes(dim)))
 rule("_assert_async", context=True)(lambda at, condition, *_: at.require(condition))
 
 
@@ -33,11 +34,6 @@ def _sum(
     at: Context, x: Value, dim: Axes = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     return (x if at.is_float else x.trunc()).sum(dim)
-
-
-@rule("logsumexp")
-def _logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
-    return Value(functions.logsumexp(x.shaped, x.axes(dim), True))
 
 
 @rule("argmax")
@@ -87,12 +83,10 @@ def _norm(
         return x.truth().sum(dim)
     if math.isinf(ord):
         return abs(x).max(dim) if ord > 0 else -(-abs(x)).max(dim)
-    if ord >= 1:
-        return (
-            abs(x).sum(dim)
-            if ord == 1
-            else root(power(abs(x) if ord % 2 else x, ord).sum(dim), ord)
-        )
+    if ord == 1:
+        return abs(x).sum(dim)
+    if ord > 1:
+        return root(power(abs(x) if ord % 2 else x, ord).sum(dim), ord)
     is_zero = x.eq(0)  # the slope there is infinite, and PyTorch gives 0
     size = root(where(is_zero, 0, power(where(is_zero, 1, abs(x)), ord)).sum(dim), ord)
     return size if ord > 0 else where(is_zero.max(dim), 0, size)
