@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from recurra.torch.scanning.recorder import Recorder, storage_of, users_site
+from recurra.torch.scanning.recorder import Recorder
 from recurra.torch.scanning.recording import Custom, Tracked, Unsupported
+from recurra.torch.scanning.sites import users_site
+from recurra.torch.scanning.tracker import storage_of
 from recurra.torch.scanning.watcher import Watcher
 
 # The backward of each calls the user's code, or autograd itself.

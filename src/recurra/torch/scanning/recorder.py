@@ -1,11 +1,6 @@
-"""Watches the operators of a step as it really runs, and writes down those on tracked tensors.
-
-Tensors are tracked by their storage, so views need no record: each use gives its own strides.
-"""
+"""Watches the operators of a step as it really runs, and writes down those on tracked tensors."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,79 +9,40 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import recurra.base
 from recurra.base.limits import MAX_NODES
 from recurra.torch.execution import context
 from recurra.torch.scanning import draws, operators
 from recurra.torch.scanning.operators import Operator
-from recurra.torch.scanning.recording import (
-    Call,
-    Check,
-    Draw,
-    Event,
-    Number,
-    Operand,
-    Site,
-    Tracked,
-    Unsupported,
-)
+from recurra.torch.scanning.recording import Call, Check, Draw, Number, Operand, Tracked
+from recurra.torch.scanning.sites import in_an_argument_check, users_site
+from recurra.torch.scanning.tracker import Tracker, root_of, storage_of
 
-storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 READS_A_VALUE = "reads a tensor's value into Python (by `if`, `item()` or the like)"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = _TORCH, os.path.dirname(recurra.base.__path__[0]) + os.sep
-_CHECKERS = _TORCH + "distributions", os.path.join(_TORCH, "nn", "functional.py")
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _FIXED_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
 
 
-def users_site() -> Site | None:
-    """The innermost line being run that is neither PyTorch's nor ours."""
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
-
-
-class Recorder(TorchDispatchMode):
+class Recorder(Tracker, TorchDispatchMode):
     """It changes nothing that the step computes. At the first `refusal` it stops recording."""
 
     records_a_step = True  # for `context`, which may not import this class
     inlines = False  # whether it records every operator, and leaves numbers as they are
 
     def __init__(self, training: bool, earlier: Iterable[int] = ()) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.training = self._sees_histories = training
-        self.refusal: Unsupported | None = None
-        self.events: list[Event] = []
-        self.operands: list[Tensor] = []
+        Tracker.__init__(self, training, earlier)
+        TorchDispatchMode.__init__(self)  # type: ignore[no-untyped-call]
         self.numbers: list[float] = []
         self.draws: list[draws.Source] = []
-        self.storages: dict[int, int] = {}  # the number of each tracked one, by its address
-        self.count = 0  # of storage numbers
-        self.seen: list[Tensor] = []  # kept alive, so that no address is used twice
-        self.asides: list[Any] = []  # (operator, args, kwargs, result) of each that is not recorded
+        self.unrecorded: list[Any] = []  # (operator, args, kwargs, result) of each such call
         self.outside: list[Tensor] = []  # the arguments of operators that were not recorded
-        self.written: set[int] = set()
         self.blank: list[Tensor] = []  # made to be filled, and zero until then
         self.checking = False  # PyTorch is reading values only to check an argument
-        # Tensors that are read under another number than their storage's, by their ids.
-        self.renamed: dict[int, int] = {}
         # Results made with autograd off, until it is known whether an autograd.Function gave them.
         self.pending: list[Tensor] = []
-        self._earlier = frozenset(earlier)  # the storages that the step before tracked
-        self._made: dict[int, bool] = {}  # untracked storages of this step: is each still zero?
-        self._resolved: set[int] = set()  # copies of conjugates, made out of autograd's sight
-        self._fresh: dict[int, Tracked] = {}  # by their ids, the tensors that `track` was given
-        self._operands: dict[Any, Operand] = {}
-        self._owners: dict[int, Tensor] = {}  # the only alias of a storage that may be read
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # `never_traced` does the same at no cost for each call
-
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or Unsupported(reason, users_site())
 
     @contextlib.contextmanager
     def below_autograd(self) -> Iterator[None]:
@@ -101,60 +57,6 @@ class Recorder(TorchDispatchMode):
     def settle(self) -> None:
         """Is called before the first use of what is `pending`."""
         self.pending.clear()
-
-    def is_tracked(self, tensor: Tensor) -> bool:
-        return tensor.layout is torch.strided and storage_of(tensor) in self.storages
-
-    def number_of(self, tensor: Tensor) -> int | None:
-        return self.storages.get(storage_of(tensor))
-
-    def has_made(self, tensor: Tensor) -> bool:
-        """Whether an untracked tensor was made in this step."""
-        return storage_of(tensor) in self._made
-
-    def new_number(self) -> int:
-        self.count += 1
-        return self.count - 1
-
-    def track(self, tensor: Tensor) -> Tracked:
-        """Starts to track a fresh tensor."""
-        self.storages[storage_of(tensor)] = number = self.count
-        self.count += 1
-        self.seen.append(tensor)
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        self._fresh[id(tensor)] = tracked = Tracked(number, *layout, tensor.dtype)
-        return tracked
-
-    def reference(self, tensor: Tensor) -> Any:
-        """The `Tracked` or the `Operand` that stands for a tensor that is being read."""
-        known = self._fresh.get(id(tensor))
-        if known and not (
-            self.renamed or self._owners or (self._sees_histories and not tensor.grad_fn)
-        ):
-            return known
-        address = storage_of(tensor)
-        if (number := self.storages.get(address)) is None:
-            return self._operand(tensor, address)
-        if self.renamed:
-            number = self.renamed.get(id(tensor), number)
-        detached = self._sees_histories and tensor.grad_fn is None and address not in self._resolved
-        if address in self._owners and not detached and _root(tensor) is not self._owners[address]:
-            self.refuse("reads a tensor that it has changed through a detached alias")
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return Tracked(number, *layout, tensor.dtype, detached, tensor.is_conj(), tensor.is_neg())
-
-    def _operand(self, tensor: Tensor, address: int) -> Operand:
-        if address in self._earlier:
-            self.refuse("keeps a tensor from one step for the next, outside the carry")
-        key: Any = id(tensor)
-        if type(node := tensor.grad_fn).__name__ == "TBackward0":  # each nn.Linear call makes one
-            key = node.next_functions[0], tensor.stride()  # type: ignore[union-attr]
-        if key not in self._operands:
-            number = len(self.operands)
-            self._operands[key] = Operand(number, tensor.shape, tensor.stride(), tensor.dtype)
-            self.operands.append(tensor)
-            self.seen.append(tensor)
-        return self._operands[key]
 
     @context.never_traced
     def __torch_dispatch__(
@@ -226,7 +128,7 @@ class Recorder(TorchDispatchMode):
         if operator.base == "lift_fresh":
             self._made[storage_of(result)] = False
         if not self.is_tracked(source):
-            self.asides.append((operator, args, kwargs, result))
+            self.unrecorded.append((operator, args, kwargs, result))
         results = [result] if isinstance(result, Tensor) else result
         if id(source) in self.renamed:
             self.renamed |= {id(view): self.renamed[id(source)] for view in results}
@@ -242,7 +144,7 @@ class Recorder(TorchDispatchMode):
         for tensor in _written(operator, args, kwargs):
             self._before_untracked_write(operator, tensor)
         result = operator.run(*args, **kwargs)
-        self.asides.append((operator, args, kwargs, result))
+        self.unrecorded.append((operator, args, kwargs, result))
         results = _tensors([result])
         self.seen += results
         if not operator.written:
@@ -254,52 +156,6 @@ class Recorder(TorchDispatchMode):
         if operator.is_blank:
             self.blank.append(result.zero_())  # so that it is the same at every step
         return operator.is_blank
-
-    def _before_untracked_write(self, operator: Operator, tensor: Tensor) -> None:
-        if (address := storage_of(tensor)) not in self._made:
-            self.refuse(f"changes a tensor from outside it, with {operator.base}")
-            return
-        self._made[address] = False
-        self.written.add(address)
-        for k, operand in enumerate(self.operands):
-            if storage_of(operand) == address:
-                self.operands[k] = self._snapshot(operand)
-                self._operands = {key: o for key, o in self._operands.items() if o.number != k}
-
-    def _snapshot(self, tensor: Tensor) -> Tensor:
-        """A copy that passes gradients on, though the dispatcher has autograd off."""
-        with context.autograd_restored() if self.training else contextlib.nullcontext():
-            copy = tensor.clone()
-        self._made[storage_of(copy)] = False
-        return copy
-
-    def _before_write(self, operator: Operator, tensor: Tensor) -> None:
-        """Makes sure that the storage which tracked values are about to enter is tracked."""
-        address, root = storage_of(tensor), _root(tensor)
-        self._fresh.pop(id(tensor), None)  # as an `out`, it may be resized
-        if tensor.is_conj() or tensor.is_neg():
-            self.refuse("writes to a conjugated view")
-        self.written.add(address)
-        if address not in self.storages:
-            is_zero = self._made.get(address) and not root.requires_grad
-            self._before_untracked_write(operator, tensor)
-            if not self.refusal:
-                name = "zeros_like.default" if is_zero else "clone.default"
-                old = () if is_zero else (self.reference(self._snapshot(root)),)
-                self.events.append(Call(name, old, (), (self.track(root),), False, False, None))
-        elif self.renamed and any(
-            id(other) in self.renamed and storage_of(other) == address for other in self.seen
-        ):
-            self.refuse("changes in place a tensor that an autograd.Function has passed through")
-
-    def _has_other_history(self, tensor: Tensor) -> bool:
-        """Whether it is a detached alias, such as `.data`, of a tensor that gets gradients."""
-        if not self._sees_histories or tensor.grad_fn is not None:
-            return False
-        address = storage_of(tensor)
-        return any(
-            t.requires_grad and self.is_tracked(t) and storage_of(t) == address for t in self.seen
-        )
 
     def _tracked(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         written = _written(operator, args, kwargs)
@@ -325,7 +181,7 @@ class Recorder(TorchDispatchMode):
             if detached or not any(t.requires_grad for t in _tensors(args)):
                 made, detached = tuple(m and m._replace(detached=False) for m in made), True
             else:  # the alias gets a history of its own, and the graph can hold only one
-                self._owners[storage_of(written[0])] = _root(written[0])
+                self._owners[storage_of(written[0])] = root_of(written[0])
         self._add(Call(operator.name, given, named, made, bool(written), detached, users_site()))
         return result
 
@@ -365,10 +221,7 @@ class Recorder(TorchDispatchMode):
 
     def _value(self, operator: Operator, tensor: Tensor) -> Any:
         value = operator.run(tensor)
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES[1]):
-            frame = frame.f_back
-        if isinstance(value, bool) and frame.f_code.co_filename.startswith(_CHECKERS):
+        if isinstance(value, bool) and in_an_argument_check():
             self.events.append(Check(self.reference(tensor), value))
         elif not self.checking:
             self.refuse(READS_A_VALUE)
@@ -412,7 +265,3 @@ def _written(operator: Operator, args: Any, kwargs: Any) -> list[Tensor]:
     if not operator.written:
         return []
     return _tensors(kwargs.get(k) if isinstance(k, str) else args[k] for k in operator.written)
-
-
-def _root(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base

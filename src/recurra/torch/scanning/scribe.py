@@ -49,13 +49,13 @@ class Scribe(TorchFunctionMode):
             cue = None if self._lines is None else self._cast.cue(func, args, kwargs)
         except OffScript:
             self._lines = None
-        start = len(recorder.asides)
+        start = len(recorder.unrecorded)
         lines, self._lines = self._lines, None  # unless the call returns, and can be noted
         result = func(*args, **kwargs)
         if lines is not None and not recorder.refusal and not context.autocasting():
             try:
                 given = tensors_in([args, [*kwargs.values()]])
-                lines.append((cue, self._line(func, given, result, recorder.asides[start:])))
+                lines.append((cue, self._line(func, given, result, recorder.unrecorded[start:])))
                 self._lines = lines
             except OffScript:
                 pass

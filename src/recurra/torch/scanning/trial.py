@@ -9,10 +9,10 @@ from torch import Tensor
 from recurra.torch.scanning.custom_functions import FunctionRecorder
 from recurra.torch.scanning.draws import foreign_state
 from recurra.torch.scanning.problem import Problem, Results
-from recurra.torch.scanning.recorder import storage_of
 from recurra.torch.scanning.recording import Recording, Unsupported
 from recurra.torch.scanning.rehearsal import Performance
 from recurra.torch.scanning.scribe import Scribe
+from recurra.torch.scanning.tracker import storage_of
 from recurra.torch.scanning.watcher import Watcher
 
 
