@@ -1,6 +1,6 @@
 """The functions of the cell language. They work on each element unless they say otherwise."""
 
-from recurra.graph import general as _general
+from recurra.graph import axes_rewrite as _axes_rewrite
 from recurra.graph.axes import formulas as _formulas
 from recurra.graph.indexing import einsum as _einsum
 from recurra.graph.nodes import OpNode as _OpNode
@@ -185,7 +185,7 @@ def concat(*values: Value, axis: int = -1) -> Value:
     if parts[0].axis(axis) == 0 and all(map(_is_vector, parts)):
         width = sum(part.node.width for part in parts)
         return Value(_OpNode(_Op.CONCAT, width, tuple(part.node for part in parts)), (width,))
-    return Value(*_general.joined(parts, axis))
+    return Value(*_axes_rewrite.joined(parts, axis))
 
 
 def outer(a: Value, b: Value) -> Value:

@@ -41,7 +41,7 @@ def assert_same(run, expected, wrt, tolerance=1e-9):
     wrt = [leaf for leaf in tensors_of(wrt) if leaf.requires_grad]
     options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
     wanted = results_and_gradients(expected, wrt)
-    for _ in "recorded", "rehearsed":
+    for _ in "recorded", "dry run":
         torch.testing.assert_close(results_and_gradients(run, wrt), wanted, **options)
         with torch.no_grad():
             torch.testing.assert_close(results_and_gradients(run, [])[0], wanted[0], **options)

@@ -181,7 +181,7 @@ def test_teacher_forcing_by_pythons_random_numbers(source):
         return run(step, h, xs)
 
     check(step, h, xs)
-    ratio = 1e-9  # every draw leads where the script does
+    ratio = 1e-9  # every draw leads where the call log does
     with pytest.warns(RuntimeWarning, match="draws from `random`"):
         scan(step, h, xs)
     ratio = 0.5

@@ -10,8 +10,8 @@ from recurra.backends.cpu.kernel.weight_formats import FORMATS
 from recurra.backends.cpu.scan.embedded import EmbeddedScan
 from recurra.base.checks import Array
 from recurra.export.blocks import Cursor
+from recurra.graph.axes_rewrite import weight_port
 from recurra.graph.axes_step import AxesStep, state_port
-from recurra.graph.general import weight_port
 from recurra.jit.flow import Module, loop
 from recurra.jit.ir import IrValue, Pointer
 from recurra.stack.schedule import Pass, initial_port

@@ -23,8 +23,8 @@ from recurra.base.caching import cached_property
 from recurra.base.checks import Array
 from recurra.graph.axes import views
 from recurra.graph.axes.recurrence import Named, Recurrence, Update, leaf
+from recurra.graph.axes_rewrite import along_axes, weight_port
 from recurra.graph.cell import State, initial_values
-from recurra.graph.general import generalised, weight_port
 from recurra.graph.nodes import Columns, Noise, OpNode, constant
 from recurra.graph.operations import Op
 from recurra.graph.step import Output, Step, Y, history_port
@@ -134,7 +134,7 @@ class AxesStep(Step):
             flag = views.spread(leaf(Op.INPUT, RESET, ()), node.shape, ())
             return views.pointwise(Op.WHERE, flag, initial, states[node])
 
-        new = iter(generalised(self.roots, {p.name: p.shape for p in self.parameters}, read))
+        new = iter(along_axes(self.roots, {p.name: p.shape for p in self.parameters}, read))
         updates = tuple(Update(state, next(new)) for state in states.values())
         return Recurrence(updates, tuple(Named(to.name, next(new)) for to, _ in self.results))
 

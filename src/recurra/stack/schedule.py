@@ -23,10 +23,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from recurra.base.checks import Array as Array
+from recurra.graph.axes_rewrite import weight_port
 from recurra.graph.axes_step import RESET as RESET
 from recurra.graph.axes_step import AxesStep, lower_axes, output_port
 from recurra.graph.derive import gradient_port
-from recurra.graph.general import weight_port
 from recurra.graph.step import Step, Y, history_port, lower
 from recurra.graph.tape import Taped, taped
 from recurra.graph.trace import X, input_port

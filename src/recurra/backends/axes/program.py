@@ -18,9 +18,9 @@ from recurra.backends.scan_interface import ScanProgram
 from recurra.base.caching import cached_property
 from recurra.base.memory import allocate, carved
 from recurra.base.threads import Threads
+from recurra.graph.axes_rewrite import weight_port
 from recurra.graph.axes_step import AxesStep, noise_port, state_port
 from recurra.graph.derive import gradient_port
-from recurra.graph.general import weight_port
 from recurra.graph.nodes import Shape
 from recurra.graph.operations import Op
 from recurra.graph.trace import X

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from recurra.graph import noise
+from recurra.graph.axes_rewrite import weight_port
 from recurra.graph.axes_step import RESET, AxesStep, noise_port
-from recurra.graph.general import weight_port
 from recurra.graph.nodes import OpNode, dependents, ordered
 from recurra.graph.operations import Op
 from recurra.graph.step import Y

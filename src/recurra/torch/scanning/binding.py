@@ -10,11 +10,11 @@ from recurra.backends.scan_interface import Sweep
 from recurra.graph.operations import Op
 from recurra.torch.execution import context
 from recurra.torch.scanning.draws import Source, drawn_ahead
+from recurra.torch.scanning.dry_run import StepValues
 from recurra.torch.scanning.function import run_recurrence
 from recurra.torch.scanning.gpu import check_gpu, run_on_gpu
 from recurra.torch.scanning.plan import Plan, Port
 from recurra.torch.scanning.problem import Problem, Results
-from recurra.torch.scanning.rehearsal import Performance
 from recurra.torch.scanning.translation import (
     CARRY,
     DRAW,
@@ -30,7 +30,7 @@ from recurra.torch.scanning.translation import (
 
 
 def run_plan(
-    plan: Plan, problem: Problem, backend: str, step: Performance, drawn: Sequence[Sequence[Source]]
+    plan: Plan, problem: Problem, backend: str, step: StepValues, drawn: Sequence[Sequence[Source]]
 ) -> Results:
     """Runs all steps. The first ones may have `drawn` their numbers. It may raise GuardFailed."""
     lengths = None if problem.lengths is None else problem.lengths.numpy()
@@ -66,7 +66,7 @@ def run_plan(
 
 
 def _given(
-    plan: Plan, problem: Problem, step: Performance, drawn: Sequence[Sequence[Source]]
+    plan: Plan, problem: Problem, step: StepValues, drawn: Sequence[Sequence[Source]]
 ) -> dict[str, Tensor]:
     given = {f"{CARRY}{k}": tensor for k, tensor in enumerate(problem.init)}
     given |= {f"{X}{k}": tensor for k, tensor in enumerate(problem.xs)}

@@ -1,4 +1,4 @@
-"""`scan`: records or rehearses the first step at every call, and runs the program for it."""
+"""`scan`: records the first step, or confirms it by a dry run, and runs the program for it."""
 
 import functools
 import logging
@@ -15,11 +15,11 @@ from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
 from recurra.torch.scanning.binding import run_plan
 from recurra.torch.scanning.choice import LoopIsFaster, check_gain
+from recurra.torch.scanning.dry_run import StepValues, logs_for
 from recurra.torch.scanning.loop import Loop
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
 from recurra.torch.scanning.recording import Recording, Unsupported
-from recurra.torch.scanning.rehearsal import Performance, book_for
 from recurra.torch.scanning.trial import Trial, saving_plainly
 
 logger = logging.getLogger("recurra")
@@ -116,16 +116,16 @@ def _known(recording: Recording, batch: int | None, has_lengths: bool, has_reset
 
 def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
     """If it raises Unsupported, `loop` is ready to go on from the steps that have been run."""
-    on_cpu = context.device_type(problem.placed) == "cpu"  # as a rehearsal's stand-ins are
-    book = book_for(problem)
+    on_cpu = context.device_type(problem.placed) == "cpu"  # as a dry run's placeholders are
+    logs = logs_for(problem)
     with saving_plainly():
-        rehearsed = book.rehearse(problem) if on_cpu else None
-    if rehearsed:
-        performance, plan = rehearsed
-        problem.check(performance.results)
+        confirmed = logs.dry_run(problem) if on_cpu else None
+    if confirmed:
+        values, plan = confirmed
+        problem.check(values.results)
         loop.rows = plan.row_axes
-        return _guarded(plan, problem, backend, performance)
-    trials = [_trial(problem, loop, notes=on_cpu and book.is_worth_writing)]
+        return _guarded(plan, problem, backend, values)
+    trials = [_trial(problem, loop, logs_calls=on_cpu and logs.is_worth_writing)]
     first = trials[0]
     try:
         problem.check(first.results)
@@ -143,10 +143,10 @@ def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
             if difference := trials[1].difference(first):
                 raise difference
             known.numbers = first.recorder.numbers
-        if first.scribe and known.numbers == first.recorder.numbers:
-            first.scribe.write(book, first.results, plan)
+        if first.call_logger and known.numbers == first.recorder.numbers:
+            first.call_logger.write(logs, first.results, plan)
         drawn = [trial.recorder.draws for trial in trials]
-        return _guarded(plan, problem, backend, first.performance, drawn)
+        return _guarded(plan, problem, backend, first.values, drawn)
     except Unsupported:
         for trial in trials[len(loop.ys) :]:
             loop.advance(trial.plain_results())
@@ -154,7 +154,7 @@ def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
 
 
 def _guarded(
-    plan: Plan, problem: Problem, backend: str, step: Performance, drawn: Any = ()
+    plan: Plan, problem: Problem, backend: str, step: StepValues, drawn: Any = ()
 ) -> Results:
     if backend == "auto" and context.device_type(problem.placed) == "cpu":
         check_gain(plan, problem.longest)
@@ -166,10 +166,10 @@ def _guarded(
 
 
 def _trial(
-    problem: Problem, loop: Loop, earlier: Trial | None = None, notes: bool = False
+    problem: Problem, loop: Loop, earlier: Trial | None = None, logs_calls: bool = False
 ) -> Trial:
     try:
-        return Trial(problem, loop.arguments(), earlier, notes)
+        return Trial(problem, loop.arguments(), earlier, logs_calls)
     except RuntimeError as error:
         # The copies require gradients, which some operations refuse. If the fault is the step's
         # own, the loop raises it again.

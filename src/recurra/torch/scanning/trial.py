@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurra.torch.scanning.call_logger import CallLogger
 from recurra.torch.scanning.custom_functions import FunctionRecorder
 from recurra.torch.scanning.draws import foreign_state
+from recurra.torch.scanning.dry_run import StepValues
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.recording import Recording, Unsupported
-from recurra.torch.scanning.rehearsal import Performance
-from recurra.torch.scanning.scribe import Scribe
 from recurra.torch.scanning.tracker import storage_of
 from recurra.torch.scanning.watcher import Watcher
 
@@ -20,7 +20,7 @@ class Trial:
     """In training every floating-point copy requires a gradient, as it may at a later step.
 
     If the step cannot be recorded, `recording` is None. Unsupported is raised only if the results
-    are of no use either. With `notes`, a scribe writes the script for later rehearsals.
+    are of no use either. With `logs_calls`, it also writes a call log for later dry runs.
     """
 
     recorder: FunctionRecorder
@@ -30,7 +30,7 @@ class Trial:
         problem: Problem,
         arguments: Results,
         earlier: "Trial | None" = None,
-        notes: bool = False,
+        logs_calls: bool = False,
     ) -> None:
         self._training = training = torch.is_grad_enabled()
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
@@ -40,8 +40,12 @@ class Trial:
         with saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
-            self.scribe = Scribe(recorder, (carry, x)) if notes else None
-            with (watcher := Watcher(recorder)), self.scribe or contextlib.nullcontext(), recorder:
+            self.call_logger = CallLogger(recorder, (carry, x)) if logs_calls else None
+            with (
+                (watcher := Watcher(recorder)),
+                self.call_logger or contextlib.nullcontext(),
+                recorder,
+            ):
                 self.results = problem.call(carry, x)
         if foreign_state() != before:  # two steps that are alike would prove nothing
             recorder.refuse(
@@ -53,15 +57,15 @@ class Trial:
             self.recording = self._finished(*sources)
         except Unsupported as refusal:
             recorder.refusal = refusal
-        if watcher.picks:
+        if watcher.scalar_indexing:
             results = self.recording and (self.recording.new_carry, self.recording.y)
-            if not (results and watcher.picks.are_harmless(recorder.events, results)):
+            if not (results and watcher.scalar_indexing.are_harmless(recorder.events, results)):
                 raise recorder.refusal or Unsupported("changes a view that a tensor has indexed")
 
     @property
-    def performance(self) -> Performance:
+    def values(self) -> StepValues:
         recorder = self.recorder
-        return Performance(self.results, recorder.operands, recorder.numbers, recorder.draws)
+        return StepValues(self.results, recorder.operands, recorder.numbers, recorder.draws)
 
     def _copy(self, leaf: Tensor) -> Tensor:
         may_have_gradient = leaf.is_floating_point() or leaf.is_complex()

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from recurra.torch.execution import context
-from recurra.torch.scanning.picks import Picks
 from recurra.torch.scanning.recorder import READS_A_VALUE, Recorder
+from recurra.torch.scanning.scalar_indexing import ScalarIndexing
 
 _READS = "tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage apply_ map_"
 # What each does if its first argument is tracked.
@@ -39,7 +39,7 @@ _BASIC = {int, slice, type(None), type(...)}
 
 class Watcher(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.picks = recorder, Picks(recorder)
+        self.recorder, self.scalar_indexing = recorder, ScalarIndexing(recorder)
 
     @context.never_traced
     def __torch_function__(
@@ -59,7 +59,9 @@ class Watcher(TorchFunctionMode):
         elif func in _SPLITS:
             self._refuse_tracked([*args[1:], *kwargs.values()], READS_A_VALUE)
         elif func == _GRAD_FN:
-            callers = (sys._getframe(k).f_globals.get("__name__") for k in (1, 2))  # or a Scribe
+            callers = (
+                sys._getframe(k).f_globals.get("__name__") for k in (1, 2)
+            )  # or a CallLogger
             if "torch.nn.modules.module" in callers:
                 recorder.refuse("runs a module that has a backward hook")
         else:  # given the number of classes, one_hot reads values only to check them
@@ -73,7 +75,9 @@ class Watcher(TorchFunctionMode):
         parts = index if type(index) is tuple else (index,)
         if not _BASIC.issuperset(map(type, parts)):
             self._refuse_listed(parts)
-            return (self.picks.get if func is _GET else self.picks.set)(tensor, index, *value)
+            return (self.scalar_indexing.get if func is _GET else self.scalar_indexing.set)(
+                tensor, index, *value
+            )
         return func(tensor, index, *value)
 
     def _refuse_listed(self, arguments: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from recurra.torch.scanning.recorder import Recorder
 from recurra.torch.scanning.recording import Call, Event, Tracked
 
 
-class Picks:
+class ScalarIndexing:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._sources: dict[int, int | None] = {}  # the storage that each copy stands for a view of

@@ -1,4 +1,4 @@
-"""A step that has been seen before is only rehearsed. Whatever has changed must still be seen."""
+"""A known step gets only a dry run. Whatever has changed must still be seen."""
 
 import gc
 import weakref
@@ -91,7 +91,7 @@ def test_a_change_takes_effect_at_once(change):
     checked(step, own)
 
 
-def test_a_script_keeps_none_of_the_callers_tensors():
+def test_a_call_log_keeps_none_of_the_callers_tensors():
     own, init = settings(), normal(3, 4) * 2
     for _ in range(3):
         recurra.torch.scan(make_step(own), init, normal(5, 3, 2), backend="cpu")

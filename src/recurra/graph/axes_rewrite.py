@@ -24,7 +24,7 @@ def joined(parts: Sequence[Shaped], axis: int) -> Shaped:
     return concat(parts, axis)
 
 
-def generalised(
+def along_axes(
     roots: Sequence[OpNode], shapes: Mapping[str, Shape], read: Callable[[OpNode], OpNode]
 ) -> list[OpNode]:
     """The counterparts of `roots`, in the simplest forms, which the back ends rely on.
@@ -39,13 +39,13 @@ def generalised(
         elif node.op.kind is Kind.LEAF:
             new[node] = node if node.op in (Op.CONSTANT, Op.POSITION) else read(node)
         else:
-            new[node] = _general(node, [new[a] for a in node.args], shapes)
+            new[node] = _rewritten(node, [new[a] for a in node.args], shapes)
         if (uses := uses + len(new[node].args)) > _MOST_USES:
             raise ValueError(f"its operations have over {_MOST_USES} operands in all")
     return [new[root] for root in roots]
 
 
-def _general(node: OpNode, args: list[OpNode], shapes: Mapping[str, Shape]) -> OpNode:
+def _rewritten(node: OpNode, args: list[OpNode], shapes: Mapping[str, Shape]) -> OpNode:
     first = Shaped(args[0], args[0].shape)
     match node.op:
         case Op.PRODUCT:

@@ -1,4 +1,4 @@
-"""What a script holds: a step's calls of PyTorch's functions, with tensors known by number."""
+"""A call log: a step's calls of PyTorch's functions, with tensors known by number."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _PLAIN = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torc
 _PLAIN |= {torch.memory_format, torch.Size}
 
 
-class OffScript(BaseException):
-    """It passes through the step's own `except Exception`."""
+class Diverged(BaseException):
+    """The step has left its log, or cannot have one. The step's `except Exception` lets it by."""
 
 
 class Ref(int):
@@ -24,36 +24,36 @@ class Ref(int):
 
 
 @dataclass
-class Line:
+class Entry:
     """What one call led to. With no `result`, the call is really made."""
 
     result: Any = None  # a `Ref` stands for each tensor
     # Operators that the call applies to operands alone: (operator, args, kwargs, layouts).
-    asides: Sequence[tuple[Any, Any, Any, Any]] = ()
-    stand_ins: Sequence[Tensor] = ()  # for its new tracked tensors
+    unrecorded: Sequence[tuple[Any, Any, Any, Any]] = ()
+    placeholders: Sequence[Tensor] = ()  # for its new tracked tensors
     values: Sequence[tuple[Ref, Tensor]] = ()  # integers and masks that may have decided something
-    following: dict[Hashable, Line] = field(default_factory=dict)
+    following: dict[Hashable, Entry] = field(default_factory=dict)
 
 
-class Cast:
+class TensorTable:
     """The tensors of one run, in the order in which they appeared."""
 
     def __init__(self, is_tracked: Callable[[Tensor], bool]) -> None:
         self.tensors: list[Tensor] = []
-        self.looks: dict[int, Any] = {}  # by id: the `Ref`, and for an operand its layout too
+        self.patterns: dict[int, Any] = {}  # by id: the `Ref`, and for an operand its layout too
         self._is_tracked = is_tracked
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) not in self.looks:
+            if id(tensor) not in self.patterns:
                 number = len(self.tensors)
                 self.tensors.append(tensor)
-                self.looks[id(tensor)] = number, self._is_tracked(tensor) or layout_of(tensor)
+                self.patterns[id(tensor)] = number, self._is_tracked(tensor) or layout_of(tensor)
 
     def pattern(self, value: Any) -> Any:
         """Equal for arguments that make a function do the same."""
-        if look := self.looks.get(id(value)):
-            return look
+        if known := self.patterns.get(id(value)):
+            return known
         kind = type(value)
         if kind in _PLAIN:
             return kind, value
@@ -68,20 +68,22 @@ class Cast:
             return self.pattern(value)
         if isinstance(value, float):  # NumPy's
             return kind, value.hex()
-        raise OffScript
+        raise Diverged
 
-    def cue(self, func: Any, args: Any, kwargs: Any) -> Hashable:
+    def key(self, func: Any, args: Any, kwargs: Any) -> Hashable:
+        """Under which a call's entry is found."""
         if context.transforming() or context.forward_mode():
-            raise OffScript
+            raise Diverged
         named = kwargs and (*kwargs, *map(self.pattern, kwargs.values()))
         mode = torch.is_grad_enabled(), context.autocasting()
         return func, mode, named or None, *map(self.pattern, args)
 
     def template(self, value: Any) -> Any:
+        """The value with a `Ref` for each tensor. `filled` is the way back."""
         if isinstance(value, Tensor):
-            if id(value) not in self.looks:
-                raise OffScript
-            return Ref(self.looks[id(value)][0])
+            if id(value) not in self.patterns:
+                raise Diverged
+            return Ref(self.patterns[id(value)][0])
         if isinstance(value, tuple | list) and type(value) is not torch.Size:
             return type(value)([self.template(each) for each in value])
         self.pattern(value)
@@ -97,7 +99,7 @@ class Cast:
 
 def layout_of(tensor: Tensor) -> Hashable:
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise OffScript
+        raise Diverged
     flags = tensor.requires_grad, tensor.is_cpu, tensor.is_conj(), tensor.is_neg()
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, flags
 
