@@ -57,6 +57,22 @@ def random_state(layer, *rows):
     return (h, random(passes, *rows, layer.hidden_size, dtype=dtype)) if layer.mode == "LSTM" else h
 
 
+def escaped(tensor, depth=1):
+    """The tensor as it is left by `depth` nested calls of `torch.func.grad` that have ended."""
+    kept = []
+
+    def inside(x, depth):
+        if depth:
+            return torch.func.grad(inside)(x, depth - 1) * x
+        kept.append(tensor.clone())
+        return x * x
+
+    with torch.enable_grad():
+        inside(torch.ones(()), depth)
+    assert torch._C._functorch.is_dead_tensor_wrapper(kept[0])
+    return kept[0]
+
+
 def flat(value):
     if isinstance(value, PackedSequence):
         return [value.data]

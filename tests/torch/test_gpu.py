@@ -20,6 +20,7 @@ from torch_models import (
     RaggedModel,
     assert_close,
     assert_same_training,
+    escaped,
     random_state,
     twins,
     with_gradients,
@@ -52,6 +53,13 @@ def assert_as_plain_operations(layer, x, *more, **options):
         return with_gradients(layer(x, **options), x, *more, layer)
 
     assert_close(run(layer), run(accelerate(copy.deepcopy(layer), backend="torch_ops")))
+
+
+def test_tensors_that_have_escaped_from_a_transform():
+    stock, ours = forced()
+    x, seed = random(4, 3, WIDTH), torch.randn(4, 3, WIDTH)
+    found = torch.autograd.grad(ours(escaped(x))[0], x, escaped(seed))
+    assert_close(found, torch.autograd.grad(stock(x)[0], x, seed))
 
 
 @pytest.mark.parametrize("form", ["padded", "unbatched", "packed", "no gradients"])

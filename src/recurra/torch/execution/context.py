@@ -21,6 +21,7 @@ transforming = torch._C._are_functorch_transforms_active
 autocasting = torch._C._is_any_autocast_enabled
 tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_dead = _functorch.is_dead_tensor_wrapper  # type: ignore[attr-defined]
 
 
 def never_traced(function: Function) -> Function:
@@ -108,6 +109,20 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the tensors' memory may be used directly: no subclass or tracer needs to see it."""
     return _PLAIN_OR_ABSENT.issuperset(map(type, tensors)) and not _watching()
+
+
+def unwrapped(tensors: Iterable[Any]) -> list[Any]:
+    """Tensors or Nones, without the dead wrappers of those that have escaped from `torch.func`.
+
+    Such a wrapper looks like a plain tensor, but has no memory, and its own `requires_grad`.
+    """
+    return [t if t is None or not _is_dead(t) else _inside(t) for t in tensors]
+
+
+def _inside(tensor: Tensor) -> Tensor:
+    while _is_dead(tensor):
+        tensor = _functorch.unwrap_if_dead(tensor)
+    return tensor
 
 
 def eager_but_for_flop_counters(tensors: Iterable[Tensor | None]) -> bool:

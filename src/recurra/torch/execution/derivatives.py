@@ -90,7 +90,7 @@ def eager_gradients(node: Any, call: LayerCall, tape: Tensor, cotangents: Gradie
     assert call.extent
     check_operands(call, (call.extent.batch,))
     runner.check_tape(call, tape)
-    return runner.backward(call, tape, cotangents, needed)
+    return runner.backward(call, tape, context.unwrapped(cotangents), needed)
 
 
 def _transformed(stack: Stack, *tensors: Any) -> Sequence[Tensor]:

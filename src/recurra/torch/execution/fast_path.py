@@ -126,9 +126,11 @@ def _checked_view(stack: Stack, tensor: Tensor, shape: Shape) -> Any:
         and tensor.layout is strided
         and tensor.shape == shape
         and not tensor.is_neg()
-        and tensor.data_ptr()
     )
-    return view(tensor) if usual else None
+    try:
+        return view(tensor) if usual and tensor.data_ptr() else None
+    except RuntimeError:  # it has no storage: see `context.unwrapped`
+        return None
 
 
 def _addresses(stack: Stack, weights: Sequence[Tensor]) -> list[int]:
@@ -146,8 +148,10 @@ def _addresses(stack: Stack, weights: Sequence[Tensor]) -> list[int]:
             and weight.shape == shape
             and weight.is_contiguous()
             and not weight.is_neg()
-            and (address := weight.data_ptr())
         ):
             return []
-        addresses.append(address)
-    return addresses
+        try:
+            addresses.append(weight.data_ptr())
+        except RuntimeError:  # as in `_checked_view`
+            return []
+    return addresses if all(addresses) else []

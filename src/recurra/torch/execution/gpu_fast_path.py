@@ -45,6 +45,7 @@ def sequence(
     operands = [x, *weights, *states]
     if choice.listener.get() is not None or not PLAIN.issuperset(map(type, operands)):
         return ()
+    x, *_ = operands = context.unwrapped(operands)
     recording = is_grad_enabled() and not torch.is_inference_mode_enabled()
     gradients = recording and any(tensor.requires_grad for tensor in operands)
     stack = stack_of(description, training, False, False, False)
@@ -208,7 +209,7 @@ class Recurra(torch.autograd.Function):
         if (
             context.eager((tape, *operands, *cotangents))
             and not is_grad_enabled()
-            and (given := _usual_cotangents(layer, cotangents))
+            and (given := _usual_cotangents(layer, context.unwrapped(cotangents)))
             and layer.takes(operands, layer.operand_shapes)
             and layer.takes_tape(tape)
         ):

@@ -77,7 +77,9 @@ def run(
         description = permitting(description, allowed.precision)
     stack = stack_for(description, training, history, x, packing is not None)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset)
-    eager = context.eager(call.tensors)
+    if eager := context.eager(call.tensors):
+        lengths, batch_sizes, reset, _, *operands = context.unwrapped(call.tensors)
+        call = LayerCall(stack, operands, lengths, batch_sizes, reset)
     extent = check_call(call, eager and not x.is_meta, batch_first, order)
 
     if order is not None and not extent and len(operands) == stack.first_state:

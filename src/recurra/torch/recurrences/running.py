@@ -109,7 +109,7 @@ class _Call:
 
     @context.never_traced
     def run(self, given: Sequence[Any], reset: Tensor | None) -> list[Tensor]:
-        definition, shapes = self.definition, self.shapes
+        definition, shapes, given = self.definition, self.shapes, context.unwrapped(given)
         tensors = _converted(definition, shapes, given, reset)
         if self.is_empty:
             results = _scanned(definition, shapes, tensors, self.options, reset, "loop")

@@ -38,6 +38,7 @@ def run_recurrence(
     There is a tensor of `dtype` for each leaf, in the shape that `graph.axes.recurrence` gives,
     though its width may be several axes. Results have their width as one.
     """
+    tensors = dict(zip(tensors, context.unwrapped(tensors.values()), strict=True))
     wanted = [name for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
     if not wanted:
         arrays = _arrays(recurrence, sweep, tensors)
@@ -74,7 +75,8 @@ class _Scan(torch.autograd.Function):
         if torch.is_grad_enabled() or not context.eager(given) or any(map(_is_batched, given)):
             return None, *map(_differentiably(ctx.job, tensors, gradients, reached).get, names)
         arrays = _arrays(recurrence, sweep, tensors)
-        seeds = {name: cpu.readable(name, gradient) for name, gradient in gradients.items()}
+        pairs = zip(gradients, context.unwrapped(gradients.values()), strict=True)
+        seeds = {name: cpu.readable(name, gradient) for name, gradient in pairs}
         parts = [cpu.writable(part.contiguous()) for part in tape]
         program = scan_program(recurrence, dtype, wanted)
         found = program.backward(sweep, arrays, parts, seeds, threads())
