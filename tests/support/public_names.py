@@ -12,7 +12,7 @@ from recurra import ops, weights
 from recurra.backends import dispatch, interface
 from recurra.cells import activations
 from recurra.cli import app
-from recurra.graph.trace import Parameter, Parameters
+from recurra.graph.parameters import Parameter, Parameters
 from recurra.net.seqdata import Packed
 from recurra.onnx.backend import PreparedModel
 from recurra.onnx.session import NodeReport

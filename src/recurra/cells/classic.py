@@ -18,7 +18,7 @@ from recurra.cells.activations import (
     clipped,
 )
 from recurra.graph.cell import Cell, State, shipped, spelled
-from recurra.graph.trace import Parameters
+from recurra.graph.parameters import Parameters
 from recurra.math import Value
 
 _COUPLINGS = ("none", "forget_from_input", "input_from_forget")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from recurra import math
 from recurra.graph.cell import Cell, State, StepResult
-from recurra.graph.trace import Parameters
+from recurra.graph.parameters import Parameters
 from recurra.math import Value
 
 # For each cell: the place among Keras's gates of each gate in PyTorch's order.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from recurra.cells.activations import Activation, activated
 from recurra.cells.classic import Configurable
 from recurra.graph.cell import Cell, State, shipped
-from recurra.graph.trace import Parameters
+from recurra.graph.parameters import Parameters
 from recurra.math import Value, exp, maximum, normalize, sigmoid, tanh
 
 

@@ -25,7 +25,8 @@ from recurra.graph.nodes import (
     ordered,
 )
 from recurra.graph.operations import Op
-from recurra.graph.trace import Carry, Parameter, Trace, TraceError
+from recurra.graph.parameters import Parameter
+from recurra.graph.trace import Carry, Trace, TraceError
 from recurra.graph.verify import Scope, verify
 
 Y = "y"

@@ -18,7 +18,8 @@ from recurra.graph.axes.views import Lookup
 from recurra.graph.cell import Fixed, InputForm, State, checked_inputs
 from recurra.graph.nodes import Columns, OpNode, Product, Shape, WeightBlock, ordered, simplified
 from recurra.graph.operations import BY_NAME, Op
-from recurra.graph.trace import Parameter, RecordedCell, Recording, Setting, Trace, leaves_of
+from recurra.graph.parameters import Parameter
+from recurra.graph.trace import RecordedCell, Recording, Setting, Trace, leaves_of
 from recurra.graph.verify import MAX_NODE_AXES, Scope, check_sizes, is_valid, needs_axes
 
 MAX_COLUMNS = 1 << 26  # the widths of all of a step's values, added up, unless it has axes

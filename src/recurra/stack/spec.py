@@ -17,8 +17,9 @@ from recurra.graph.axes_step import lower_axes
 from recurra.graph.cell import Cell, Fixed, State, input_shape, spelled, state_shape
 from recurra.graph.nodes import Shape
 from recurra.graph.noise import scalars, with_input_dropout, with_recurrent_dropout, with_zoneout
+from recurra.graph.parameters import Parameter
 from recurra.graph.step import lower
-from recurra.graph.trace import Parameter, Setting, Trace
+from recurra.graph.trace import Setting, Trace
 from recurra.stack.traced_cell import TracedCell, keeps_traces
 
 CHOICES = {

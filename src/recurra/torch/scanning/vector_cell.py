@@ -23,7 +23,8 @@ from recurra.graph.nodes import (
     dependents,
 )
 from recurra.graph.operations import Op
-from recurra.graph.trace import Parameter, RecordedCell, Recording, Setting, leaves_of
+from recurra.graph.parameters import Parameter
+from recurra.graph.trace import RecordedCell, Recording, Setting, leaves_of
 from recurra.torch.scanning.recording import Unsupported
 
 _MOST_PIECES = 16  # of one value that is joined from slices
