@@ -16,8 +16,6 @@ from recurra.loading.errors import blaming
 from recurra.stack.schedule import Array
 from recurra.storage.atomic import FilePath
 
-_MOST_INFLATION = 1032  # deflate's own limit
-
 
 def read_npy(path: FilePath) -> Array:
     with open(path, "rb") as file, blaming(f"cannot read {os.fspath(path)} as a .npy file"):
@@ -47,7 +45,7 @@ class _Members(Mapping[str, Array]):
                 "If a model is among those, unpack it first"
             )
         self._archive, self._members = archive, {m.filename[:-4]: m for m in members}
-        self._room = _MOST_INFLATION * os.path.getsize(archive.filename or "")
+        self._room = zips.MOST_INFLATION * os.path.getsize(archive.filename or "")
 
     def __getitem__(self, name: str) -> Array:
         member = self._members[name]

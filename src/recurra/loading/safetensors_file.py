@@ -59,10 +59,8 @@ class SafetensorsFile(Mapping[str, NDArray[Any]]):
                 )
         count = sum(math.prod(parameter.shape) for parameter in spec.parameters.values())
         require_memory("the weights, with their copies,", 3 * count * np.dtype(np.float32).itemsize)
-        arrays, description = (
-            {name: self[name] for name in expected},
-            json.loads(self.metadata[KEY]),
-        )
+        arrays = {name: self[name] for name in expected}
+        description = json.loads(self.metadata[KEY])
         if CHECKSUM in description and description[CHECKSUM] != checksum(description, arrays):
             raise ValueError("it is damaged: its weights and spec do not match its checksum")
         return spec, weight_dtypes.restored(spec, arrays)

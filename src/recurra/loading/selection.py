@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from recurra.base.checks import Weights
 from recurra.stack.spec import Spec
 
 MOST_LISTED = 40
+Layer = TypeVar("Layer")
 
 
 class Selection(NamedTuple):
@@ -17,6 +18,19 @@ class Selection(NamedTuple):
     weights: Weights
     warnings: Sequence[str] = ()  # where a plain call of the net differs from that part
     left_out: Sequence[str] = ()  # the rest of the model, in phrases
+
+
+def stacks_by_name(
+    names: Mapping[Layer, str], above: Mapping[Layer, Layer]
+) -> dict[str, list[Layer]]:
+    """The stack that starts at each layer. A name that is taken gets the layer's position."""
+    by_name: dict[str, list[Layer]] = {}
+    for position, (layer, name) in enumerate(names.items()):
+        stack = [layer]
+        while stack[-1] in above and len(stack) < len(names):  # a file may hold a cycle
+            stack.append(above[stack[-1]])
+        by_name[f"{name}#{position}" if name in by_name else name] = stack
+    return by_name
 
 
 def listing(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from recurra.loading.dataflow import (
     upstream,
 )
 from recurra.loading.layers import GraphLayer
-from recurra.loading.selection import Selection, chosen, listing, summary
+from recurra.loading.selection import Selection, chosen, listing, stacks_by_name, summary
 from recurra.stack.spec import moved_to
 
 
@@ -41,12 +41,7 @@ def stacks(graph: Dataflow) -> tuple[dict[str, list[GraphLayer]], dict[str, str]
     shapes = Shapes(graph.recurrent)
     layers = [GraphLayer(node, shapes) for node in graph.recurrent]
     above = _links(layers)
-    by_name: dict[str, list[GraphLayer]] = {}
-    for position, layer in enumerate(layers):
-        stack, name = [layer], layer.node.name
-        while stack[-1] in above and len(stack) < len(layers):
-            stack.append(above[stack[-1]])
-        by_name[f"{name}#{position}" if name in by_name else name] = stack
+    by_name = stacks_by_name({layer: layer.node.name for layer in layers}, above)
     listed: dict[str, str] = {}
     for name, stack in by_name.items():
         if stack[0] not in above.values() and not any(_same(stack, by_name[n]) for n in listed):

@@ -9,6 +9,7 @@ from typing import IO
 from recurra.base.limits import require_memory
 from recurra.loading.errors import Refusal, blaming
 
+MOST_INFLATION = 1032  # deflate's own limit
 _DAMAGED = "it is a truncated or damaged zip file"
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ENCRYPTED = 1  # a bit of a member's flags

@@ -247,10 +247,8 @@ class _AxesPass:
 
     def _shared(self, weights: Packed | Mapping[str, Array]) -> Arrays:
         """The VECTOR leaves."""
-        named, suffix = (
-            weights.weights if isinstance(weights, Packed) else weights,
-            self._pass.suffix,
-        )
+        named = weights.weights if isinstance(weights, Packed) else weights
+        suffix = self._pass.suffix
         own = {
             weight_port(p.name): named[p.name + suffix].reshape(-1) for p in self.step.parameters
         }

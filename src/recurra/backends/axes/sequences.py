@@ -73,11 +73,8 @@ class Sequences:
         rows, units = (np.arange(n, dtype=np.uint32) for n in (self.size[1], node.width))
         keys = noise.row_key(node.attr, seed, one.layer, one.index, rows, steps)
         result = allocate("the masks of dropout", (*keys.shape, node.width), self._dtype)
-        keys, flat, count = (
-            keys.reshape(-1, 1),
-            result.reshape(-1, node.width),
-            _DRAWS // node.width + 1,
-        )
+        keys, flat = keys.reshape(-1, 1), result.reshape(-1, node.width)
+        count = _DRAWS // node.width + 1
         for k in range(0, len(keys), count):
             flat[k : k + count] = noise.random_integer(keys[k : k + count], units).view(np.int32)
         result *= 2.0**-noise.RANDOM_BITS

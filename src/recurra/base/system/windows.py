@@ -55,10 +55,8 @@ class Windows(System):
 
     def processor(self) -> Processor:
         path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-        names, found = (
-            ("ProcessorNameString", "VendorIdentifier", "Identifier"),
-            super().processor(),
-        )
+        names = "ProcessorNameString", "VendorIdentifier", "Identifier"
+        found = super().processor()
         with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
             name, vendor, identifier = (winreg.QueryValueEx(key, name)[0] for name in names)
             family = re.search(r"Family (\d+)", identifier)

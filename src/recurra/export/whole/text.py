@@ -80,11 +80,8 @@ int {name}_step({", ".join(arguments)});
 
 
 def example(interface: ModelInterface, object_name: str) -> str:
-    name, arrays, has_state = (
-        interface.name,
-        [*interface.inputs, *interface.outputs],
-        bool(interface.members),
-    )
+    name, has_state = interface.name, bool(interface.members)
+    arrays = [*interface.inputs, *interface.outputs]
     declarations = [f"static {name}_state state;\n"] * has_state
     declarations += (
         f"static {one.c_type} {one.name}[{_size(interface, one)}];\n" for one in arrays

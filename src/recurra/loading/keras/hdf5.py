@@ -15,9 +15,9 @@ import numpy as np
 from recurra.base.checks import Array
 from recurra.base.limits import dtype_named, require_memory
 from recurra.loading.errors import Refusal, blaming
+from recurra.loading.zips import MOST_INFLATION
 
 MAX_OBJECTS = 1 << 16  # groups and datasets
-_MOST_INFLATION = 1032  # deflate's own limit
 _DAMAGED = "it is a truncated or damaged HDF5 file"
 _HEAP = b"GCOL\x01\0\0\0"  # starts a global heap, which holds strings. Its size follows
 _HEAP_OBJECT = struct.Struct("<H6xQ")  # an index, and a size. The heap's own header is as long
@@ -75,7 +75,7 @@ class Hdf5File:
                     f"its dataset {name!r} has type {dtype}; expected floating-point data"
                 )
             size = math.prod(dataset.shape) * dtype.itemsize
-            if size > self._size * (_MOST_INFLATION if dataset.compression else 1):
+            if size > self._size * (MOST_INFLATION if dataset.compression else 1):
                 raise ValueError(f"it declares {size:,} bytes, more than the file can hold")
             require_memory(f"the dataset {name!r}", size)
             array = np.asarray(dataset[()])

@@ -15,7 +15,7 @@ from recurra.base.limits import MAX_LAYERS, checked_size
 from recurra.graph.cell import Cell
 from recurra.loading.errors import blaming
 from recurra.loading.keras import cells
-from recurra.loading.selection import Selection, chosen, listing, summary
+from recurra.loading.selection import Selection, chosen, listing, stacks_by_name, summary
 from recurra.stack.spec import Spec, moved_to
 from recurra.weights import imported
 
@@ -132,12 +132,7 @@ def stacks(model: Model) -> tuple[dict[str, list[Layer]], dict[str, str]]:
     links = [(one.below, one) for one in model.layers if one.below and one.continues(one.below)]
     users = Counter(lower for lower, _ in links)
     above = {lower: upper for lower, upper in links if users[lower] == 1}
-    by_name: dict[str, list[Layer]] = {}
-    for position, layer in enumerate(model.layers):
-        stack = [layer]
-        while stack[-1] in above:  # each comes later in the file, so this ends
-            stack.append(above[stack[-1]])
-        by_name[f"{layer.name}#{position}" if layer.name in by_name else layer.name] = stack
+    by_name = stacks_by_name({layer: layer.name for layer in model.layers}, above)
     uppers = set(above.values())
     return by_name, {
         name: summary(stack[0].described, len(stack))

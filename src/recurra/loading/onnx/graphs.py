@@ -101,17 +101,14 @@ class OnnxGraph:
 
     @cached_property
     def inputs(self) -> list[str]:
-        return [
-            v.text(schema.ValueInfoField.NAME)
-            for v in self.message.messages(schema.GraphField.INPUT)
-        ]
+        return self._names(schema.GraphField.INPUT)
 
     @cached_property
     def outputs(self) -> list[str]:
-        return [
-            v.text(schema.ValueInfoField.NAME)
-            for v in self.message.messages(schema.GraphField.OUTPUT)
-        ]
+        return self._names(schema.GraphField.OUTPUT)
+
+    def _names(self, field: int) -> list[str]:
+        return [info.text(schema.ValueInfoField.NAME) for info in self.message.messages(field)]
 
     @cached_property
     def initializers(self) -> dict[str, Message]:

@@ -81,7 +81,7 @@ class Variants:
                 return results
         signature = self._signature(shapes, feed)
         if signature in self._refused:
-            self._rest()
+            self._pause_watching()
             return None
         if not (self._is_due(signature) or settled):
             return None
@@ -108,8 +108,9 @@ class Variants:
         self.note("some calls", reason)
         self.latest, self._pause = _nothing, _PAUSE
 
-    def _rest(self) -> None:
-        if sum(map(len, [*self._programs.values()])) <= 1:  # `latest` still finds that one
+    def _pause_watching(self) -> None:
+        """Stops counting calls for a while, if `latest` alone finds every variant."""
+        if sum(map(len, [*self._programs.values()])) <= 1:
             self._pause = _PAUSE
 
     def _signature(self, shapes: object, feed: Feed) -> object:
@@ -118,7 +119,7 @@ class Variants:
     def _is_due(self, signature: object) -> bool:
         if signature not in self._calls and len(self._calls) >= _MOST_WATCHED:
             self._calls.clear()
-            self._rest()
+            self._pause_watching()
             self.note("feeds that keep changing", "none of them comes often enough to be compiled")
         self._calls[signature] = count = self._calls.get(signature, 0) + 1
         return self._is_first or count >= _SETTLED << max(self._attempts - 1, 0)

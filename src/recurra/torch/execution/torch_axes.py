@@ -41,11 +41,9 @@ def sweep(
             frames[name] = padding.sequence(leaves[name]).unbind()
         elif node.op is Op.FIXED:
             fixed[name] = leaves[name].reshape(rows, node.width)
-    spare = {name: padding.first_row(value) for name, value in (fixed | states).items()}
-    nodes, varying = (
-        needed(recurrence.roots, set(recurrence.leaves.values())),
-        dependents(recurrence.nodes, lambda n: n.op in _PER_ROW),
-    )
+    spare = {name: padding.longest_row(value) for name, value in (fixed | states).items()}
+    nodes = needed(recurrence.roots, set(recurrence.leaves.values()))
+    varying = dependents(recurrence.nodes, lambda n: n.op in _PER_ROW)
     evaluator.evaluate([node for node in nodes if node not in varying])
     inner = [node for node in nodes if node in varying]
 
@@ -89,7 +87,7 @@ class _Padding:
     def select(self, t: int, value: Tensor, other: Tensor | float) -> Tensor:
         return value if self._live is None else torch.where(self._live[t], value, other)
 
-    def first_row(self, value: Tensor) -> Tensor:
+    def longest_row(self, value: Tensor) -> Tensor:
         return value if self._live is None else value.detach().index_select(0, self._row)
 
     def sequence(self, value: Tensor) -> Tensor:

@@ -147,6 +147,7 @@ class _Fusion:
             self._place(node, pending[node])
 
     def _can_be_home(self, write: Write) -> bool:
+        """Whether the value can be computed straight into the write's buffer, and read there."""
         value, buffer = write.value, write.to.buffer
         if value in self.known or value.op in (Op.VIEW, Op.CONSTANT) or write.adds:
             return False

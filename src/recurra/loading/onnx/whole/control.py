@@ -30,7 +30,7 @@ def if_(
     condition: Tensor, *, node: NodeCall, then_branch: OnnxGraph, else_branch: OnnxGraph
 ) -> tuple[Any, ...]:
     """A condition that depends on the data selects between both branches' results."""
-    if condition.constant is None and node.trace.deciding(condition):
+    if condition.constant is None and node.trace.integer_inputs_of(condition):
         condition.known("condition")
     if condition.constant is not None:
         return tuple(node.run(then_branch if condition.constant.item() else else_branch, []))

@@ -27,8 +27,8 @@ def largest(x: Tensor, axes: Axes) -> Tensor:
     return x.reduce(Op.AXIS_MAX, axes, True)
 
 
-def _flipped(x: Tensor) -> Tensor:
-    """Reverses the order of values, and undoes itself."""
+def _order_reversed(x: Tensor) -> Tensor:
+    """Maps the smallest value to the largest, for any dtype. It undoes itself."""
     if x.dtype.kind == "b":
         return x.apply("equal", 0)
     return x.like(~x.constant) if x.dtype.kind == "u" and x.constant is not None else -x
@@ -74,7 +74,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "Sum": total,
     "Mean": mean,
     "Max": largest,
-    "Min": lambda x, axes: _flipped(largest(_flipped(x), axes)),
+    "Min": lambda x, axes: _order_reversed(largest(_order_reversed(x), axes)),
     "Prod": _product,
     "SumSquare": lambda x, axes: total(x * x, axes),
     "L1": lambda x, axes: total(x.apply("abs"), axes),
@@ -91,7 +91,7 @@ OPERATORS["GlobalMaxPool"] = lambda x: largest(x, range(2, x.rank))
 def arg_extreme(
     x: Tensor, *, node: NodeCall, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
-    x = _flipped(x) if node.source.op_type == "ArgMin" else x
+    x = _order_reversed(x) if node.source.op_type == "ArgMin" else x
     x = x.moved(lambda a: np.flip(a, axis)) if select_last_index else x
     if x.constant is None:
         index = x.trace.computed(functions.argmax(x.value, axis, bool(keepdims)), INTEGER)

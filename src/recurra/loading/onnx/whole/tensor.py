@@ -78,7 +78,7 @@ class Trace:
         if self._held > MAX_HELD:
             raise ValueError(f"its constants and moved data have over {MAX_HELD:,} elements in all")
 
-    def deciding(self, tensor: Tensor) -> list[str]:
+    def integer_inputs_of(self, tensor: Tensor) -> list[str]:
         """The integer inputs that a tensor depends on, if it depends on no other input."""
         buffers, known = varying_leaves([tensor.value.node]), self.integer_inputs
         return [known[name] for name in buffers] if {*buffers} <= {*known} else []

@@ -149,7 +149,9 @@ class _Walk:
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 message = f"{node.op_type} {graph.place + node.label!r}: {error}"
-                if isinstance(error, NotConstant) and (names := self.trace.deciding(error.tensor)):
+                if isinstance(error, NotConstant) and (
+                    names := self.trace.integer_inputs_of(error.tensor)
+                ):
                     raise NeedsValues(message, names) from None
                 raise NotCompilable(message) from error
         if missing := [name for name in graph.outputs if name not in scope]:
