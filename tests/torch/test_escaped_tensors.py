@@ -62,7 +62,7 @@ def test_scan():
     plain = random(3, WIDTH), random(5, 3, WIDTH), random(WIDTH)
 
     def run(scan, h, xs, gain, **options):
-        return scan(lambda h, x: ((h * gain + x).tanh(), h), h, xs, **options)
+        return scan(lambda h, x: ((h * gain + x).tanh(), (h, gain)), h, xs, **options)
 
     wrapped = [*map(escaped, plain)]
     assert_same(

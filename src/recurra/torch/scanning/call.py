@@ -67,6 +67,7 @@ def scan(
 
 @context.never_traced
 def _run(problem: Problem, backend: str) -> Results:
+    problem.init, problem.xs = context.unwrapped(problem.init), context.unwrapped(problem.xs)
     loop, leaves = Loop(problem), [*problem.init, *problem.xs]
     is_nested = context.recording_a_step()  # the outer scan takes this one's steps as its own
     is_empty = not problem.longest or problem.has_no_rows

@@ -109,6 +109,8 @@ class CallLogger(TorchFunctionMode):
                 raise Diverged
             if any(isinstance(event, Custom) for event in recorder.events) or self._has_twins():
                 raise Diverged
+            if not all(map(torch._C._has_storage, table.tensors)):
+                raise Diverged  # the recorder saw what a wrapper holds, and the log the wrapper
             end = table.key(None, results, None)
             operands = table.template(recorder.operands)
         except Diverged:

@@ -67,7 +67,7 @@ class _Scan(torch.autograd.Function):
         recurrence, dtype, sweep, names, wanted = ctx.job
         saved = ctx.saved_tensors
         tensors, tape = dict(zip(names, saved, strict=False)), saved[len(names) :]
-        pairs = zip(recurrence.result_names, given, strict=True)
+        pairs = zip(recurrence.result_names, context.unwrapped(given), strict=True)
         gradients = {name: gradient for name, gradient in pairs if gradient is not None}
         reached = wanted & frozenset().union(
             *(_sources(recurrence, sweep)[name] for name in gradients)
@@ -75,8 +75,7 @@ class _Scan(torch.autograd.Function):
         if torch.is_grad_enabled() or not context.eager(given) or any(map(_is_batched, given)):
             return None, *map(_differentiably(ctx.job, tensors, gradients, reached).get, names)
         arrays = _arrays(recurrence, sweep, tensors)
-        pairs = zip(gradients, context.unwrapped(gradients.values()), strict=True)
-        seeds = {name: cpu.readable(name, gradient) for name, gradient in pairs}
+        seeds = {name: cpu.readable(name, gradient) for name, gradient in gradients.items()}
         parts = [cpu.writable(part.contiguous()) for part in tape]
         program = scan_program(recurrence, dtype, wanted)
         found = program.backward(sweep, arrays, parts, seeds, threads())

@@ -43,7 +43,8 @@ class Tracker:
         self.refusal = self.refusal or Unsupported(reason, users_site())
 
     def is_tracked(self, tensor: Tensor) -> bool:
-        return tensor.layout is torch.strided and storage_of(tensor) in self.storages
+        is_dense = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+        return is_dense and storage_of(tensor) in self.storages
 
     def number_of(self, tensor: Tensor) -> int | None:
         return self.storages.get(storage_of(tensor))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurra.torch.execution.context import unwrapped
 from recurra.torch.scanning.call_logger import CallLogger
 from recurra.torch.scanning.custom_functions import FunctionRecorder
 from recurra.torch.scanning.draws import foreign_state
@@ -82,7 +83,7 @@ class Trial:
             recorder.refuse("returns a sparse tensor")
         if recorder.refusal:
             raise recorder.refusal
-        new_carry, y = (tuple(map(recorder.reference, leaves)) for leaves in self.results)
+        new_carry, y = (tuple(map(recorder.reference, unwrapped(part))) for part in self.results)
         recorder.record_backwards()
         if recorder.refusal:
             raise recorder.refusal

@@ -79,12 +79,12 @@ def copying(shape: Shape, source: Access | float, to: Access, adds: bool = False
     return Nest(shape, terms=[term], statements=[Statement(0, to, adds)])
 
 
-def reducing(node: OpNode, to: Access, adds: bool = False) -> Write:
+def reducing(node: OpNode, to: Access) -> Write:
     """The write of a reduction's result, as one of its operand."""
     (operand,) = node.args
     kept = [k for k in range(len(operand.shape)) if k not in node.attr]
     index = IndexMap.selecting(kept, len(operand.shape)).then(to.map)
-    return Write(operand, Access(to.buffer, index), adds, node.op)
+    return Write(operand, Access(to.buffer, index), reduction=node.op)
 
 
 def shared_by_rows(known: Mapping[OpNode, Buffer]) -> set[OpNode]:
