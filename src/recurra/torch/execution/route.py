@@ -76,10 +76,9 @@ def run(
     if allowed := rounding.allowed(x, autocast):
         description = permitting(description, allowed.precision)
     stack = stack_for(description, training, history, x, packing is not None)
+    if eager := context.eager(tensors := (lengths, batch_sizes, reset, *operands)):
+        lengths, batch_sizes, reset, *operands = context.unwrapped(tensors)
     call = LayerCall(stack, operands, lengths, batch_sizes, reset)
-    if eager := context.eager(call.tensors):
-        lengths, batch_sizes, reset, _, *operands = context.unwrapped(call.tensors)
-        call = LayerCall(stack, operands, lengths, batch_sizes, reset)
     extent = check_call(call, eager and not x.is_meta, batch_first, order)
 
     if order is not None and not extent and len(operands) == stack.first_state:
