@@ -204,3 +204,21 @@ def test_an_unedited_program(how, tmp_path):
     command = [sys.executable, "-m", recurra.torch.__name__, *program, "-m", "--help", "--", "x"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert (done.returncode, done.stdout) == (3, "__main__ RecurraBackward -m --help -- x\n")
+    assert "no effect" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("layer", "ending"),
+    [("GRU", ""), ("GRUCell", ""), pytest.param("GRUCell", "exit()", marks=pytest.mark.slow)],
+)
+def test_the_command_tells_whether_it_took_effect(layer, ending, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys, torch\n"
+        f"for _ in range(2): torch.nn.{layer}(6, 6)(torch.ones(5, 6))\n"
+        f"print(*sys.argv[1:])\n{ending}\n"
+    )
+    command = [sys.executable, "-m", recurra.torch.__name__, "-v", "train.py", "-v", "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    assert done.stdout == "-v train.py\n"
+    assert done.stderr.count("recurra: enable: calls of torch.gru go to") == (layer == "GRU")
+    assert ("had no effect" in done.stderr) == (layer == "GRUCell")

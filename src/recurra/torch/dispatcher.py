@@ -6,6 +6,7 @@ Modules, pickles and captured graphs stay stock, since only the CPU kernels of `
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,6 +21,9 @@ from recurra.torch.execution.description import STOCK_GATES, describe_operator, 
 from recurra.torch.execution.errors import ArgumentError
 from recurra.torch.execution.stack import stack_for
 from recurra.torch.execution.vendor import overrides, stock_kernel
+
+logger = logging.getLogger("recurra")
+reached: set[str] = set()  # the modes whose operators have been called under `enable`
 
 
 def enable() -> AbstractContextManager[None]:
@@ -73,6 +77,7 @@ def _select(operator: Any, kernel: Callable[..., Any], keys: Any, *arguments: An
 @context.never_traced
 def _padded(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
     x, hx, weights, bias, layers, dropout, train, bidirectional, batch_first = arguments
+    _announce(mode)
     states = hx if mode == "LSTM" else [hx]
     try:
         description = describe_operator(mode, weights, bias, layers, dropout, bidirectional)
@@ -91,6 +96,7 @@ def _padded(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
 @context.never_traced
 def _packed(mode: str, *arguments: Any) -> tuple[Tensor, ...]:
     x, batch_sizes, hx, weights, bias, layers, dropout, train, bidirectional = arguments
+    _announce(mode)
     states = hx if mode == "LSTM" else [hx]
     try:
         description = describe_operator(mode, weights, bias, layers, dropout, bidirectional)
@@ -108,6 +114,12 @@ def _pad_packed(data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
     if context.eager((batch_sizes,)) and unpacking.can_pad(data, batch_sizes):
         return unpacking.padded(data, batch_sizes, *options)
     return stock_kernel("_pad_packed_sequence", "default", data, batch_sizes, *options)
+
+
+def _announce(mode: str) -> None:
+    if mode not in reached:
+        reached.add(mode)
+        logger.info("enable: calls of torch.%s go to Recurra", mode.lower())
 
 
 class _Declined(Exception):
