@@ -9,20 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.backends.interface import CannotRun
+from recurra.backends.interface import CannotRun, Explanation
 from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
+from recurra.torch.execution.choice import listener
+from recurra.torch.scanning import trees
 from recurra.torch.scanning.binding import run_plan
 from recurra.torch.scanning.choice import LoopIsFaster, check_gain
 from recurra.torch.scanning.dry_run import StepValues, logs_for
 from recurra.torch.scanning.loop import Loop
+from recurra.torch.scanning.outer_lists import OuterLists
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
 from recurra.torch.scanning.recording import Recording, Unsupported
 from recurra.torch.scanning.trial import Trial, saving_plainly
 
 logger = logging.getLogger("recurra")
+_MOST_SHOWN = 6  # leaves, in the note on an error
 
 
 def scan(
@@ -62,7 +66,40 @@ def scan(
     problem = Problem(step, init, xs, dim, reverse, steps, lengths, reset)
     if torch.compiler.is_dynamo_compiling() and backend in ("auto", "loop"):
         return problem.result(Loop(problem).finish())  # the user has asked for one graph
-    return problem.result(_run(problem, backend))
+    try:
+        return problem.result(_run(problem, backend))
+    except CannotRun:
+        raise
+    except Exception as error:
+        error.add_note(_how_step_is_called(problem))
+        raise
+
+
+def _how_step_is_called(problem: Problem) -> str:
+    """Most mistakes in a call show only as an error from deep within the step."""
+
+    def listed(structure: trees.Structure, name: str, shapes: list[torch.Size]) -> str:
+        pairs = zip(trees.names(structure, name), shapes, strict=True)
+        parts = [f"{leaf} of shape {tuple(shape)}" for leaf, shape in pairs]
+        return ", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN))
+
+    carry = listed(problem.carry_structure, "carry", [leaf.shape for leaf in problem.init])
+    x = listed(problem.x_structure, "x", [leaf.shape[1:] for leaf in problem.xs])
+    source = f"{x}, from {problem.steps} steps along dim={problem.dim} of xs" if x else "no x"
+    lines = [
+        "scan calls `carry, y = step(carry, x)`, and the carry must keep the shapes of init.",
+        f"Here step is given {carry or 'no carry'}; and {source}.",
+    ]
+    if getattr(problem.x_structure, "kind", None) is list:
+        lines.append("If xs is a list of steps, pass torch.stack(xs).")
+    if all(leaf.ndim == 0 for leaf in problem.init) and any(x.ndim > 1 for x in problem.xs):
+        lines.append("init is not broadcast: for a state of zeros, pass torch.zeros(shape).")
+    return "\n".join(lines)
+
+
+def _explain(backend: str, reason: str) -> None:
+    if (explanations := listener.get()) is not None:
+        explanations.append(Explanation(backend, reason, "standard", "it goes step by step", {}))
 
 
 @context.never_traced
@@ -72,18 +109,25 @@ def _run(problem: Problem, backend: str) -> Results:
     is_nested = context.recording_a_step()  # the outer scan takes this one's steps as its own
     is_empty = not problem.longest or problem.has_no_rows
     if backend == "loop" or is_nested or is_empty:
+        if not (is_nested or is_empty):
+            _explain("loop", "it was asked for")
         return loop.finish()
     try:
         _check_context(leaves, context.device_type(problem.placed), backend)
-        return _compiled(problem, loop, backend)
+        results = _compiled(problem, loop, backend)
+        if context.device_type(problem.placed) == "cpu":  # a GPU's layer adds its own entry
+            _explain("cpu", "scan compiles the step")
+        return results
     except LoopIsFaster as choice:
         logger.info("scan: the Python loop is faster, as %s", choice)
+        _explain("loop", f"it is faster, as {choice}")
         return loop.finish()
     except Unsupported as refusal:
         reason = str(refusal)
     if backend != "auto":
         raise CannotRun(f"scan cannot compile this call: {reason}")
     results = loop.finish()
+    _explain("loop", reason)
     warnings.warn(f"scan runs as a Python loop: {reason}", RuntimeWarning, stacklevel=3)
     return results
 
@@ -126,12 +170,14 @@ def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
         problem.check(values.results)
         loop.rows = plan.row_axes
         return _guarded(plan, problem, backend, values)
+    lists = OuterLists(problem.step)
     trials = [_trial(problem, loop, logs_calls=on_cpu and logs.is_worth_writing)]
     first = trials[0]
     try:
         problem.check(first.results)
         if first.recording is None:
             raise first.recorder.refusal or AssertionError
+        lists.check(first.recorder.is_tracked)
         options = problem.batch, problem.lengths is not None, problem.reset is not None
         known = _known(first.recording, *options)
         loop.copies = first.writes_arguments
