@@ -119,3 +119,22 @@ def test_explain_has_an_entry_for_each_call():
         entries = explain(model)
     assert [entry.backend for entry in entries] == ["cpu", "cpu", "loop", "loop", "cpu"]
     assert "reads a tensor's value" in entries[3].backend_reason
+
+
+def test_a_collected_tensor_has_no_history_that_the_loops_would_lack():
+    history, h, xs = [], normal(2, 3).detach(), normal(5, 2, 3).detach()
+    with pytest.warns(RuntimeWarning, match="adds a tensor to the list"):
+        scan(functools.partial(into, history), h, xs)
+    assert [tensor.requires_grad for tensor in history] == [False] * 5
+
+
+def test_a_python_float_keeps_its_digits_beside_float64():
+    torch.set_default_dtype(torch.float32)  # the fixture puts it back
+    xs = torch.zeros(3, dtype=torch.float64)
+    total, _ = scan(lambda total, x: (total + x, None), 0.1, xs, backend="cpu")
+    assert total.item() == 0.1
+
+
+def test_a_numpy_array_gets_advice():
+    with pytest.raises(TypeError, match=r"xs must be a tensor.*ndarray \(use torch.as_tensor\)"):
+        scan(leaky, normal(3), normal(5, 3).detach().numpy())

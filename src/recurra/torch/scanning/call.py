@@ -19,7 +19,6 @@ from recurra.torch.scanning.binding import run_plan
 from recurra.torch.scanning.choice import LoopIsFaster, check_gain
 from recurra.torch.scanning.dry_run import StepValues, logs_for
 from recurra.torch.scanning.loop import Loop
-from recurra.torch.scanning.outer_lists import OuterLists
 from recurra.torch.scanning.plan import Plan, planned
 from recurra.torch.scanning.problem import Problem, Results, Step
 from recurra.torch.scanning.recording import Recording, Unsupported
@@ -170,14 +169,12 @@ def _compiled(problem: Problem, loop: Loop, backend: str) -> Results:
         problem.check(values.results)
         loop.rows = plan.row_axes
         return _guarded(plan, problem, backend, values)
-    lists = OuterLists(problem.step)
     trials = [_trial(problem, loop, logs_calls=on_cpu and logs.is_worth_writing)]
     first = trials[0]
     try:
         problem.check(first.results)
         if first.recording is None:
             raise first.recorder.refusal or AssertionError
-        lists.check(first.recorder.is_tracked)
         options = problem.batch, problem.lengths is not None, problem.reset is not None
         known = _known(first.recording, *options)
         loop.copies = first.writes_arguments

@@ -3,13 +3,12 @@
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from recurra.torch.scanning.problem import Step
-from recurra.torch.scanning.recording import Unsupported
 
 _MOST_ITEMS = 64  # a container with more holds data, and is not searched
 
@@ -22,11 +21,10 @@ class OuterLists:
         named += [(name + key, part) for name, value in named for key, part in _parts(value)]
         self._lists = [(name, v, len(v)) for name, v in named if isinstance(v, list | deque)]
 
-    def check(self, is_the_steps: Callable[[Tensor], bool]) -> None:
-        """Raises if one of them has since gained a tensor that belongs to a single step."""
-        for name, items, length in self._lists:
-            if len(items) > length and any(map(is_the_steps, _tensors([items[0], items[-1]]))):
-                raise Unsupported(f"adds a tensor to the list `{name}` (return it in y instead)")
+    def grown(self) -> list[tuple[str, Tensor]]:
+        """The tensors in each list that is longer than it was, with the list's name."""
+        longer = [(name, [*items]) for name, items, length in self._lists if len(items) > length]
+        return [(name, tensor) for name, items in longer for tensor in _tensors(items)]
 
 
 def _variables(step: Any) -> Iterator[tuple[str, Any]]:

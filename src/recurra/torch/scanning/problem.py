@@ -37,6 +37,8 @@ class Problem:
         self.step, self.dim, self.reverse = step, dim, reverse
         self.carry_structure, self.init = trees.flatten(init, "init")
         self.x_structure, given = trees.flatten(xs, "xs")
+        if torch.float64 in [leaf.dtype for leaf in (*self.init, *given)]:
+            self.init = trees.leaves(self.carry_structure, init, "init", torch.float64)
         self.y_structure: trees.Structure = None
         self.y_shapes: list[torch.Size] | None = None
         self.steps = self._count(given, steps)

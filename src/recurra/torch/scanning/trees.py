@@ -31,15 +31,19 @@ def _structure(tree: Any, name: str) -> Structure:
     if tree is None:
         return None
     if not isinstance(tree, tuple | list | dict):
-        raise TypeError(
-            f"{name} must be a tensor, or a tuple, list or dict of them; got {type(tree).__name__}"
-        )
+        got = type(tree).__name__ + " (use torch.as_tensor)" * hasattr(tree, "__array__")
+        raise TypeError(f"{name} must be a tensor, or a tuple, list or dict of them; got {got}")
     keys = tuple(tree if isinstance(tree, dict) else range(len(tree)))
     return Branch(type(tree), keys, tuple([_structure(tree[k], f"{name}[{k!r}]") for k in keys]))
 
 
-def leaves(structure: Structure, tree: Any, name: str) -> list[Tensor]:
-    """The tensors of a tree that must have the given structure. A number becomes a tensor."""
+def leaves(
+    structure: Structure, tree: Any, name: str, real: torch.dtype | None = None
+) -> list[Tensor]:
+    """The tensors of a tree that must have the given structure.
+
+    A number becomes a tensor, whose dtype is `real` if it is a float.
+    """
     if isinstance(structure, Branch):
         keys = structure.keys
         if issubclass(structure.kind, dict):
@@ -52,7 +56,7 @@ def leaves(structure: Structure, tree: Any, name: str) -> list[Tensor]:
                 if child is TENSOR and isinstance(tree[key], Tensor):
                     found.append(tree[key])
                 else:
-                    found += leaves(child, tree[key], f"{name}[{key!r}]")
+                    found += leaves(child, tree[key], f"{name}[{key!r}]", real)
             return found
     elif structure is None:
         if tree is None:
@@ -60,7 +64,7 @@ def leaves(structure: Structure, tree: Any, name: str) -> list[Tensor]:
     elif isinstance(tree, Tensor):
         return [tree]
     elif isinstance(tree, float | int):
-        return [torch.tensor(tree)]
+        return [torch.tensor(tree, dtype=real if isinstance(tree, float) else None)]
     got = _described(_structure(tree, name))
     raise ArgumentError(f"{name} must be {_described(structure)} at every step; got {got}")
 

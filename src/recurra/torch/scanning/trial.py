@@ -11,6 +11,7 @@ from recurra.torch.scanning.call_logger import CallLogger
 from recurra.torch.scanning.custom_functions import FunctionRecorder
 from recurra.torch.scanning.draws import foreign_state
 from recurra.torch.scanning.dry_run import StepValues
+from recurra.torch.scanning.outer_lists import OuterLists
 from recurra.torch.scanning.problem import Problem, Results
 from recurra.torch.scanning.recording import Recording, Unsupported
 from recurra.torch.scanning.tracker import storage_of
@@ -37,7 +38,7 @@ class Trial:
         recorder = FunctionRecorder(training, earlier.recorder.storages if earlier else ())
         self.recorder, self._pretended = recorder, set[Tensor]()
         self._random_state = torch.get_rng_state() if earlier and earlier.recorder.draws else None
-        before = foreign_state()
+        before, lists = foreign_state(), OuterLists(problem.step)
         with saving_plainly():
             carry, x = ([self._copy(leaf) for leaf in leaves] for leaves in arguments)
             sources = tuple(map(recorder.track, carry)), tuple(map(recorder.track, x))
@@ -52,6 +53,11 @@ class Trial:
             recorder.refuse(
                 "draws from `random` or `numpy.random` (use torch.rand and torch.where)"
             )
+        for name, tensor in lists.grown():
+            if recorder.is_tracked(tensor):
+                recorder.refuse(f"adds a tensor to the list `{name}` (return it in y instead)")
+                if not self._is_real(tensor) and not tensor._is_view():
+                    tensor.detach_()  # the user keeps it, and the loop's would have no history
         self.writes_arguments = any(storage_of(leaf) in recorder.written for leaf in (*carry, *x))
         self.recording: Recording | None = None
         try:
