@@ -26,7 +26,9 @@ BOTH = {"num_layers": 2, "direction": "bidirectional"}
         pytest.param(LiquidTimeConstant(), {"direction": "reverse"}, None, marks=slow),
         pytest.param(Decoder(), {"num_layers": 2, "output_len": 3}, None, marks=slow),
         pytest.param(Decoder(), BOTH | {"output_len": 9}, None, marks=slow),
-        *(pytest.param(Mamba2(), {}, t, marks=slow) for t in (ARM64, "wasm32", "cortex-m4")),
+        pytest.param(Mamba2(), {}, ARM64, marks=slow),
+        pytest.param(Mamba2(), {}, "wasm32", marks=pytest.mark.platforms),
+        pytest.param(Mamba2(), {}, "cortex-m4", marks=pytest.mark.platforms),
     ],
     ids=repr,
 )

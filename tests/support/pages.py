@@ -2,8 +2,8 @@
 
 Python blocks share a namespace, and a `print(...)  # text` must print that text. An `output` block
 must be a part of what the last Python block printed. Shell blocks run with a `make`, a `pip` and a
-`python examples/...` that only check their arguments, as those have tests of their own. C blocks
-are compiled.
+`python examples/...` that only check their arguments, as those have tests of their own. So does
+`recurra gpu-check`, which needs a GPU. C blocks are compiled.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ SHELL = f"""
 make() {{ command make --dry-run -C '{ROOT}' "$@" > /dev/null; }}
 pip() {{ true; }}
 python() {{ if [[ $1 = examples/* ]]; then test -f '{ROOT}'/"$1"; else command python "$@"; fi; }}
-recurra() {{ if [ "$1" = bench ]; then set -- "$@" --seconds 0; fi; command recurra "$@"; }}
+recurra() {{
+    case $1 in bench) set -- "$@" --seconds 0 ;; gpu-check) set -- "$@" --help ;; esac
+    command recurra "$@"
+}}
 ln -sfn '{ROOT}/benchmarks' benchmarks
 """
 

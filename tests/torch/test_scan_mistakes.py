@@ -138,3 +138,15 @@ def test_a_python_float_keeps_its_digits_beside_float64():
 def test_a_numpy_array_gets_advice():
     with pytest.raises(TypeError, match=r"xs must be a tensor.*ndarray \(use torch.as_tensor\)"):
         scan(leaky, normal(3), normal(5, 3).detach().numpy())
+
+
+def test_an_operator_that_refuses_gradients_runs_as_the_loop():
+    def step(h, x):
+        return h + torch.geqrf(x)[1], h
+
+    h, xs = torch.zeros(3, dtype=torch.cdouble), torch.randn(4, 3, 3, dtype=torch.cdouble)
+    with pytest.warns(RuntimeWarning, match="cannot be differentiated"):
+        torch.testing.assert_close(scan(step, h, xs), loop(step, h, xs))
+    with pytest.raises(RuntimeError, match="size of tensor a") as own:
+        scan(step, h[:2], xs, backend="cpu")
+    assert not isinstance(own.value, CannotRun)

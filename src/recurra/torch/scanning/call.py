@@ -215,8 +215,10 @@ def _trial(
     try:
         return Trial(problem, loop.arguments(), earlier, logs_calls)
     except RuntimeError as error:
-        # The copies require gradients, which some operations refuse. If the fault is the step's
-        # own, the loop raises it again.
-        if not torch.is_grad_enabled() or "grad" not in str(error):
+        if not torch.is_grad_enabled():
             raise
-        raise Unsupported(f"cannot be differentiated ({error})") from None
+        refusal = Unsupported(f"cannot be differentiated ({error})")
+    # A trial's copies require gradients, which some operations refuse. If the fault is the step's
+    # own, this raises it again.
+    loop.step()
+    raise refusal

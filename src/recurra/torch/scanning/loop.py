@@ -62,16 +62,20 @@ class Loop:
         self.carry = carry
         self.ys.append(y)
 
+    def step(self, x: Sequence[Tensor] | None = None) -> None:
+        """Runs the next step. `x` is as for `arguments`."""
+        carry, x = self.arguments(x)
+        if self.copies:
+            carry, x = [leaf.clone() for leaf in carry], [leaf.clone() for leaf in x]
+        self.advance(self.problem.call(carry, x))
+
     def finish(self) -> Results:
         problem = self.problem
         if not problem.longest:
             return self._no_steps()
         slices = [leaf.unbind() for leaf in problem.xs]
         for t in problem.times[len(self.ys) :]:
-            carry, x = self.arguments([leaf[t] for leaf in slices])
-            if self.copies:
-                carry, x = [leaf.clone() for leaf in carry], [leaf.clone() for leaf in x]
-            self.advance(problem.call(carry, x))
+            self.step([leaf[t] for leaf in slices])
         ys = self.ys[::-1] if problem.reverse else self.ys
         if padding := problem.steps - problem.longest:
             ys += [[torch.zeros_like(leaf) for leaf in ys[0]]] * padding
