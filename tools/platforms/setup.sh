@@ -28,7 +28,7 @@ windows)
     python=wine/drive_c/python
     interpreter $python win-64
     rm -rf $python/lib # packages for any platform land here, and Windows would take it for Lib
-    wheels $python/Lib/site-packages --platform win_amd64 $CORE colorama
+    wheels $python/Lib/site-packages --platform win_amd64 $CORE colorama h5py
     wheels $python/Lib/site-packages --platform win_amd64 --no-deps $ONNX $TORCH
     x86_64-w64-mingw32-gcc -shared "$here/bcryptprimitives.c" -o $python/bcryptprimitives.dll
     ;;
