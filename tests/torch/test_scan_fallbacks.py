@@ -13,6 +13,7 @@ from torch import nn
 
 from recurra import CannotRun
 from recurra.torch import scan
+from recurra.torch.scanning.draws import foreign_state
 from scan_oracle import assert_same, check, loop, normal
 
 pytestmark = pytest.mark.usefixtures("float64", "scan_on_numpy")
@@ -188,6 +189,15 @@ def test_teacher_forcing_by_pythons_random_numbers(source):
     for seed in range(6):  # in some, the first two steps are alike
         with pytest.warns(RuntimeWarning, match="draws from `random`"):
             torch.testing.assert_close(seeded(scan, seed), seeded(loop, seed))
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: random.gauss(0, 1), np.random.rand])
+def test_every_foreign_draw_is_noticed(draw):
+    for _ in range(700):  # past a whole round of the generator's words
+        before = foreign_state()
+        assert foreign_state() == before
+        draw()
+        assert foreign_state() != before
 
 
 def test_a_parameter_for_each_step_though_all_are_equal():

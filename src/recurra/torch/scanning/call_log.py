@@ -65,7 +65,7 @@ class TensorTable:
             return kind, *map(self.pattern, (value.start, value.stop, value.step))
         if isinstance(value, Tensor) and not self._is_tracked(value):  # else it was made unseen
             self.add([value])
-            return self.pattern(value)
+            return self.patterns[id(value)]
         if isinstance(value, float):  # NumPy's
             return kind, value.hex()
         raise Diverged

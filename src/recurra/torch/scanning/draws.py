@@ -17,7 +17,10 @@ from recurra.torch.scanning.operators import Operator
 _UNIFORM = {"rand", "rand_like", "uniform_"}
 _NORMAL = {"randn", "randn_like", "normal_"}
 _NORMAL_BLOCK = 16  # PyTorch makes normal numbers in blocks of this many
-_TWISTER_BYTES = 625 * 4  # its words, and its position among them
+_Twister = ctypes.c_char * (625 * 4)  # a Mersenne Twister's words, and its position among them
+# The generator behind `random`'s functions. Its C object holds a twister, just past the header.
+_PYTHONS: Any = random._inst
+_PYTHONS_TWISTER = _Twister.from_address(id(_PYTHONS) + object.__basicsize__)
 
 
 class Source(NamedTuple):
@@ -49,11 +52,15 @@ class Source(NamedTuple):
 
 
 def foreign_state() -> object:
-    """It changes at each draw from `random` or `numpy.random`, which cannot be made ahead."""
+    """It changes at each draw from `random` or `numpy.random`, which cannot be made ahead.
+
+    The generators' bytes are read in place: asking for their states would cost half a short call.
+    """
+    pythons = _PYTHONS_TWISTER.raw, _PYTHONS.gauss_next
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is np.random.MT19937:  # asking for its `state` would cost half a short call
-        return random.getstate(), ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-    return random.getstate(), repr(bits.state)
+    if type(bits) is np.random.MT19937:
+        return pythons, _Twister.from_address(bits.ctypes.state_address).raw
+    return pythons, repr(bits.state)
 
 
 def drawn_ahead(

@@ -148,8 +148,9 @@ def _in_torch(
 
 
 def _shape(leaf: OpNode, sweep: Sweep) -> tuple[int, ...]:
-    leading = {Op.INPUT: (sweep.steps, sweep.rows), Op.VECTOR: ()}
-    return *leading.get(leaf.op, (sweep.rows,)), leaf.width
+    if leaf.op is Op.VECTOR:
+        return (leaf.width,)
+    return (sweep.steps, sweep.rows, leaf.width)[leaf.op is not Op.INPUT :]
 
 
 def _arrays(

@@ -39,6 +39,9 @@ class Problem:
         self.x_structure, given = trees.flatten(xs, "xs")
         if torch.float64 in [leaf.dtype for leaf in (*self.init, *given)]:
             self.init = trees.leaves(self.carry_structure, init, "init", torch.float64)
+        # A tensor on the device of the call. A number on the CPU may go with any device.
+        leaves = [*self.init, *given] or [torch.zeros(())]
+        self.placed = next((leaf for leaf in leaves if not leaf.is_cpu), leaves[0])
         self.y_structure: trees.Structure = None
         self.y_shapes: list[torch.Size] | None = None
         self.steps = self._count(given, steps)
@@ -106,12 +109,6 @@ class Problem:
                     f"{given} has {self.batch} rows, but {trees.names(structure, name)[k]} "
                     f"of shape {tuple(shape)} has no axis of that length"
                 )
-
-    @property
-    def placed(self) -> Tensor:
-        """A tensor on the device of the call. A number on the CPU may go with any device."""
-        leaves = [*self.init, *self.xs] or [torch.zeros(())]
-        return next((leaf for leaf in leaves if not leaf.is_cpu), leaves[0])
 
     @property
     def has_no_rows(self) -> bool:

@@ -34,7 +34,11 @@ def _structure(tree: Any, name: str) -> Structure:
         got = type(tree).__name__ + " (use torch.as_tensor)" * hasattr(tree, "__array__")
         raise TypeError(f"{name} must be a tensor, or a tuple, list or dict of them; got {got}")
     keys = tuple(tree if isinstance(tree, dict) else range(len(tree)))
-    return Branch(type(tree), keys, tuple([_structure(tree[k], f"{name}[{k!r}]") for k in keys]))
+    children = [
+        TENSOR if isinstance(tree[k], Tensor) else _structure(tree[k], f"{name}[{k!r}]")
+        for k in keys
+    ]
+    return Branch(type(tree), keys, tuple(children))
 
 
 def leaves(
