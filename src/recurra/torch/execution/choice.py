@@ -202,6 +202,12 @@ def declined(what: str, reason: str) -> None:
 _log_once = functools.lru_cache(maxsize=256)(logger.info)
 
 
+def tell_stepwise(backend: str, reason: str) -> None:
+    """As `tell`, for a step with axes, which has only the standard algorithm."""
+    if (explanations := listener.get()) is not None:
+        explanations.append(Explanation(backend, reason, "standard", "it goes step by step", {}))
+
+
 def tell(stack: Stack, chosen: Chosen) -> None:
     """Adds to what `explain` returns."""
     if (explanations := listener.get()) is not None:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from recurra.backends.cpu import hardware
 from recurra.backends.dispatch.scan import scan_program
-from recurra.backends.interface import CannotRun, Explanation
+from recurra.backends.interface import CannotRun
 from recurra.backends.scan_interface import ScanProgram, Sweep
 from recurra.base.caching import cached_property
 from recurra.graph.axes import views
@@ -119,9 +119,7 @@ class _Call:
                 t.requires_grad for t in given if t is not None
             )
             results = self._train(tensors) if trains else self._infer(tensors)
-        if (explanations := choice.listener.get()) is not None:
-            reason = f"it compiles {definition.step.__name__} as a step with axes"
-            explanations.append(Explanation("cpu", reason, "standard", "it goes step by step", {}))
+        choice.tell_stepwise("cpu", f"it compiles {definition.step.__name__} as a step with axes")
         if (dtype := given[definition.like].dtype) is not shapes.dtype:
             results[0] = results[0].to(dtype)
         return results

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.backends.interface import CannotRun, Explanation
+from recurra.backends.interface import CannotRun
 from recurra.backends.scan_interface import GuardFailed
 from recurra.base.limits import checked_choice
 from recurra.torch.execution import context, dynamo
-from recurra.torch.execution.choice import listener
-from recurra.torch.scanning import trees
+from recurra.torch.execution.choice import tell_stepwise
 from recurra.torch.scanning.binding import run_plan
 from recurra.torch.scanning.choice import LoopIsFaster, check_gain
 from recurra.torch.scanning.dry_run import StepValues, logs_for
@@ -25,7 +24,6 @@ from recurra.torch.scanning.recording import Recording, Unsupported
 from recurra.torch.scanning.trial import Trial, saving_plainly
 
 logger = logging.getLogger("recurra")
-_MOST_SHOWN = 6  # leaves, in the note on an error
 
 
 def scan(
@@ -70,35 +68,8 @@ def scan(
     except CannotRun:
         raise
     except Exception as error:
-        error.add_note(_how_step_is_called(problem))
+        error.add_note(problem.how_step_is_called())
         raise
-
-
-def _how_step_is_called(problem: Problem) -> str:
-    """Most mistakes in a call show only as an error from deep within the step."""
-
-    def listed(structure: trees.Structure, name: str, shapes: list[torch.Size]) -> str:
-        pairs = zip(trees.names(structure, name), shapes, strict=True)
-        parts = [f"{leaf} of shape {tuple(shape)}" for leaf, shape in pairs]
-        return ", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN))
-
-    carry = listed(problem.carry_structure, "carry", [leaf.shape for leaf in problem.init])
-    x = listed(problem.x_structure, "x", [leaf.shape[1:] for leaf in problem.xs])
-    source = f"{x}, from {problem.steps} steps along dim={problem.dim} of xs" if x else "no x"
-    lines = [
-        "scan calls `carry, y = step(carry, x)`, and the carry must keep the shapes of init.",
-        f"Here step is given {carry or 'no carry'}; and {source}.",
-    ]
-    if getattr(problem.x_structure, "kind", None) is list:
-        lines.append("If xs is a list of steps, pass torch.stack(xs).")
-    if all(leaf.ndim == 0 for leaf in problem.init) and any(x.ndim > 1 for x in problem.xs):
-        lines.append("init is not broadcast: for a state of zeros, pass torch.zeros(shape).")
-    return "\n".join(lines)
-
-
-def _explain(backend: str, reason: str) -> None:
-    if (explanations := listener.get()) is not None:
-        explanations.append(Explanation(backend, reason, "standard", "it goes step by step", {}))
 
 
 @context.never_traced
@@ -107,26 +78,28 @@ def _run(problem: Problem, backend: str) -> Results:
     loop, leaves = Loop(problem), [*problem.init, *problem.xs]
     is_nested = context.recording_a_step()  # the outer scan takes this one's steps as its own
     is_empty = not problem.longest or problem.has_no_rows
-    if backend == "loop" or is_nested or is_empty:
-        if not (is_nested or is_empty):
-            _explain("loop", "it was asked for")
+    if is_nested or is_empty:
         return loop.finish()
+    if backend == "loop":
+        tell_stepwise("loop", "it was asked for")
+        return loop.finish()
+    device = context.device_type(problem.placed)
     try:
-        _check_context(leaves, context.device_type(problem.placed), backend)
+        _check_context(leaves, device, backend)
         results = _compiled(problem, loop, backend)
-        if context.device_type(problem.placed) == "cpu":  # a GPU's layer adds its own entry
-            _explain("cpu", "scan compiles the step")
+        if device == "cpu":  # a GPU's layer adds its own entry
+            tell_stepwise("cpu", "scan compiles the step")
         return results
     except LoopIsFaster as choice:
         logger.info("scan: the Python loop is faster, as %s", choice)
-        _explain("loop", f"it is faster, as {choice}")
+        tell_stepwise("loop", f"it is faster, as {choice}")
         return loop.finish()
     except Unsupported as refusal:
         reason = str(refusal)
     if backend != "auto":
         raise CannotRun(f"scan cannot compile this call: {reason}")
     results = loop.finish()
-    _explain("loop", reason)
+    tell_stepwise("loop", reason)
     warnings.warn(f"scan runs as a Python loop: {reason}", RuntimeWarning, stacklevel=3)
     return results
 

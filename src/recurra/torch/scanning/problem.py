@@ -12,6 +12,7 @@ from recurra.torch.scanning import trees
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 Results = tuple[list[Tensor], list[Tensor]]  # the leaves of a carry, and those of y
+_MOST_SHOWN = 6  # leaves, in the note on an error
 
 
 class Problem:
@@ -150,6 +151,27 @@ class Problem:
         for k, (shape, new) in enumerate(zip(self.y_shapes, y, strict=True)):
             if shape != new.shape:
                 raise _changed(trees.names(self.y_structure, "y")[k], shape, new.shape)
+
+    def how_step_is_called(self) -> str:
+        """A note for an error: most mistakes in a call show only deep within the step."""
+
+        def listed(structure: trees.Structure, name: str, shapes: list[torch.Size]) -> str:
+            pairs = zip(trees.names(structure, name), shapes, strict=True)
+            parts = [f"{leaf} of shape {tuple(shape)}" for leaf, shape in pairs]
+            return ", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN))
+
+        carry = listed(self.carry_structure, "carry", [leaf.shape for leaf in self.init])
+        x = listed(self.x_structure, "x", [leaf.shape[1:] for leaf in self.xs])
+        source = f"{x}, from {self.steps} steps along dim={self.dim} of xs" if x else "no x"
+        lines = [
+            "scan calls `carry, y = step(carry, x)`, and the carry must keep the shapes of init.",
+            f"Here step is given {carry or 'no carry'}; and {source}.",
+        ]
+        if getattr(self.x_structure, "kind", None) is list:
+            lines.append("If xs is a list of steps, pass torch.stack(xs).")
+        if all(leaf.ndim == 0 for leaf in self.init) and any(x.ndim > 1 for x in self.xs):
+            lines.append("init is not broadcast: for a state of zeros, pass torch.zeros(shape).")
+        return "\n".join(lines)
 
     def result(self, results: Results) -> tuple[Any, Any]:
         """What `scan` returns, given the last carry and the ys with time first."""

@@ -59,8 +59,7 @@ class Tracker:
 
     def track(self, tensor: Tensor) -> Tracked:
         """Starts to track a fresh tensor."""
-        self.storages[storage_of(tensor)] = number = self.count
-        self.count += 1
+        self.storages[storage_of(tensor)] = number = self.new_number()
         self.seen.append(tensor)
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         self._fresh[id(tensor)] = tracked = Tracked(number, *layout, tensor.dtype)

@@ -59,9 +59,8 @@ class Watcher(TorchFunctionMode):
         elif func in _SPLITS:
             self._refuse_tracked([*args[1:], *kwargs.values()], READS_A_VALUE)
         elif func == _GRAD_FN:
-            callers = (
-                sys._getframe(k).f_globals.get("__name__") for k in (1, 2)
-            )  # or a CallLogger
+            # A CallLogger may stand between the caller and this mode.
+            callers = (sys._getframe(k).f_globals.get("__name__") for k in (1, 2))
             if "torch.nn.modules.module" in callers:
                 recorder.refuse("runs a module that has a backward hook")
         else:  # given the number of classes, one_hot reads values only to check them
@@ -75,9 +74,8 @@ class Watcher(TorchFunctionMode):
         parts = index if type(index) is tuple else (index,)
         if not _BASIC.issuperset(map(type, parts)):
             self._refuse_listed(parts)
-            return (self.scalar_indexing.get if func is _GET else self.scalar_indexing.set)(
-                tensor, index, *value
-            )
+            access = self.scalar_indexing.get if func is _GET else self.scalar_indexing.set
+            return access(tensor, index, *value)
         return func(tensor, index, *value)
 
     def _refuse_listed(self, arguments: Sequence[Any]) -> None:

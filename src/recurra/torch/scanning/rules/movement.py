@@ -103,10 +103,8 @@ def _scatter(
 ) -> Value:
     """Compares every position with every index. Of equal indices the last wins."""
     dim, source = x.shaped.axis(dim), lifted(source)
-    if with_length(index.shape, dim, 1) != with_length(x.shape, dim, 1) or reduce not in (
-        None,
-        "add",
-    ):
+    is_partial = with_length(index.shape, dim, 1) != with_length(x.shape, dim, 1)
+    if is_partial or reduce not in (None, "add"):
         raise NotImplementedError("on part of a tensor, or with a product")
     at.require((index >= 0) & (index < x.shape[dim]))
     source = _cropped(source, index.shape) if source.ndim else source.expand(index.shape)
